@@ -1,0 +1,88 @@
+"""Constructors of well-typed nodes. `ir.node` says what each op means."""
+
+from collections.abc import Sequence
+
+import torch
+
+from evtc.ir.node import Node
+from evtc.ir.primitives import PRIMITIVES
+
+Size = int | Node
+
+
+def const(value: bool | int | float) -> Node:
+    return Node("const", (), (value,), type(value))
+
+
+def number(name: str, kind: type) -> Node:
+    return Node("number", (), (name,), kind)
+
+
+def size(x: Node, dim: int) -> Node:
+    return Node("size", (x,), (dim,), int)
+
+
+def known(value: bool | int | float) -> Node:
+    return Node("known", (), (value,), type(value))
+
+
+def host(function: str, kind: type, *numbers: Node) -> Node:
+    return Node("host", numbers, (function,), kind)
+
+
+def tensor(name: str, dtype: torch.dtype, rank: int) -> Node:
+    return Node("input", (), (name,), dtype, rank)
+
+
+def scalar(value: Node | bool | int | float, dtype: torch.dtype) -> Node:
+    return Node("scalar", (value if isinstance(value, Node) else const(value),), (), dtype)
+
+
+def pointwise(name: str, *args: Node) -> Node:
+    """Apply a primitive to operands that share a dtype (`where`'s condition aside)."""
+    dtype = torch.bool if PRIMITIVES[name].predicate else args[-1].dtype
+    return Node(name, args, (), dtype, max(arg.rank for arg in args))
+
+
+def convert(x: Node, dtype: torch.dtype) -> Node:
+    return x if x.dtype == dtype else Node("convert", (x,), (), dtype, x.rank)
+
+
+def cast(x: Node, dtype: torch.dtype) -> Node:
+    return Node("cast", (x,), (), dtype, x.rank)
+
+
+def iota(n: Size) -> Node:
+    return Node("iota", _sizes([n]), (), torch.int64, 1)
+
+
+def random(seed: Node, sizes: Sequence[Size], site: int) -> Node:
+    return Node("random", (seed, *_sizes(sizes)), (site,), torch.float32, len(sizes))
+
+
+def reshape(x: Node, sizes: Sequence[Size]) -> Node:
+    return Node("reshape", (x, *_sizes(sizes)), (), x.dtype, len(sizes))
+
+
+def expand(x: Node, sizes: Sequence[Size]) -> Node:
+    return Node("expand", (x, *_sizes(sizes)), (), x.dtype, len(sizes))
+
+
+def permute(x: Node, order: Sequence[int]) -> Node:
+    return Node("permute", (x,), order, x.dtype, x.rank)
+
+
+def slice_(x: Node, dim: int, start: Size, length: Size, step: int = 1) -> Node:
+    return Node("slice", (x, *_sizes([start, length])), (dim, step), x.dtype, x.rank)
+
+
+def cat(xs: Sequence[Node], dim: int) -> Node:
+    return Node("cat", xs, (dim,), xs[0].dtype, xs[0].rank)
+
+
+def reduce(kind: str, x: Node, dims: Sequence[int]) -> Node:
+    return Node("reduce", (x,), (kind, *sorted(dims)), x.dtype, x.rank)
+
+
+def _sizes(sizes: Sequence[Size]) -> list[Node]:
+    return [n if isinstance(n, Node) else const(n) for n in sizes]

@@ -1,0 +1,131 @@
+"""What a graph is lowered to for one call's shapes: a program of stages, each of which is one kernel.
+
+A stage is a list of segments. A segment is a loop nest `(*batch, rows, cols)` whose body is made of nodes of rank 0:
+primitives, `convert`, `cast`, `scalar`, and these, which hold no sizes, so that new sizes compile nothing.
+
+| op | arguments | attrs | meaning |
+|---|---|---|---|
+| `part` | | i | this point of the product of `segment.a` and `segment.b[i]` |
+| `load` | | i | the element at `segment.reads[i]`; the node has its buffer's dtype |
+| `index` | | i | the int64 `offset + strides · point` of `segment.reads[i]`, which has no buffer |
+| `uniform` | | i, site | `ir.philox.uniform` at that same index of `segment.reads[i]`, whose buffer is the seed |
+| `row_reduce` | value | kind | the value reduced over all of the segment's columns, within the kernel |
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from evtc.errors import Origin
+from evtc.ir.node import Node
+
+MAX_AXIS = 2**31 - 2**16  # kernels hold a coordinate, rounded up to a tile, in an int32; offsets are 64-bit
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor as a plan sees it. Strides and offsets count elements from its first."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True  # whether its first element lies on 16 bytes
+    on_host: bool = False  # a 0-dim CPU tensor, which a kernel takes by value
+
+
+@dataclass(frozen=True)
+class Access:
+    """Element `offset + strides · point` of a buffer, with a stride for each axis of the segment.
+
+    An operand of the product has one more stride, the last, for K. So has a read of split-K's partial products,
+    which adds up `terms` elements along it, in order.
+    """
+
+    buffer: Buffer | None
+    offset: int
+    strides: tuple[int, ...]
+    terms: int = 0
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `value`, cast to the buffer's dtype. A column stride of 0 writes each row's first value alone."""
+
+    value: Node
+    to: Access
+
+
+@dataclass(frozen=True)
+class PartialReduce:
+    """Reduces `value` over each tile's rows, columns or both; along those, `to` is indexed by the tile's number.
+
+    `to` has one access, except for "m2", which writes the count, the mean and the squared deviations from it.
+    """
+
+    value: Node
+    kind: str
+    over_rows: bool
+    over_cols: bool
+    to: tuple[Access, ...]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One loop nest. No size is 0 or past `MAX_AXIS`. Every read of a point comes before every write of it."""
+
+    sizes: tuple[int, ...]  # (*batch, rows, cols)
+    reads: tuple[Access, ...]
+    writes: tuple[Store | PartialReduce, ...]
+    a: Access | None = None  # its column stride is 0
+    b: tuple[Access, ...] = ()  # one for each part; their row strides are 0
+    depth: int = 0  # K
+    split_depth: int = 0  # if not 0, point s of the first axis multiplies only K's range [s, s + 1) * split_depth
+    tile: tuple[int, int] = (0, 0)  # the rows and columns that one partial result covers
+    origins: Mapping[Node, Origin] = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One kernel. Its segments run in no order: none reads what another writes. All or none have a product.
+
+    Without a product, no segment has both a `row_reduce` and a `PartialReduce` over rows.
+    """
+
+    segments: tuple[Segment, ...]
+    config: Any = None  # the target's choice of kernel
+
+
+@dataclass(frozen=True)
+class Product:
+    """The accumulator: `a (*batch, M, K)` times the `b (*batch, K, N_i)` side by side, reshaped to its node's shape.
+
+    The batch dimensions are already broadcast, with strides of 0.
+    """
+
+    a: Buffer
+    b: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """It runs on one tensor for each of `buffers`, and the value of each `number` by name."""
+
+    buffers: tuple[Buffer, ...]  # the product's a and b, the graph's other tensor inputs, then its outputs
+    temporaries: tuple[Buffer, ...]  # allocated for each run, uninitialised
+    stages: tuple[Stage, ...]
+
+
+class Target(Protocol):
+    """What lowering must know of the machine."""
+
+    max_parts: int
+    max_segments: int
+
+    def row_limit(self, parts: int) -> int:
+        """The most columns that a segment with a `row_reduce` and so many parts of a product can have."""
+
+    def schedule(self, segments: Sequence[Segment]) -> tuple[Any, list[tuple[int, int]]]:
+        """A stage's config and each segment's tile. Where partial results go is not yet settled, and not read."""

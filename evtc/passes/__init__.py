@@ -1,0 +1,1 @@
+"""Pure rewrites: graph to graph, and graph to stages."""

@@ -1,0 +1,1 @@
+"""Joins the compiler to the runtime: checks a call, picks its kernels and remembers them."""

@@ -1,0 +1,1 @@
+"""NVRTC, the kernel cache and launch: every use of cuda-python."""

@@ -1,0 +1,1 @@
+"""The hand-written CUDA headers, installed as `evtc.templates`."""
