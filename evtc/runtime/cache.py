@@ -1,0 +1,121 @@
+"""Compiled kernels, kept in memory and on disk. A fault of the disk costs a compile and nothing else.
+
+An entry is one file: the SHA-256 of its key and of the rest, a line of JSON, then the cubin.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from evtc.runtime import nvrtc, toolchain
+from evtc.runtime.nvrtc import Kernel
+
+__all__ = ["Kernel", "cache_dir", "compile_kernel", "compile_kernels"]
+
+FORMAT = "v1"
+_MEMORY_ENTRIES = 1024
+_LOCK_SECONDS = 120  # after so long, whoever holds an entry's lock is taken to be stuck
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_memory: dict[str, Kernel] = {}
+_compiling: "weakref.WeakValueDictionary[str, threading.Lock]" = weakref.WeakValueDictionary()
+_tables = threading.Lock()
+
+
+def compile_kernel(name: str, source: str, arch: str) -> Kernel:
+    """`name` is the source's `extern "C"` entry. Threads and processes that want one kernel share one compile."""
+    key = _key(name, source, arch)
+    with _tables:
+        lock = _compiling.setdefault(key, threading.Lock())
+    with lock:
+        kernel = _memory.get(key) or _load_or_compile(key, name, source, arch)
+        with _tables:
+            _memory[key] = replace(kernel, compile_seconds=None)
+            if len(_memory) > _MEMORY_ENTRIES:
+                del _memory[next(iter(_memory))]
+    return kernel
+
+
+def compile_kernels(sources: Sequence[tuple[str, str]], arch: str) -> list[Kernel]:
+    """Compile each `(name, source)`, side by side: NVRTC releases the GIL."""
+    if len(sources) <= 1:
+        return [compile_kernel(name, source, arch) for name, source in sources]
+    with ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1)) as pool:
+        return list(pool.map(lambda pair: compile_kernel(pair[0], pair[1], arch), sources))
+
+
+def cache_dir() -> Path | None:
+    """`EVTC_CACHE_DIR`, else `evtc` in the user's cache folder. None for a user with no home."""
+    if chosen := os.environ.get("EVTC_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(base):
+            return Path(base, "evtc")
+    return None
+
+
+def _key(name: str, source: str, arch: str) -> str:
+    facts = (FORMAT, name, source, arch, nvrtc.OPTIONS, nvrtc.version(), toolchain.headers_digest())
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _load_or_compile(key: str, name: str, source: str, arch: str) -> Kernel:
+    folder = cache_dir()
+    if folder is None:
+        return nvrtc.compile_source(name, source, arch)
+    path = folder / FORMAT / f"{key}.kernel"
+    kernel = _read(path, name, source)
+    if kernel is None:
+        with _locked(path):
+            kernel = _read(path, name, source)  # another process may have made it while this one waited
+            if kernel is None:
+                kernel = nvrtc.compile_source(name, source, arch)
+                _write(path, kernel)
+    return kernel
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Hold the entry's lock where one can be had. The system frees it if the process dies."""
+    from filelock import FileLock  # slow to import, and a hit does not need it
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):  # a timeout is an OSError too
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock"), timeout=_LOCK_SECONDS))
+        yield
+
+
+def _checksum(path: Path, body: bytes) -> bytes:
+    return hashlib.sha256(path.stem.encode() + body).digest()
+
+
+def _read(path: Path, name: str, source: str) -> Kernel | None:
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    checksum, body = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
+    if checksum != _checksum(path, body):
+        return None
+    header, _, cubin = body.partition(b"\n")
+    facts = json.loads(header)
+    return Kernel(name, source, cubin, facts["registers"], facts["spill_bytes"], facts["log"])
+
+
+def _write(path: Path, kernel: Kernel) -> None:
+    facts = {"name": kernel.name, "registers": kernel.registers, "spill_bytes": kernel.spill_bytes, "log": kernel.log}
+    body = json.dumps(facts).encode() + b"\n" + kernel.cubin
+    # A file in a private folder, unlike one from mkstemp, gets the umask's permissions, so a cache can be shared.
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=path.parent, suffix=".partial") as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(_checksum(path, body) + body)
+        os.replace(draft, path)

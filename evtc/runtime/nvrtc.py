@@ -1,0 +1,89 @@
+"""CUDA C++ to a cubin, through NVRTC. It needs neither a GPU nor a driver."""
+
+import functools
+import re
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from evtc.errors import CompileError
+from evtc.runtime import toolchain
+
+OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "--ptxas-options=-v")
+_LOG_LINES = 60
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str  # the `extern "C"` entry
+    source: str = field(repr=False)
+    cubin: bytes = field(repr=False)
+    registers: int
+    spill_bytes: int  # spill stores and spill loads together
+    log: str = field(default="", repr=False)  # NVRTC's warnings and ptxas's report
+    compile_seconds: float | None = None  # None when it came from the cache
+
+    @property
+    def cache_hit(self) -> bool:
+        return self.compile_seconds is None
+
+    def __str__(self) -> str:
+        made = "cache hit" if self.cache_hit else f"compiled in {self.compile_seconds:.1f} s"
+        return f"{self.name}: {self.registers} registers, {self.spill_bytes} bytes spilled, {made}"
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # the shared library is loaded by the first call
+    except (ImportError, OSError, RuntimeError) as error:
+        advice = f"Install it: {toolchain.INSTALL_TOOLKIT}"
+        raise CompileError(f"NVRTC could not be loaded: {error}", advice=advice) from error
+    return nvrtc
+
+
+@functools.cache
+def version() -> tuple[int, int]:
+    _, major, minor = _library().nvrtcVersion()
+    return major, minor
+
+
+def compile_source(name: str, source: str, arch: str) -> Kernel:
+    nvrtc, start = _library(), time.perf_counter()
+    options = [f"-arch={arch}", *OPTIONS, *(f"-I{folder}" for folder in toolchain.include_dirs())]
+    if version() >= (12, 9):
+        options.append("--no-cache")  # NVRTC's own cache would start the driver and store each kernel again
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
+        log = log.rstrip("\0\n")
+        if int(status):
+            excerpt = "\n".join(log.splitlines()[:_LOG_LINES])
+            raise CompileError(f"NVRTC {version()[0]}.{version()[1]} could not compile {name} for {arch}:\n{excerpt}")
+        cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return Kernel(name, source, cubin, *_resources(name, log), log, time.perf_counter() - start)
+
+
+def _resources(name: str, log: str) -> tuple[int, int]:
+    """The entry's registers, and the bytes spilled by it and by the functions that it calls."""
+    registers = re.search(rf"entry function '{re.escape(name)}'.*?Used (\d+) registers", log, re.DOTALL)
+    if registers is None:
+        raise CompileError(f'the source has no extern "C" kernel named {name}')
+    return int(registers[1]), sum(map(int, re.findall(r"(\d+) bytes spill (?:stores|loads)", log)))
+
+
+def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
+    data = bytearray(_checked(get_size(program)))
+    _checked(get(program, data))
+    return bytes(data)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if int(result[0]):
+        raise CompileError(f"NVRTC failed: {result[0]!r}")
+    return result[-1]
