@@ -1,0 +1,291 @@
+"""Symbolic tensors and numbers. Operating on them builds the graph, through the table in `frontend.ops`."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+
+from evtc.errors import EpilogueError, Origin
+from evtc.frontend.aliases import Alias, AliasError
+from evtc.ir import build
+from evtc.ir.host import FUNCTIONS
+from evtc.ir.node import Node
+from evtc.ir.shapes import Shapes
+
+Plain = bool | int | float
+SEED = "<seed>"  # no parameter can have this name
+
+
+class Tracer:
+    """The state of one parse, which holds for one set of input shapes."""
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+        self.shapes = Shapes({})
+        self.origin = Origin()  # the place that is being evaluated
+        self.origins: dict[Node, Origin] = {}
+        self.inputs: list[Node] = []  # in order of creation, the seed too
+        self.seed: Node | None = None
+        self.sites = 0  # how many random tensors have been drawn
+        self.assumed: dict[str, Plain] = {}  # the graph holds only while these run-time numbers keep these values
+        self.capture: Callable[[torch.Tensor], Value] = self._refuse_tensor  # for a real tensor that reaches an op
+
+    def input(self, name: str, shape: Sequence[int], dtype: torch.dtype, mutable: bool = False) -> "Value":
+        """A tensor input. Only the accumulator, which the caller never sees, is `mutable`."""
+        node = build.tensor(name, dtype, len(shape))
+        self.shapes[node] = tuple(shape)
+        self.inputs.append(node)
+        return Value(self, Alias(node, argument="" if mutable else name))
+
+    def number(self, name: str, value: Plain) -> "Number":
+        value = plain(value)
+        node = build.number(name, type(value))
+        self.inputs.append(node)
+        return Number(self, node, value, {name: value})
+
+    def value(self, node: Node) -> "Value":
+        """A new tensor, which shares memory with no other."""
+        self.note(node)
+        return Value(self, Alias(node))
+
+    def note(self, node: Node) -> None:
+        self.origins.setdefault(node, self.origin)
+        self.shapes[node]  # worked out step by step, so that no later look-up walks far
+
+    def random(self, sizes: Sequence[Node]) -> "Value":
+        if self.seed is None:
+            self.seed = self.input(SEED, (2,), torch.int64).node
+        self.sites += 1
+        return self.value(build.random(self.seed, sizes, self.sites - 1))
+
+    def host(self, function: str, *args: "Number | Plain") -> "Number":
+        """Apply one of `ir.host.FUNCTIONS` to numbers."""
+        operands = [arg if isinstance(arg, Number) else Number(self, build.const(plain(arg)), plain(arg)) for arg in args]
+        try:
+            value = FUNCTIONS[function](*(operand.value for operand in operands))
+        except (ArithmeticError, TypeError, ValueError) as error:
+            raise self.error(f"{type(error).__name__}: {error}") from None
+        if not isinstance(value, Plain):
+            raise self.error(f"the result, {value}, is not a real number")
+        if function in ("min", "max") and any(operand.node.dtype is float for operand in operands):
+            value = float(value)  # whichever operand wins on a later call
+        node = build.host(function, type(value), *(operand.node for operand in operands))
+        self.origins.setdefault(node, self.origin)
+        return Number(self, node, value, {name: v for operand in operands for name, v in operand.parameters.items()})
+
+    def error(self, reason: str, advice: str = "") -> EpilogueError:
+        return EpilogueError(reason, self.origin, advice)
+
+    def _refuse_tensor(self, tensor: torch.Tensor) -> NoReturn:
+        raise self.error("this tensor is not one of the function's inputs", "Pass it as an argument.")
+
+
+def plain(value: Any) -> Plain:
+    """A real number as exactly one of Python's own types, which NumPy's and enums are not."""
+    if isinstance(value, bool):
+        return value
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def static(value: Any) -> Any:
+    """`value` with each `Number` in it, in tuples and lists too, replaced by its value, which is then assumed."""
+    if isinstance(value, Number):
+        value.tracer.assumed.update(value.parameters)
+        return value.value
+    if isinstance(value, tuple):
+        return tuple(map(static, value))
+    return list(map(static, value)) if isinstance(value, list) else value
+
+
+class _Symbol:
+    tracer: Tracer
+    __array_ufunc__ = None  # NumPy's scalars then defer to the reflected operators
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        flat = [x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, tuple | list) else [arg])]
+        tracer = next(x.tracer for x in flat if isinstance(x, _Symbol))
+        op = _ops().lookup(function)
+        if op is None:
+            raise _ops().unsupported(function, tracer.origin)
+        return op(tracer, *args, **kwargs)
+
+    if TYPE_CHECKING:  # the operators are filled in from tables, below
+
+        def _operator(self, other: Any) -> Any: ...
+        def __neg__(self) -> Any: ...
+        def __invert__(self) -> Any: ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _operator
+        __floordiv__ = __rfloordiv__ = __mod__ = __pow__ = __rpow__ = __and__ = __or__ = __xor__ = _operator
+        __lt__ = __le__ = __gt__ = __ge__ = _operator
+
+
+class Number(_Symbol):
+    """A Python number or a size. `value` is what it is in this call; `static` reads that and records having done so."""
+
+    def __init__(self, tracer: Tracer, node: Node, value: Any, parameters: dict[str, Plain] | None = None) -> None:
+        self.tracer, self.node, self.value = tracer, node, value
+        self.parameters = parameters or {}  # the run-time numbers that it depends on
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __str__(self) -> str:
+        return str(static(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(static(self), spec)
+
+    def __hash__(self) -> int:
+        return hash(static(self))
+
+    def __bool__(self) -> bool:
+        return bool(static(self))
+
+    def __int__(self) -> int:
+        return int(static(self))
+
+    def __float__(self) -> float:
+        return float(static(self))
+
+    def __index__(self) -> int:
+        if isinstance(self.value, float):
+            raise TypeError("'float' object cannot be interpreted as an integer")
+        return int(static(self))
+
+    def __round__(self, digits: Any = None) -> "Number":
+        return self.tracer.host("round", self, *([] if digits is None else [digits]))
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+
+class Size(tuple[Number, ...]):
+    """A tensor's `.shape`."""
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+
+class Value(_Symbol):
+    """A tensor. `sizes` are its sizes in this call, as ints; `shape` has them as `Number`s."""
+
+    def __init__(self, tracer: Tracer, alias: Alias) -> None:
+        self.tracer, self.alias = tracer, alias
+
+    @property
+    def node(self) -> Node:
+        """What the tensor holds now: an in-place op on it, or on an alias, changes this."""
+        try:
+            return self.alias.read()
+        except AliasError as error:
+            raise self.tracer.error(*error.args) from None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.alias.first.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.alias.first.rank
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.tracer.shapes[self.alias.first]
+
+    @property
+    def shape(self) -> Size:
+        return Size(Number(self.tracer, build.size(self.alias.first, dim), n) for dim, n in enumerate(self.sizes))
+
+    @property
+    def device(self) -> torch.device:
+        return self.tracer.device
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("tracer", "alias"):
+            raise AttributeError(name)
+        return _ops().attribute(self, name)
+
+    def __repr__(self) -> str:
+        return f"<tensor {self.dtype} {list(self.sizes)}>"
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __bool__(self) -> NoReturn:
+        raise self.tracer.error(
+            "a branch cannot depend on a tensor's values", "Write torch.where(condition, ..., ...) instead."
+        )
+
+    def __float__(self) -> NoReturn:
+        raise self.tracer.error(
+            "a tensor's values cannot become Python numbers", "Keep it a tensor, and use torch's functions on it."
+        )
+
+    __int__ = __index__ = __float__
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise self.tracer.error("a 0-dim tensor has no length")
+        return self.sizes[0]
+
+    def __iter__(self) -> Iterator["Value"]:
+        return iter(self.unbind(0))
+
+    def __getitem__(self, index: Any) -> "Value":
+        return _ops().attribute(self, "__getitem__")(index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _ops().attribute(self, "__setitem__")(index, value)
+
+
+@cache
+def _ops() -> Any:
+    from evtc.frontend import ops  # the ops are written in terms of this module's classes
+
+    return ops
+
+
+def _tensor_operator(name: str) -> Callable[..., Any]:
+    def method(self: Value, *others: Any) -> Any:
+        if not all(isinstance(other, _Symbol | numbers.Real | torch.Tensor) for other in others):
+            return NotImplemented
+        return _ops().attribute(self, name)(*others)
+
+    return method
+
+
+def _number_operator(function: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Number, *others: Any) -> Any:
+        operands = (*others, self) if reflected else (self, *others)
+        if all(isinstance(other, Number | numbers.Real) for other in others):
+            return self.tracer.host(function, *operands)
+        if isinstance(others[0], torch.Tensor):
+            return FUNCTIONS[function](*(x if x is self else self.tracer.capture(others[0]) for x in operands))
+        return NotImplemented
+
+    return method
+
+
+def _define_operators() -> None:
+    for function in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor", "lshift", "rshift"):
+        name = function.rstrip("_")
+        setattr(Number, f"__{name}__", _number_operator(function))
+        setattr(Number, f"__r{name}__", _number_operator(function, reflected=True))
+        for prefix in ("", "r", "i"):
+            setattr(Value, f"__{prefix}{name}__", _tensor_operator(f"__{prefix}{name}__"))
+    for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
+        setattr(Number, f"__{name}__", _number_operator(name))
+        setattr(Value, f"__{name}__", _tensor_operator(f"__{name}__"))
+    for name in ("floor", "ceil", "trunc"):
+        setattr(Number, f"__{name}__", _number_operator(f"math.{name}"))
+    for name in ("__matmul__", "__rmatmul__"):
+        setattr(Value, name, _tensor_operator(name))
+
+
+_define_operators()
