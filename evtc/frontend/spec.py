@@ -1,0 +1,68 @@
+"""A tensor's shape and dtype, with no data."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from evtc.errors import OperandError
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """Stands for a tensor where only its shape and dtype matter."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        try:
+            shape = tuple(map(operator.index, self.shape))
+        except TypeError:
+            raise OperandError(f"a shape is a sequence of ints, not {self.shape!r}") from None
+        if any(size < 0 for size in shape):
+            raise OperandError(f"a shape has no negative sizes, but this is {shape}")
+        if not isinstance(self.dtype, torch.dtype):
+            raise OperandError(f"a TensorSpec takes a torch dtype, such as torch.float32, not {self.dtype!r}")
+        object.__setattr__(self, "shape", shape)
+
+
+# The members of CUTLASS's DataType, which is matched by name because its package cannot always be imported.
+_CUTLASS_NAMES = {
+    "b1": "bool",
+    "u8": "uint8",
+    "s8": "int8",
+    "s16": "int16",
+    "s32": "int32",
+    "s64": "int64",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "tf32": "float32",
+    "f32": "float32",
+    "f64": "float64",
+}
+
+
+def as_spec(example: Any) -> TensorSpec | None:
+    """The spec of a tensor, of an array, or of anything with CUTLASS's `element` and `shape`; else None."""
+    if isinstance(example, TensorSpec):
+        return example
+    if hasattr(example, "element") and hasattr(example, "shape"):
+        return TensorSpec(example.shape, _as_dtype(example.element))
+    if isinstance(example, torch.Tensor) or (hasattr(example, "dtype") and getattr(example, "shape", ())):
+        return TensorSpec(tuple(example.shape), _as_dtype(example.dtype))
+    return None
+
+
+def _as_dtype(element: Any) -> torch.dtype:
+    if isinstance(element, torch.dtype):
+        return element
+    # numpy's scalar types have a `__name__`; its dtypes and CUTLASS's enum have a `name`.
+    name = element.__name__ if isinstance(element, type) else str(getattr(element, "name", element))
+    dtype = vars(torch).get(_CUTLASS_NAMES.get(name, name.removesuffix("_")))
+    if not isinstance(dtype, torch.dtype) or element is float or element is int:
+        raise OperandError(f"the element type {element!r} has no torch dtype", advice="Give a torch dtype instead.")
+    return dtype
