@@ -1,0 +1,190 @@
+"""Runs a program with torch ops, on any device, holding and rounding values as kernels do."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from evtc.ir import philox
+from evtc.ir.node import Node, held, walk
+from evtc.ir.numbers import evaluator
+from evtc.ir.primitives import PRIMITIVES
+from evtc.ir.stage import Access, Buffer, PartialReduce, Program, Segment, Store
+
+
+@dataclass(frozen=True)
+class InterpreterTarget:
+    """Small odd tiles and a short row, so that small problems take the paths that large ones take on a GPU."""
+
+    max_parts: int = 4
+    max_segments: int = 4
+    tile: tuple[int, int] = (13, 29)
+    row: int = 128
+
+    def row_limit(self, parts: int) -> int:
+        return self.row // parts if parts else 2**63
+
+    def schedule(self, segments: Sequence[Segment]) -> tuple[Any, list[tuple[int, int]]]:
+        return None, [self.tile] * len(segments)
+
+
+TARGET = InterpreterTarget()
+
+
+def run(program: Program, tensors: Sequence[torch.Tensor], numbers: Mapping[str, Any]) -> None:
+    """Fill the outputs. `tensors` has one tensor for each of `program.buffers`."""
+    if not program.stages:
+        return
+    device = tensors[-1].device
+    with torch.no_grad(), torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False):
+        memory = {buffer: tensor.detach().to(device) for buffer, tensor in zip(program.buffers, tensors, strict=True)}
+        memory.update((buffer, _temporary(buffer, device)) for buffer in program.temporaries)
+        for stage in program.stages:
+            for segment in stage.segments:
+                _Loop(segment, memory, numbers, device).run()
+
+
+def _temporary(buffer: Buffer, device: torch.device) -> torch.Tensor:
+    tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype, device=device)
+    # A read of what no stage wrote must show.
+    return tensor.fill_(torch.nan if buffer.dtype.is_floating_point else 1)
+
+
+class _Loop:
+    """One segment. A value is a tensor with the segment's axes, of size 1 along those that it does not vary on."""
+
+    def __init__(
+        self, segment: Segment, memory: Mapping[Any, torch.Tensor], numbers: Mapping[str, Any], device: torch.device
+    ) -> None:
+        self.segment, self.sizes = segment, segment.sizes
+        self.memory, self.numbers, self.device = memory, numbers, device
+
+    def run(self) -> None:
+        writes = self.segment.writes
+        results: list[tuple[Access, torch.Tensor]] = []
+        for write, value in zip(writes, self.evaluate([write.value for write in writes]), strict=True):
+            if isinstance(write, Store):
+                # The value may be a view of a buffer that another write overwrites.
+                results.append((write.to, value.expand(self.sizes).clone()))
+            else:
+                results += zip(write.to, self.partial_results(write, value.expand(self.sizes)), strict=True)
+        for to, value in results:
+            if to.strides[-1] == 0:
+                value = value[..., :1]
+            view, backwards = self.view(to, value.shape)
+            view.copy_(value.flip(backwards) if backwards else value)
+
+    def evaluate(self, roots: Sequence[Node]) -> list[torch.Tensor]:
+        order = [node for node in walk(roots) if not node.is_host]
+        hosts = [node.args[0] for node in order if node.op == "scalar"]
+        values: dict[Node, Any] = dict(zip(hosts, evaluator(hosts)(self.numbers), strict=True))
+        uses = Counter([*roots, *(arg for node in order for arg in node.args)])
+        for node in order:
+            values[node] = self.compute(node, *(values[arg] for arg in node.args)).to(held(node.dtype))
+            for arg in node.args:
+                uses[arg] -= 1
+                if not uses[arg]:
+                    del values[arg]
+        return [values[root] for root in roots]
+
+    def compute(self, node: Node, *args: Any) -> torch.Tensor:
+        reads = self.segment.reads
+        match node.op:
+            case "scalar":
+                exact = torch.float64 if node.dtype.is_floating_point or isinstance(args[0], float) else torch.int64
+                return torch.full((1,) * len(self.sizes), args[0], dtype=exact, device=self.device)
+            case "part":
+                return self.part(self.segment.b[node.attrs[0]], held(node.dtype))
+            case "load":
+                access = reads[node.attrs[0]]
+                if access.terms:
+                    return self.read(access, (*self.sizes, access.terms)).sum(-1)
+                return self.read(access, self.sizes)
+            case "index":
+                return self.index(reads[node.attrs[0]])
+            case "uniform":
+                access = reads[node.attrs[0]]
+                return philox.uniform(self.memory[access.buffer], self.index(access), node.attrs[1])
+            case "row_reduce":
+                return _REDUCE[node.attrs[0]](args[0].expand(*args[0].shape[:-1], self.sizes[-1]), -1)
+            case "convert":
+                return args[0]
+            case "cast":
+                return args[0].to(node.dtype)
+        return PRIMITIVES[node.op].torch(*args)
+
+    def view(self, access: Access, sizes: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
+        """The elements of an access, and the axes along which they are reversed, since torch has no negative stride."""
+        tensor = self.memory[access.buffer]
+        backwards = [axis for axis, stride in enumerate(access.strides) if stride < 0]
+        first = access.offset + sum(access.strides[axis] * (sizes[axis] - 1) for axis in backwards)
+        strides = [abs(stride) for stride in access.strides]
+        return tensor.as_strided(sizes, strides, tensor.storage_offset() + first), backwards
+
+    def read(self, access: Access, sizes: Sequence[int]) -> torch.Tensor:
+        view, backwards = self.view(access, [n if s else 1 for n, s in zip(sizes, access.strides, strict=True)])
+        value = view.to(held(view.dtype))
+        return value.flip(backwards) if backwards else value
+
+    def index(self, access: Access) -> torch.Tensor:
+        index = torch.full((1,) * len(self.sizes), access.offset, device=self.device)
+        for axis, stride in enumerate(access.strides):
+            if stride:
+                index = index + stride * self.coordinate(axis, self.sizes[axis])
+        return index
+
+    def coordinate(self, axis: int, size: int) -> torch.Tensor:
+        return torch.arange(size, device=self.device).view(size, *(1,) * (len(self.sizes) - 1 - axis))
+
+    def part(self, b: Access, dtype: torch.dtype) -> torch.Tensor:
+        segment, depth = self.segment, self.segment.depth
+        assert segment.a is not None
+        if depth == 0:
+            return torch.zeros((1,) * len(self.sizes), dtype=dtype, device=self.device)
+        # float64 adds products of int8 exactly, and every device can multiply it.
+        exact = dtype if dtype.is_floating_point else torch.float64
+        left, right = (self.read(access, (*self.sizes, depth)).to(exact) for access in (segment.a, b))
+        left = left.squeeze(-2).expand(*left.shape[:-2], depth)
+        right = right.squeeze(-3).expand(*right.shape[:-3], -1, depth).mT
+        if segment.split_depth:
+            ranges = zip(left.split(segment.split_depth, -1), right.split(segment.split_depth, -2), strict=True)
+            product = torch.cat([x @ y for x, y in ranges])
+        else:
+            product = left @ right
+        return product if dtype.is_floating_point else product.long()
+
+    def partial_results(self, write: PartialReduce, value: torch.Tensor) -> list[torch.Tensor]:
+        rows, cols = self.segment.tile
+        tile = (rows if write.over_rows else 1, cols if write.over_cols else 1)
+        bands = [
+            torch.cat([_reduce_tiles(write.kind, block, tile) for block in _whole_then_rest(band, -1, tile[1])], -1)
+            for band in _whole_then_rest(value, -2, tile[0])
+        ]
+        return list(torch.cat(bands, -2))
+
+
+def _whole_then_rest(x: torch.Tensor, dim: int, tile: int) -> list[torch.Tensor]:
+    rest = x.shape[dim] % tile
+    return [block for block in x.split([x.shape[dim] - rest, rest], dim) if block.numel()]
+
+
+def _reduce_tiles(kind: str, x: torch.Tensor, tile: tuple[int, int]) -> torch.Tensor:
+    """A stack of what `PartialReduce` writes, for a block of tiles that have one size."""
+    rows, cols = min(tile[0], x.shape[-2]), min(tile[1], x.shape[-1])
+    tiles = x.unflatten(-1, (-1, cols)).unflatten(-3, (-1, rows)).transpose(-3, -2).flatten(-2)
+    results = [_REDUCE[kind](tiles, -1).to(x.dtype)]
+    if kind == "m2":
+        results = [torch.full_like(results[0], rows * cols), tiles.mean(-1, keepdim=True), *results]
+    return torch.stack(results).squeeze(-1)
+
+
+_REDUCE: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
+    "sum": lambda x, dim: x.sum(dim, keepdim=True),
+    "prod": lambda x, dim: x.prod(dim, keepdim=True),
+    "amax": lambda x, dim: x.amax(dim, keepdim=True),
+    "amin": lambda x, dim: x.amin(dim, keepdim=True),
+    "logsumexp": lambda x, dim: x.logsumexp(dim, keepdim=True),
+    "m2": lambda x, dim: (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim=True),
+}
