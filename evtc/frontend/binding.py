@@ -125,7 +125,9 @@ class _Writer:
         key = read.key
         if read.kind == "attribute" and key.isascii() and key.isidentifier() and not keyword.iskeyword(key):
             return f"v{read.parent}.{key}"
-        return _STEPS[read.kind].format(parent=f"v{read.parent}", key=key if read.kind == "call" else self.constant(key))
+        return _STEPS[read.kind].format(
+            parent=f"v{read.parent}", key=key if read.kind == "call" else self.constant(key)
+        )
 
     def test(self, guard: Guard) -> str:
         expected = f"v{guard.expected}" if guard.kind == "alias" else self.constant(guard.expected)

@@ -1,0 +1,226 @@
+"""For a function with no source to trust: Python runs its bytecode on symbolic values.
+
+It runs with other globals and cells, in which every object but a symbol or a constant is a `Proxy` that hands each
+use to the evaluator. So its calls meet the same ops, and its reads the same guards, as a function that is parsed.
+"""
+
+import dis
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from types import CellType, FrameType, FunctionType, GeneratorType
+from typing import TYPE_CHECKING, Any
+
+from evtc.errors import EpilogueError, EvtcError
+from evtc.frontend.expressions import Place
+from evtc.frontend.parameters import Parameters
+from evtc.frontend.reader import CONSTANTS, is_record
+from evtc.frontend.values import Number, Size, Value
+
+if TYPE_CHECKING:
+    from evtc.frontend.evaluator import Evaluator
+
+_UNCHANGED = (Value, Number, Size, int, float, complex, slice, BaseException, *CONSTANTS)
+
+
+class Native:
+    def __init__(self, evaluator: "Evaluator", cleanup: ExitStack) -> None:
+        self.evaluator, self._cleanup = evaluator, cleanup
+        self._proxies: dict[int, Proxy] = {}  # one for each object, so that `is` still works
+        self._is_watching = False
+        self._raised: Exception | None = None
+
+    def run(self, place: Place, parameters: Parameters, variables: dict[str, Any], cells: dict[str, Any]) -> Any:
+        """Run `place.function`, given the values of its parameters and cells."""
+        self._watch()
+        code, scope = place.function.__code__, _Globals(self, place)
+        if "__class__" in cells and parameters.positional:
+            scope.super = cells["__class__"], variables[parameters.positional[0]]
+        values = {name: self.shown(value) for name, value in cells.items()}
+        closure = {name: CellType(values[name]) if name in values else CellType() for name in code.co_freevars}
+        args = [*map(variables.get, parameters.positional), *variables.get(parameters.rest or "", ())]
+        kwargs = {
+            **{name: variables[name] for name in parameters.keyword_only},
+            **variables.get(parameters.extra or "", {}),
+        }
+        result = self.call(FunctionType(code, scope, closure=tuple(closure.values())), args, kwargs)
+        changed = [name for name in values if closure[name].cell_contents is not values[name]]
+        if changed := changed or [name for name in scope if not name.startswith("__")]:
+            raise self.evaluator.reader.side_effect(f"the variable {changed[0]!r}, which lives outside it")
+        return result
+
+    def owns(self, function: FunctionType) -> bool:
+        """Whether `function` was defined by code that is run here."""
+        return isinstance(function.__globals__, _Globals)
+
+    def call(self, function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        result = function(*map(self.shown, args), **{name: self.shown(value) for name, value in kwargs.items()})
+        if self._raised is not None:  # no guard could tell whether a later call would raise it too
+            raise self._raised
+        return self.real(result)
+
+    def shown(self, thing: Any) -> Any:
+        """What the running code gets in `thing`'s place."""
+        if isinstance(thing, _UNCHANGED) or (isinstance(thing, type) and issubclass(thing, BaseException)):
+            return thing
+        if isinstance(thing, Proxy) or (isinstance(thing, FunctionType) and self.owns(thing)):
+            return thing
+        if _is_container(thing) and not self.evaluator.reader.is_outside(thing):
+            return self._converted(thing, self.shown)
+        if id(thing) not in self._proxies:
+            self._proxies[id(thing)] = Proxy(self, thing)
+        return self._proxies[id(thing)]
+
+    def real(self, thing: Any) -> Any:
+        """The inverse of `shown`."""
+        if isinstance(thing, Proxy):
+            return _parts(thing)[1]
+        if isinstance(thing, GeneratorType):
+            return map(self.real, thing)
+        return self._converted(thing, self.real) if _is_container(thing) else thing
+
+    def _converted(self, container: Any, convert: Callable[[Any], Any]) -> Any:
+        old = [*container, *container.values()] if isinstance(container, dict) else list(container)
+        new = list(map(convert, old))
+        if all(map(operator.is_, old, new)):
+            return container
+        if isinstance(container, tuple):
+            return type(container)._make(new) if is_record(container) else tuple(new)  # type: ignore[attr-defined]
+        half = len(new) // 2
+        copy = dict(zip(new[:half], new[half:], strict=True)) if isinstance(container, dict) else type(container)(new)
+        return self.evaluator.reader.watch(copy)  # a change to the copy would not reach the original
+
+    def _watch(self) -> None:
+        """Follow the running code's lines until the parse ends: for origins, and to hold loops to the limits."""
+        if not self._is_watching:
+            self._is_watching = True
+            self._cleanup.callback(sys.settrace, sys.gettrace())
+            sys.settrace(self._on_call)
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if not isinstance(frame.f_globals, _Globals):
+            return None
+        evaluator, latest = self.evaluator, -1
+        place = replace(frame.f_globals.place, name=frame.f_code.co_name)
+        evaluator.count_step()
+
+        def on_event(frame: FrameType, event: str, arg: Any) -> Any:
+            nonlocal latest
+            if event == "line":
+                if not place.quiet:
+                    evaluator.tracer.origin = place.origin(frame.f_lineno or 0)
+                evaluator.count_step() if frame.f_lasti <= latest else evaluator.check_size()
+                latest = frame.f_lasti
+            elif event == "exception":
+                self._note_exception(arg[1])
+            elif event == "return" and not place.quiet and isinstance(arg, Value | tuple | list | dict):
+                self._note_variables(frame)
+            return on_event
+
+        return on_event
+
+    def _note_exception(self, error: BaseException) -> None:
+        if self._raised is None and not isinstance(error, StopIteration | GeneratorExit):
+            reason = f"an epilogue cannot catch exceptions, and this line raises {type(error).__name__}: {error}"
+            caught = EpilogueError(reason, self.evaluator.tracer.origin, "Test for the case with `if` instead.")
+            self._raised = error if isinstance(error, EvtcError) else caught
+
+    def _note_variables(self, frame: FrameType) -> None:
+        """Name the frame's tensors. Those that were loaded on the last line are the ones that it returns."""
+        if frame.f_code.co_name.endswith("expr>"):
+            return
+        tensors = {name: value for name, value in frame.f_locals.items() if isinstance(value, Value)}
+        for name, value in tensors.items():
+            self.evaluator.name_value(name, value)
+        if returned := [(name, tensors[name]) for name in _last_loads(frame) if name in tensors]:
+            self.evaluator.returned = returned
+
+
+def _last_loads(frame: FrameType) -> list[str]:
+    names: list[str] = []
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.offset > frame.f_lasti:
+            break
+        operands = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        if instruction.opname.startswith(("STORE", "RETURN")) and instruction.offset < frame.f_lasti:
+            names, operands = [], operands[1:]
+        if "LOAD_FAST" in instruction.opname or instruction.opname == "LOAD_DEREF":
+            names.extend(operands)
+    return names
+
+
+def _is_container(thing: Any) -> bool:
+    return type(thing) in (tuple, list, dict, set) or is_record(thing)
+
+
+class _Globals(dict[str, Any]):
+    """Reads each global through the evaluator, when the code asks for it."""
+
+    def __init__(self, native: Native, place: Place) -> None:
+        self.native, self.place = native, place
+        self.super: tuple[Any, Any] | None = None  # what `super()` means here
+        own = place.function.__builtins__
+        super().__init__(__builtins__={**own, "__import__": self._import, "__build_class__": self._refuse_class})
+
+    def __missing__(self, name: str) -> Any:
+        value = self.native.evaluator.global_value(self.place.function, name)
+        if value is super and (implied := self.super):
+            return lambda *args: self.native.shown(super)(*(args or implied))
+        return self.native.shown(value)
+
+    def _import(self, name: str, globals: Any, locals: Any, members: Sequence[str] | None, level: int) -> Any:
+        return self.native.shown(self.native.evaluator.import_module(self.place.function, name, members or (), level))
+
+    def _refuse_class(self, *args: Any, **kwargs: Any) -> None:
+        raise self.native.evaluator.tracer.error("an epilogue cannot define a class", "Define it outside the function.")
+
+
+def _parts(proxy: "Proxy") -> tuple[Native, Any]:
+    return object.__getattribute__(proxy, "parts")
+
+
+def _forward(action: Callable[..., Any]) -> Callable[..., Any]:
+    """A special method that calls `action(evaluator, target, *args)`."""
+
+    def method(proxy: "Proxy", /, *args: Any, **kwargs: Any) -> Any:
+        native, target = _parts(proxy)
+        keywords = {name: native.real(value) for name, value in kwargs.items()}
+        return native.shown(action(native.evaluator, target, *map(native.real, args), **keywords))
+
+    return method
+
+
+def _refuse_change(evaluator: "Evaluator", target: Any, *args: Any) -> None:
+    raise evaluator.reader.side_effect(f"a {type(target).__name__} from outside it")
+
+
+class Proxy:
+    """Stands for an object in code that Python runs."""
+
+    def __init__(self, native: Native, target: Any) -> None:
+        object.__setattr__(self, "parts", (native, target))
+
+    def __getattribute__(self, name: str) -> Any:
+        native, target = _parts(self)
+        # `isinstance` asks for `__class__`, and must not take a proxy for what it stands for.
+        return Proxy if name == "__class__" else native.shown(native.evaluator.attribute(target, name))
+
+    def __iter__(self) -> Iterator[Any]:
+        native, target = _parts(self)
+        return map(native.shown, native.evaluator.contents(target))
+
+    def __len__(self) -> int:
+        native, target = _parts(self)
+        return int(native.evaluator.length(target))
+
+    __call__ = _forward(lambda evaluator, target, /, *args, **kwargs: evaluator.call(target, args, kwargs))
+    __getitem__ = _forward(lambda evaluator, target, key: evaluator.item(target, key))
+    __contains__ = _forward(lambda evaluator, target, thing: evaluator.contains(target, thing))
+    __bool__ = _forward(lambda evaluator, target: evaluator.truth(target))
+    __eq__ = _forward(lambda evaluator, target, other: evaluator.operate(operator.eq, target, other))
+    __hash__ = _forward(lambda evaluator, target: evaluator.identify(target) or hash(target))
+    __or__ = _forward(lambda evaluator, target, other: evaluator.operate(operator.or_, target, other))
+    __str__ = _forward(lambda evaluator, target: evaluator.call(str, [target], {}))
+    __setattr__ = __delattr__ = __setitem__ = __delitem__ = _forward(_refuse_change)

@@ -1,0 +1,119 @@
+"""From a function and one call's arguments to a graph."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from evtc.errors import EvtcError
+from evtc.frontend.binding import Binding
+from evtc.frontend.evaluator import Evaluator
+from evtc.frontend.parameters import innermost, signature_of
+from evtc.frontend.reader import Reader
+from evtc.frontend.results import Structure, flatten
+from evtc.frontend.spec import TensorSpec
+from evtc.frontend.values import Tracer, Value
+from evtc.frontend.wrappers import check_callable, from_source, identity, resolve
+from evtc.ir.graph import Graph
+from evtc.ir.node import walk
+from evtc.ir.shapes import Shapes
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """Holds for tensors of the shapes and dtypes that it was parsed with, while `binding.read` finds nothing changed."""
+
+    graph: Graph
+    binding: Binding
+    pack: Callable[[Sequence[Any]], Any]  # from a tensor for each of the graph's outputs to what the function returns
+    assumed: Mapping[str, Any]  # the run-time numbers that were needed statically; `binding` guards them
+    shapes: Shapes
+
+
+def parse(
+    fn: Any, accum: TensorSpec, device: torch.device | str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Parsed:
+    """The graph of `fn(accum, *args, **kwargs)`. A `TensorSpec` may stand for any tensor; None for `fn` is the identity."""
+    function = resolve(fn)
+    check_callable(function)
+    first, *names = _positional_names(function, 1 + len(args))
+    tracer = Tracer(device)
+    reader = Reader(tracer, {first})
+    accumulator = tracer.input(first, accum.shape, accum.dtype, mutable=True)
+    try:
+        with ExitStack() as cleanup:
+            evaluator = Evaluator(reader, innermost(function), cleanup)
+            values, keywords = _read_arguments(reader, names, args, kwargs)
+            result = evaluator.call(_read_function(reader, fn), [accumulator, *values], keywords)
+            outputs, structure = _outputs(evaluator, result)
+    except EvtcError:
+        raise
+    except RecursionError:
+        raise tracer.error("the function is nested too deeply", "Give its parts names of their own.") from None
+    except Exception as error:
+        raise tracer.error(type(error).__name__ + (f": {error}" if str(error) else "")) from error
+    nodes = tuple(output.node for output in outputs)
+    origins = {node: tracer.origins[node] for node in walk(nodes) if node in tracer.origins}
+    output_names = _output_names(evaluator, outputs, structure)
+    graph = Graph(tuple(tracer.inputs), nodes, tracer.inputs[0], tracer.seed, output_names, origins)
+    return Parsed(graph, reader.binding(), structure.pack, dict(tracer.assumed), tracer.shapes)
+
+
+def _positional_names(function: Any, count: int) -> list[str]:
+    parameters = signature_of(function)
+    names = [each.name for each in parameters if each.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD] or ["accum"]
+    rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "arg")
+    return [*names, *(f"{rest}_{index}" for index in range(count - len(names)))][:count]
+
+
+def _read_function(reader: Reader, fn: Any) -> Any:
+    root = reader.record("call", -1, "fn", fn, "fn")
+    if isinstance(fn, str):
+        return reader.value(reader.record("apply", root, from_source, from_source(fn)))
+    function = reader.value(root)
+    return identity if function is None else function
+
+
+def _read_arguments(
+    reader: Reader, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    def read(root: str, given: Any, labels: dict[Any, str]) -> list[Any]:
+        index = reader.record("call", -1, root, given, root)
+        reader.guard("length", index, len(given))
+        return [reader.value(reader.record("item", index, key, given[key], label)) for key, label in labels.items()]
+
+    values = read("args", args, dict(enumerate(names)))
+    keywords = dict(zip(kwargs, read("kwargs", kwargs, {name: name for name in kwargs}), strict=True))
+    if len(kwargs) > 1:  # a function that takes `**kwargs` sees their order
+        reader.guard("keys", reader.record("call", -1, "kwargs", kwargs, "kwargs"), tuple(kwargs))
+    return values, keywords
+
+
+def _outputs(evaluator: Evaluator, result: Any) -> tuple[list[Value], Structure]:
+    outputs, structure = flatten(result, lambda part: evaluator.contents(part) if isinstance(part, dict) else part)
+    advice = "Return a tensor, or tuples, lists and dicts of tensors."
+    if not outputs:
+        raise evaluator.tracer.error("the function returns no tensor", advice)
+    for output in outputs:
+        if not isinstance(output, Value):
+            raise evaluator.tracer.error(f"the function returns a {evaluator.type_of(output).__name__}", advice)
+    return outputs, structure
+
+
+def _output_names(evaluator: Evaluator, outputs: Sequence[Value], structure: Structure) -> tuple[str, ...]:
+    """A key or field, else the variable that was returned, else the one that first held the value. Each is unique."""
+    returned: dict[int, list[str]] = {}
+    for name, value in evaluator.returned:
+        returned.setdefault(id(value), []).append(name)
+    names: dict[str, None] = {}
+    for index, (output, label) in enumerate(zip(outputs, structure.labels(), strict=True)):
+        origin = evaluator.tracer.origins.get(output.alias.first)
+        choices = [label, *returned.get(id(output), ()), origin.variable if origin else ""]
+        name = next((name for name in choices if name and name not in names), f"output{index}")
+        while name in names:
+            name += "_"
+        names[name] = None
+    return tuple(names)

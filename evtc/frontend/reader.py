@@ -1,0 +1,239 @@
+"""Reads what lies outside the function (arguments, globals, cells, attributes) and records how, for a `Binding`.
+
+Tensors and numbers become inputs. Constants are guarded by value. Tuples and lists are copied, item by item. Anything
+else stays itself, an *outside object*: it is guarded by its type, and each use of it is one more read.
+"""
+
+import enum
+import numbers
+import re
+from collections.abc import Iterator
+from types import BuiltinFunctionType, EllipsisType, FunctionType, ModuleType, NoneType
+from typing import Any
+
+import torch
+
+from evtc.frontend import ops
+from evtc.frontend.binding import Binding, Guard, Read, Same
+from evtc.frontend.spec import TensorSpec
+from evtc.frontend.values import Tracer, Value
+
+CONSTANTS = (
+    *(NoneType, EllipsisType, bool, str, bytes, range, enum.Enum),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
+)
+_LIBRARIES = frozenset({"math", "numpy", "torch"})  # whose numbers, such as `math.pi`, are literals
+_LONGEST_COPY = 1024
+
+
+def package_of(thing: Any) -> str:
+    """The top-level package that defines a function, a class or a module."""
+    if isinstance(thing, FunctionType):  # `functools.wraps` copies `__module__`, but not the globals
+        name = thing.__globals__.get("__name__")
+    else:
+        name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
+    return name.partition(".")[0] if isinstance(name, str) else ""
+
+
+def is_record(value: Any) -> bool:
+    """Whether `value` is a named tuple."""
+    return isinstance(value, tuple) and hasattr(value, "_fields") and hasattr(value, "_make")
+
+
+class Reader:
+    def __init__(self, tracer: Tracer, names: set[str]) -> None:
+        self.tracer = tracer
+        self._reads: dict[Read, int] = {}
+        self._found: list[Any] = []  # what each read gave, which also keeps every id below in use
+        self._labels: list[str] = []
+        self._values: dict[int, Any] = {}  # by read: what the function sees
+        self._places: dict[int, int] = {}  # by id of an outside object: its first read
+        self._guards: dict[Guard, None] = {}
+        self._names = set(names)
+        self._tensors: dict[str, tuple[int, Any]] = {}
+        self._numbers: dict[str, int] = {}
+        self._copies: list[tuple[Any, list[Any], Any]] = []
+        self._open: set[int] = set()  # the lists that are being copied, one of which may hold itself
+        self.inputs: set[int] = set()  # the ids of the `Value`s that stand for the caller's tensors
+
+    def record(self, kind: str, parent: int, key: Any, found: Any, label: str = "") -> int:
+        """Note that a step gave `found`, and return the read's number."""
+        index = self._reads.setdefault(Read(kind, parent, key), len(self._found))
+        if index == len(self._found):
+            self._found.append(found)
+            self._labels.append(label or self._labels[parent])
+        return index
+
+    def guard(self, kind: str, read: int, expected: Any) -> None:
+        self._guards[Guard(kind, read, expected)] = None
+
+    def is_outside(self, thing: Any) -> bool:
+        return id(thing) in self._places
+
+    def adopt(self, thing: Any) -> int:
+        """The read that gives `thing`. A class or function that the function came by in another way is a constant."""
+        if not self.is_outside(thing):
+            self._places[id(thing)] = self.record("constant", -1, Same(thing), thing, "constant")
+        return self._places[id(thing)]
+
+    def take(self, kind: str, owner: Any, key: Any, found: Any, label: str = "") -> Any:
+        """What the function sees of `found`, which a step from the outside object `owner` gave."""
+        index = self.record(kind, self.adopt(owner), key, found, label)
+        if isinstance(owner, ModuleType) and package_of(owner) in _LIBRARIES and type(found) in (int, float):
+            self._guard_number(index)
+            return found
+        return self.value(index)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        label = "" if name.startswith("__") else name
+        return self.take("attribute", owner, name, getattr(owner, name), label)
+
+    def item(self, owner: Any, key: Any) -> Any:
+        label = key if isinstance(key, str) else f"{self._labels[self.adopt(owner)]}_{key}"
+        if isinstance(key, slice):  # which cannot be hashed before Python 3.12
+            return self.contents(owner)[key]
+        return self.take("item", owner, key, owner[key], label)
+
+    def fact(self, function: Any, owner: Any) -> Any:
+        """`function(owner)`, which is a bool, an int or another constant, and must stay so."""
+        index = self.record("apply", self.adopt(owner), function, function(owner))
+        self.guard("equal", index, self._found[index])
+        return self._found[index]
+
+    def has(self, owner: Any, name: str) -> bool:
+        index = self.record("has", self.adopt(owner), name, hasattr(owner, name))
+        self.guard("is", index, self._found[index])
+        return bool(self._found[index])
+
+    def contents(self, owner: Any) -> Any:
+        """A copy of an outside dict, or of what any other outside object gives when iterated."""
+        if isinstance(owner, Iterator):
+            raise self.tracer.error("an iterator would be used up by the first call", "Pass a tuple instead.")
+        if isinstance(owner, dict):
+            self.guard("keys", self.adopt(owner), tuple(owner))
+            return self.watch({key: self.item(owner, key) for key in owner})
+        return self._copy(self.record("apply", self.adopt(owner), tuple, tuple(owner)))
+
+    def pin(self, thing: Any) -> None:
+        """Make the graph hold only for this very object."""
+        self.guard("same", self.adopt(thing), Same(thing))
+
+    def value(self, index: int) -> Any:
+        """What the function sees of a read."""
+        if index not in self._values:
+            self._values[index] = self._convert(index, self._found[index])
+        return self._values[index]
+
+    def _convert(self, index: int, found: Any) -> Any:
+        if isinstance(found, torch.Tensor | TensorSpec):
+            return self._tensor(index, found)
+        if found is None or isinstance(found, bool):
+            self.guard("is", index, found)
+            return found
+        if isinstance(found, CONSTANTS):
+            self.guard("type", index, type(found))
+            if isinstance(found, torch.finfo | torch.iinfo):  # which cannot be hashed
+                self.guard("equal", self.record("attribute", index, "dtype", found.dtype), found.dtype)
+            else:
+                self.guard("equal", index, found)
+            return found
+        if isinstance(found, numbers.Real) or (package_of(type(found)) == "numpy" and "bool" in type(found).__name__):
+            return self._number(index, found)
+        if isinstance(found, slice):
+            self.guard("type", index, slice)
+            parts = (self.record("attribute", index, name, getattr(found, name)) for name in ("start", "stop", "step"))
+            return slice(*map(self.value, parts))
+        is_sequence = type(found) in (tuple, list, torch.Size) or is_record(found)
+        if is_sequence and len(found) <= _LONGEST_COPY and id(found) not in self._open:
+            self.guard("type", index, type(found))
+            return self._copy(index)
+        return self._object(index, found)
+
+    def _tensor(self, index: int, found: Any) -> Value:
+        self.guard("tensor", index, None)
+        name = self._name(index)
+        value = self.tracer.input(name, tuple(found.shape), found.dtype)
+        self._tensors[name] = index, value.node
+        self.tracer.origins.setdefault(value.node, self.tracer.origin)
+        self.inputs.add(id(value))
+        return value
+
+    def _number(self, index: int, found: Any) -> Any:
+        self.guard("type", index, type(found))
+        if type(found) not in (int, float):
+            kind = int if isinstance(found, numbers.Integral) else float if isinstance(found, numbers.Real) else bool
+            return self.value(self.record("apply", index, kind, kind(found)))
+        name = self._name(index)
+        self._numbers[name] = index
+        return self.tracer.number(name, found)
+
+    def _guard_number(self, index: int) -> None:
+        found = self._found[index]
+        self.guard("type", index, type(found))
+        if isinstance(found, float) and (found == 0 or found != found):
+            self.guard("bits", index, found.hex())
+        else:
+            self.guard("equal", index, found)
+
+    def _copy(self, index: int) -> Any:
+        found, label = self._found[index], self._labels[index]
+        self.guard("length", index, len(found))
+        self._open.add(id(found))
+        names = getattr(found, "_fields", range(len(found)))
+        items = [self.value(self.record("item", index, i, found[i], f"{label}_{n}")) for i, n in enumerate(names)]
+        self._open.discard(id(found))
+        if isinstance(found, list):
+            return self.watch(items)
+        return type(found)._make(items) if is_record(found) else tuple(items)
+
+    def _object(self, index: int, found: Any) -> Any:
+        first = self._places.setdefault(id(found), index)
+        if first != index:  # what is read through either path is read through the first
+            self.guard("alias", max(first, index), min(first, index))
+        elif isinstance(found, FunctionType) and package_of(found) != "torch" and ops.lookup(found) is None:
+            self.guard("code", index, Same(found.__code__))
+        elif isinstance(found, FunctionType | BuiltinFunctionType | ModuleType | type) or is_known(found):
+            self.guard("same", index, Same(found))
+        else:
+            self.guard("type", index, type(found))
+        return found
+
+    def _name(self, index: int) -> str:
+        name = stem = re.sub(r"\W", "_", self._labels[index]) or "value"
+        suffix = len(self._names)
+        while name in self._names:
+            name, suffix = f"{stem}_{suffix}", suffix + 1
+        self._names.add(name)
+        return name
+
+    def watch(self, copy: Any) -> Any:
+        self._copies.append((copy, _members(copy), self.tracer.origin))
+        return copy
+
+    def binding(self) -> Binding:
+        for copy, before, origin in self._copies:
+            if list(map(id, _members(copy))) != list(map(id, before)):
+                self.tracer.origin = origin
+                raise self.side_effect(f"a {type(copy).__name__} from outside it")
+        for name in self.tracer.assumed:
+            self._guard_number(self._numbers[name])
+        tensors = tuple((name, index) for name, (index, _) in self._tensors.items())
+        nodes = tuple(node for _, node in self._tensors.values())
+        return Binding(tuple(self._reads), tuple(self._guards), tensors, tuple(self._numbers.items()), nodes)
+
+    def side_effect(self, target: str) -> Exception:
+        return self.tracer.error(
+            f"an epilogue is compiled, not run on each call, so it cannot change {target}",
+            "Return the value, and store it after the call.",
+        )
+
+
+def is_known(thing: Any) -> bool:
+    """Whether `thing` is a callable that means something by its identity, though it is no function or class."""
+    if not callable(thing):
+        return False
+    return type(thing).__name__ in ("ufunc", "method_descriptor", "wrapper_descriptor") or ops.lookup(thing) is not None
+
+
+def _members(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
