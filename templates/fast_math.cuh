@@ -1,0 +1,106 @@
+// Arithmetic for the element loop. None of it branches: one warp a scheduler runs an epilogue, so its only
+// parallelism is among a fragment's elements, and a branch for each element would put them in single file.
+#pragma once
+#include <cutlass/numeric_conversion.h>
+
+namespace evtc {
+
+constexpr float kLog2e = 1.44269504f;
+constexpr float kLargest = 3.40282347e38f;
+
+template <class T>
+CUTLASS_DEVICE T maximum(T a, T b) { return a > b ? a : b; }
+template <class T>
+CUTLASS_DEVICE T minimum(T a, T b) { return a < b ? a : b; }
+CUTLASS_DEVICE float maximum(float a, float b) { return cutlass::maximum<float, true>{}(a, b); }
+CUTLASS_DEVICE float minimum(float a, float b) { return cutlass::minimum<float, true>{}(a, b); }
+
+namespace hardware {
+
+CUTLASS_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+CUTLASS_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+// A power of two that brings a divisor to where neither it nor its reciprocal is subnormal.
+CUTLASS_DEVICE float divisor_scale(float b) {
+  return fabsf(b) > 0x1p126f ? 0.25f : fabsf(b) < 0x1p-126f ? 0x1p24f : 1.f;
+}
+
+}  // namespace hardware
+
+// One Newton step on an exact remainder: a quotient that float32 can hold comes out exactly.
+CUTLASS_DEVICE float divide(float a, float b) {
+  float scale = hardware::divisor_scale(b), x = a * scale, y = b * scale, inverse = hardware::reciprocal(y);
+  float rough = x * inverse, refined = fmaf(fmaf(-y, rough, x), inverse, rough);
+  return fabsf(refined) <= kLargest ? copysignf(refined, rough) : rough;
+}
+
+CUTLASS_DEVICE float root(float x) {
+  float inverse = rsqrtf(x), rough = x * inverse, refined = fmaf(fmaf(-rough, rough, x), 0.5f * inverse, rough);
+  return x == 0.f || x > kLargest ? x : refined;
+}
+
+CUTLASS_DEVICE float sigmoid(float x) { return divide(1.f, 1.f + expf(-x)); }
+
+// For values that end in 16 bits or fewer. Errors are relative, in the tails too, and far below float16's rounding.
+namespace fast {
+
+CUTLASS_DEVICE float divide(float a, float b) {
+  float scale = hardware::divisor_scale(b);
+  return a * scale * hardware::reciprocal(b * scale);
+}
+
+CUTLASS_DEVICE float root(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+CUTLASS_DEVICE float exp(float x) { return hardware::exp2(x * kLog2e); }
+
+// 1 / (1 + 2^x)
+CUTLASS_DEVICE float logistic2(float x) { return hardware::reciprocal(1.f + hardware::exp2(x)); }
+
+CUTLASS_DEVICE float sigmoid(float x) { return logistic2(x * -kLog2e); }
+
+CUTLASS_DEVICE float tanh(float x) { return fabsf(x) < 0x1p-7f ? x : fmaf(-2.f, logistic2(x * (2 * kLog2e)), 1.f); }
+
+// The normal distribution function. The polynomial is log2 of its tail, fitted: the tail's relative error is 6e-5
+// up to |x| = 3 and 5e-4 at 4. It falls all the way to -inf, so it needs no clamp.
+CUTLASS_DEVICE float normal_cdf(float x) {
+  float a = fabsf(x), p = fmaf(a, -3.51562434e-4f, 6.15855791e-3f);
+  p = fmaf(a, fmaf(a, fmaf(a, fmaf(a, p, -4.94454327e-2f), -4.62326441e-1f), -1.15015561f), -1.f);
+  float tail = hardware::exp2(p);
+  return x > 0.f ? 1.f - tail : tail;
+}
+
+CUTLASS_DEVICE float gelu(float x) { return x * normal_cdf(x); }
+
+CUTLASS_DEVICE float gelu_slope(float x) {
+  return fmaf(x, hardware::exp2(fmaf(x * x, -0.5f * kLog2e, -1.32574806f)), normal_cdf(x));
+}
+
+// The tanh form of GELU is x * sigmoid(x * (kLinear + kCubic * x * x)).
+constexpr float kLinear = 1.59576912f, kCubic = 0.0713548163f;
+
+CUTLASS_DEVICE float gelu_tanh_gate(float x) {
+  return logistic2(x * fmaf(x * x, -kCubic * kLog2e, -kLinear * kLog2e));
+}
+
+CUTLASS_DEVICE float gelu_tanh(float x) { return x * gelu_tanh_gate(x); }
+
+CUTLASS_DEVICE float gelu_tanh_slope(float x) {
+  float s = gelu_tanh_gate(x);
+  return fmaf(fmaf(-s, s, s) * x, fmaf(x * x, 3 * kCubic, kLinear), s);
+}
+
+CUTLASS_DEVICE float silu_slope(float x) {
+  float s = sigmoid(x);
+  return fmaf(fmaf(-s, s, s), x, s);
+}
+
+}  // namespace fast
+}  // namespace evtc
