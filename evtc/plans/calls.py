@@ -1,0 +1,166 @@
+"""From a call's function and arguments to its result, at three speeds: compile, plan, or only launch."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from evtc.errors import EpilogueError, OperandError
+from evtc.frontend import Binding, function_key, parameter_names, parse
+from evtc.plans.memo import Memo, signature
+from evtc.plans.operands import Operands, allows_tf32, autocast, check_tensor, common_device
+from evtc.plans.options import Options
+from evtc.plans.outputs import as_outputs, find_aliases
+from evtc.plans.report import Compiled
+from evtc.plans.runner import Executable, Runner
+
+Args, Kwargs = tuple[Any, ...], dict[str, Any]
+_FUNCTIONS, _BINDINGS, _CALLS = 1024, 64, 2048  # kept by one planner; the bindings, for each function
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function, parsed for one signature of its tensors."""
+
+    runner: Runner
+    pack: Callable[[Sequence[Tensor]], Any]
+    executable: Executable | None  # for calls without `out`, whose layouts the signature settles
+
+
+class Planner:
+    """Runs `fn(a @ b, *args, **kwargs)` under one set of options, and remembers the calls that it has planned."""
+
+    def __init__(self, options: Options, names: tuple[str, str], transposed: bool) -> None:
+        self.options, self.names, self.transposed = options, names, transposed
+        self._bindings: Memo[tuple[Binding, ...]] = Memo(_FUNCTIONS)
+        self._calls: Memo[Call] = Memo(_CALLS)
+
+    def run(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Any:
+        operands = _operands(a, b)
+        modes = _modes(operands, out)
+        for binding in self._bindings.get(function_key(fn), ()):
+            inputs = binding.read(fn, args, kwargs)
+            if inputs is None:
+                continue
+            try:
+                tensors, numbers = _resolved((*operands, *inputs[0])), inputs[1]
+                call = self._calls.get((binding.read, modes, signature(tensors)))
+            except (AttributeError, RuntimeError, TypeError):  # not a dense tensor: planning says which
+                break
+            if call is not None:
+                return _finish(call, tensors, numbers, out)
+
+        binding, tensors, numbers, runner, pack = self._parse(fn, operands, args, kwargs, out)
+        call = Call(runner, pack, runner.build(tensors) if out is None else None)
+        self._calls.store((self._remember(fn, binding).read, modes, signature(tensors)), call)
+        return _finish(call, tensors, numbers, out)
+
+    def compile(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Compiled:
+        _, tensors, _, runner, _ = self._parse(fn, _operands(a, b), args, kwargs, out)
+        outs = () if out is None else as_outputs(out)
+        aliases = find_aliases(tensors, runner.names, runner.first_input, outs)
+        executable = runner.build(tensors, outs, aliases, running=False)
+        operands = zip(runner.names[: runner.first_input], tensors, strict=False)
+        described = [f"{name} {_describe(tensor.dtype, tensor.shape)}" for name, tensor in operands]
+        results = [f"{buffer.name} {_describe(buffer.dtype, buffer.shape)}" for buffer in executable.outputs]
+        title = f"{runner.name}: {', '.join(described)} -> {', '.join(results)}"
+        return Compiled(title, list(executable.kernels), executable.report)
+
+    def _parse(
+        self, fn: Any, given: Sequence[Any], args: Args, kwargs: Kwargs, out: Any
+    ) -> tuple[Binding, list[Tensor], dict[str, Any], Runner, Callable[[Sequence[Tensor]], Any]]:
+        """Check the call and make its graph. `Runner` goes on from there: simplify, lower, build."""
+        operands = self._name_operands(len(given) - 1)
+        _, accumulator = operands.normalise(given)
+        device = common_device(list(zip(operands.names, given, strict=True)), len(given))
+        if out is not None and "out" in parameter_names(fn)[len(args) :]:
+            raise OperandError(
+                "`out=` is ambiguous: it names the call's outputs, but the function has a parameter `out` too",
+                advice="Pass the function's own `out` by position.",
+            )
+        parsed = parse(fn, accumulator, device, args, kwargs)
+        runner = Runner(parsed.graph, operands, self.options, _function_name(fn))
+        inputs = parsed.binding.read(fn, args, kwargs)
+        if inputs is None:
+            raise EpilogueError("something that the function reads changes each time that it is read")
+        for name, tensor in zip(runner.names[len(given) :], inputs[0], strict=True):
+            check_tensor(name, tensor)
+        tensors = [*given, *inputs[0]]
+        _refuse_gradients(runner, tensors)
+        return parsed.binding, _resolved(tensors), inputs[1], runner, parsed.pack
+
+    def _name_operands(self, parts: int) -> Operands:
+        a, b = self.names
+        if not parts:
+            raise OperandError(f"`{b}` is empty; it needs at least one tensor")
+        return Operands((a, b) if parts == 1 else (a, *(f"{b}[{i}]" for i in range(parts))), self.transposed)
+
+    def _remember(self, fn: Any, binding: Binding) -> Binding:
+        """The known binding that equals this one, or else this one, which is then tried first."""
+        key = function_key(fn)
+        known = self._bindings.get(key, ())
+        binding = next((each for each in known if each == binding), binding)
+        self._bindings.store(key, (binding, *(each for each in known if each is not binding))[:_BINDINGS])
+        return binding
+
+
+def _finish(call: Call, tensors: Sequence[Tensor], numbers: Mapping[str, Any], out: Any) -> Any:
+    if call.executable is not None:
+        return call.pack(call.executable.run(tensors, numbers))
+    return call.pack(call.runner(tensors, numbers, as_outputs(out)))
+
+
+def _operands(a: Any, b: Any) -> Sequence[Any]:
+    operands = (a, *b) if type(b) is not Tensor and isinstance(b, (tuple, list)) else (a, b)
+    return [autocast(operand) for operand in operands] if torch._C._is_any_autocast_enabled() else operands
+
+
+def _modes(operands: Sequence[Any], out: Any) -> tuple[Any, ...]:
+    """What a plan depends on beside its tensors and its function."""
+    return (
+        len(operands),
+        out is None,
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        getattr(operands[0], "dtype", None) is torch.float32 and allows_tf32(),
+        # A dual tensor looks like any other, so under forward-mode AD nothing is taken from an earlier call.
+        forward_ad._current_level >= 0 and object(),
+    )
+
+
+def _resolved(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A lazily negated view holds the wrong sign in memory."""
+    return [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors]
+
+
+def _refuse_gradients(runner: Runner, tensors: Sequence[Tensor]) -> None:
+    if not any(node.dtype.is_floating_point for node in runner.graph.outputs):
+        return
+    nodes = [*[runner.graph.accumulator] * runner.first_input, *runner.inputs]
+    for name, node, tensor in zip(runner.names, nodes, tensors, strict=True):
+        needed = (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(
+            tensor
+        ).tangent is not None
+        if needed and node in runner.used:
+            raise OperandError(
+                f"`{name}` requires a gradient, and evtc has no backward yet",
+                advice="Call under torch.no_grad(), or detach it.",
+            )
+
+
+def _function_name(fn: Any) -> str:
+    """A plain identifier, for kernels and reports."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    fn = getattr(fn, "function", fn)
+    name = "gemm" if fn is None else str(getattr(fn, "__name__", type(fn).__name__))
+    return "_".join(re.findall("[A-Za-z0-9]+", name))[:48].lstrip("0123456789_") or "epilogue"
+
+
+def _describe(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"

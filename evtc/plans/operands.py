@@ -1,0 +1,152 @@
+"""Checks a call's tensors, and turns its operands into one product by the rules of `torch.matmul`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evtc.errors import OperandError
+from evtc.frontend import TensorSpec
+from evtc.ir.stage import Buffer, Product
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+ACCUMULATORS = {  # by the operands' dtype
+    **{dtype: dtype for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)},
+    **dict.fromkeys(FP8, torch.float32),
+    torch.int8: torch.int32,
+}
+
+
+@dataclass(frozen=True)
+class Operands:
+    """How the tensors at the start of a call, `a` and then each part of `b`, make the accumulator."""
+
+    names: tuple[str, ...]
+    transposed: bool = False  # whether each part of `b` is given as (N, K)
+
+    def normalise(self, tensors: Sequence[Any]) -> tuple[Product, TensorSpec]:
+        """The product, whose buffers are views from each tensor's first element, and the accumulator's type."""
+        for name, tensor in zip(self.names, tensors, strict=False):
+            check_tensor(name, tensor)
+        a, *parts = (as_buffer(name, tensor) for name, tensor in zip(self.names, tensors, strict=False))
+        _check_dtypes(a, parts)
+        self._check_shapes(a, parts)
+
+        rows, cols = len(a.shape) > 1, len(parts[0].shape) > 1  # a vector is a matrix that loses its 1 afterwards
+        a = a if rows else _view(a, (1, *a.shape), (0, *a.strides))
+        if not cols:
+            parts = [_view(part, (*part.shape, 1), (*part.strides, 0)) for part in parts]
+        elif self.transposed:
+            parts = [_view(part, _swapped(part.shape), _swapped(part.strides)) for part in parts]
+        batch = _common_batch(a, parts[0])
+        m, n = a.shape[-2], sum(part.shape[-1] for part in parts)
+        product = Product(_expanded(a, batch), tuple(_expanded(part, batch) for part in parts))
+        return product, TensorSpec((*batch, *[m] * rows, *[n] * cols), ACCUMULATORS[a.dtype])
+
+    def _check_shapes(self, a: Buffer, parts: Sequence[Buffer]) -> None:
+        for operand in (a, *parts):
+            if not operand.shape:
+                raise OperandError(f"`{operand.name}` has no dimensions; an operand needs at least one")
+        for part in parts:
+            if len(parts) > 1 and (len(part.shape) < 2 or part.shape[:-2] != parts[0].shape[:-2]):
+                shapes = ", ".join(f"`{each.name}` is {each.shape}" for each in parts)
+                raise OperandError(f"only matrices with the same batch dimensions can be joined along N, but {shapes}")
+            k = part.shape[-1] if self.transposed or len(part.shape) == 1 else part.shape[-2]
+            if k != a.shape[-1]:
+                raise OperandError(
+                    f"`{a.name}` {a.shape} and `{part.name}` {part.shape} cannot be multiplied: "
+                    f"K is {a.shape[-1]} in one and {k} in the other",
+                    advice="evtc.gemm takes b as (K, N), and evtc.linear takes a weight as (N, K).",
+                )
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    """Refuse what is not a dense tensor with memory of its own."""
+    if not isinstance(tensor, Tensor):
+        raise OperandError(f"`{name}` must be a tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise OperandError(f"`{name}` is a sparse, nested or quantized tensor", advice="Pass a dense tensor.")
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise OperandError(
+            f"`{name}` is a {type(tensor).__name__}, whose memory a kernel cannot read",
+            advice="Pass the plain tensor that it holds, such as a DTensor's .to_local().",
+        )
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise OperandError(f"`{name}` comes from a torch.func transform, such as vmap, which evtc does not support")
+
+
+def common_device(tensors: Sequence[tuple[str, Tensor]], operands: int) -> torch.device:
+    """The first tensor's device. Past the operands, a 0-dim CPU tensor goes with any device, as in PyTorch."""
+    placed = [(name, t.device) for i, (name, t) in enumerate(tensors) if i < operands or not is_host_scalar(t)]
+    first, device = placed[0] if placed else ("", torch.device("cpu"))
+    for name, other in placed:
+        if other != device:
+            raise OperandError(
+                f"`{name}` is on {other}, but `{first}` is on {device}", advice=f'Move it there: .to("{device}").'
+            )
+    if device.type not in ("cpu", "cuda", "meta"):
+        raise OperandError(f"`{first}` is on {device}, but evtc runs on NVIDIA GPUs and on the CPU")
+    return device
+
+
+def is_host_scalar(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dim() == 0
+
+
+def as_buffer(name: str, tensor: Tensor, on_host: bool = False) -> Buffer:
+    # A meta tensor stands for a view of a fresh allocation, which is aligned.
+    address = tensor.storage_offset() * tensor.element_size() if tensor.is_meta else tensor.data_ptr()
+    return Buffer(name, tensor.dtype, tuple(tensor.shape), tensor.stride(), address % 16 == 0, on_host)
+
+
+def autocast(operand: Any) -> Any:
+    """The operand as `torch.matmul` would cast it."""
+    if isinstance(operand, Tensor) and operand.is_floating_point() and operand.dtype != torch.float64:
+        kind = "cuda" if operand.is_cuda else "cpu" if operand.is_cpu else None
+        if kind and torch.is_autocast_enabled(kind):
+            return operand.to(torch.get_autocast_dtype(kind))
+    return operand
+
+
+def allows_tf32() -> bool:
+    # Every way of setting it shows here, while torch.get_float32_matmul_precision() raises after the newer ways.
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def _check_dtypes(a: Buffer, parts: Sequence[Buffer]) -> None:
+    for operand in (a, *parts):
+        if operand.dtype not in ACCUMULATORS:
+            supported = ", ".join(str(dtype).removeprefix("torch.") for dtype in ACCUMULATORS)
+            raise OperandError(f"`{operand.name}` is {operand.dtype}", advice=f"Cast it to one of {supported}.")
+    for part in parts:
+        like = parts[0] if a.dtype in FP8 and parts[0].dtype in FP8 else a  # tensor cores mix the two kinds of fp8
+        if part.dtype != like.dtype:
+            raise OperandError(
+                f"`{like.name}` is {like.dtype}, but `{part.name}` is {part.dtype}",
+                advice="Cast the operands to one dtype, or call under torch.autocast.",
+            )
+
+
+def _common_batch(a: Buffer, b: Buffer) -> tuple[int, ...]:
+    rank = max(len(a.shape), len(b.shape))
+    left, right = (((1,) * (rank - len(x.shape)) + x.shape)[:-2] for x in (a, b))
+    if any(i != j and 1 not in (i, j) for i, j in zip(left, right, strict=True)):
+        raise OperandError(
+            f"the batch dimensions of `{a.name}`, {a.shape[:-2]}, and of `{b.name}`, {b.shape[:-2]}, do not broadcast"
+        )
+    return tuple(j if i == 1 else i for i, j in zip(left, right, strict=True))
+
+
+def _expanded(x: Buffer, batch: tuple[int, ...]) -> Buffer:
+    strides = [0 if size == 1 else stride for size, stride in zip(x.shape[:-2], x.strides, strict=False)]
+    return _view(x, (*batch, *x.shape[-2:]), (*[0] * (len(batch) - len(strides)), *strides, *x.strides[-2:]))
+
+
+def _view(x: Buffer, shape: tuple[int, ...], strides: tuple[int, ...]) -> Buffer:
+    return replace(x, shape=shape, strides=strides)
+
+
+def _swapped(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return (*sizes[:-2], sizes[-1], sizes[-2])

@@ -1,0 +1,55 @@
+"""A plan's options, and the machine that they have it built for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from evtc.errors import CompileError, OperandError
+
+# The multiprocessors of each architecture's best-known card, for a build with no GPU to ask.
+MULTIPROCESSORS = {"sm_80": 108, "sm_86": 84, "sm_87": 16, "sm_89": 128, "sm_90a": 132, "sm_100": 148, "sm_103": 148,
+                   "sm_110": 20, "sm_120": 170, "sm_121": 48}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Options:
+    arch: str | None = None
+    config: Any = None
+    precise: bool = False
+    recompute: bool | None = None
+
+    def machine(self, device: torch.device, running: bool) -> tuple[str, int] | None:
+        """The architecture and multiprocessors to build for, or None where the CPU is to run the call."""
+        if device.type == "cuda":
+            from evtc.plans import cuda
+
+            arch, multiprocessors = cuda.describe_device(device)
+            if self.arch in (None, arch):
+                return arch, multiprocessors
+            if running:
+                raise OperandError(
+                    f"this plan is for {self.arch}, but {device} is an {arch}",
+                    advice='Leave `arch` out. To run the kernel of other GPUs on Hopper, pass config="portable".',
+                )
+        if self.arch and not running:
+            return self.arch, MULTIPROCESSORS[self.arch]
+        if device.type == "cpu" or running:
+            return None
+        if not torch.cuda.is_available():
+            raise CompileError("there is no GPU to compile for", advice='Name one in the plan: arch="sm_90a".')
+        return self.machine(torch.device("cuda", torch.cuda.current_device()), running)
+
+
+def check_arch(arch: Any) -> str | None:
+    """The name under which evtc knows `arch`: only Hopper's kernel needs the features of an "a" target."""
+    if arch is None:
+        return None
+    if isinstance(arch, str):
+        for name in (arch, f"{arch}a", arch.removesuffix("a"), arch.removesuffix("f")):
+            if name in MULTIPROCESSORS:
+                return name
+    raise OperandError(
+        f"`arch` cannot be {arch!r}: evtc needs an Ampere GPU or a later one",
+        advice=f"Choose from {', '.join(MULTIPROCESSORS)}.",
+    )

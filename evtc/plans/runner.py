@@ -1,0 +1,141 @@
+"""Runs a graph on tensors and numbers. It knows nothing of Python functions, so a derived graph runs here too."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evtc import interpreter
+from evtc.frontend import TensorSpec
+from evtc.ir.graph import Graph
+from evtc.ir.shapes import Shapes
+from evtc.ir.stage import Buffer, Product, Program
+from evtc.passes.lower import lower
+from evtc.passes.simplify import simplify
+from evtc.plans.memo import Memo, signature
+from evtc.plans.operands import Operands, allows_tf32, as_buffer, common_device, is_host_scalar
+from evtc.plans.options import Options
+from evtc.plans.outputs import check_outputs, find_aliases, out_name
+
+Outs = Sequence[Tensor | None]
+Aliases = tuple[tuple[int, int], ...]
+_LAYOUTS = 256  # kept for each graph
+
+
+@dataclass(frozen=True)
+class Executable:
+    """A graph built for one layout of its inputs and outputs. Running it checks nothing."""
+
+    device: torch.device
+    outputs: tuple[Buffer, ...]
+    random: bool
+    launch: Callable[[Sequence[Tensor], Mapping[str, Any]], None]
+    kernels: Sequence[Any] = ()
+    report: Sequence[str] = ()
+
+    def run(
+        self, tensors: Sequence[Tensor], numbers: Mapping[str, Any], outs: Outs = (), seed: Tensor | None = None
+    ) -> list[Tensor]:
+        """The outputs: those of `outs` that are given, and new tensors. A seed is drawn if one is needed."""
+        results = []
+        for index, buffer in enumerate(self.outputs):
+            out = outs[index] if outs else None
+            if out is None:
+                out = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype, device=self.device)
+            results.append(out)
+        if self.random:
+            tensors = [*tensors, draw_seed(self.device) if seed is None else seed]
+        self.launch([*tensors, *results], numbers)
+        if outs:
+            torch.autograd.graph.increment_version([out for out in outs if out is not None])
+        return results
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """Drawn on the device, so that it follows `torch.manual_seed` and each replay of a CUDA graph draws anew."""
+    return torch.randint(-(2**63), 2**63 - 1, (2,), dtype=torch.int64, device=device)
+
+
+class Runner:
+    """A graph, planned once for each layout of its tensors.
+
+    These are the operands, if the graph has an accumulator, and then its other tensor inputs but the seed, in order.
+    """
+
+    def __init__(self, graph: Graph, operands: Operands | None, options: Options, name: str) -> None:
+        self.graph, self.operands, self.options, self.name = simplify(graph), operands, options, name
+        self.used = set(self.graph.nodes())
+        if self.graph.seed is not None and self.graph.seed not in self.used:
+            inputs = tuple(node for node in self.graph.inputs if node is not self.graph.seed)
+            self.graph = replace(self.graph, inputs=inputs, seed=None)
+        given = (self.graph.accumulator, self.graph.seed)
+        self.inputs = [node for node in self.graph.inputs if node.op == "input" and node not in given]
+        self.first_input = len(operands.names) if operands else 0
+        self.names = [*(operands.names if operands else ()), *(node.attrs[0] for node in self.inputs)]
+        self._executables: Memo[Executable] = Memo(_LAYOUTS)
+
+    def __call__(
+        self, tensors: Sequence[Tensor], numbers: Mapping[str, Any], outs: Outs = (), seed: Tensor | None = None
+    ) -> list[Tensor]:
+        aliases = find_aliases(tensors, self.names, self.first_input, outs) if outs else ()
+        key = signature([*tensors, *outs]), aliases, tensors[0].dtype is torch.float32 and allows_tf32()
+        executable = self._executables.get(key) or self._executables.store(key, self.build(tensors, outs, aliases))
+        return executable.run(tensors, numbers, outs, seed)
+
+    def build(
+        self, tensors: Sequence[Tensor], outs: Outs = (), aliases: Aliases = (), running: bool = True
+    ) -> Executable:
+        """Lower the graph for these tensors' layouts and build it. Only `running` has to be on their device."""
+        graph = self.graph
+        device = common_device(list(zip(self.names, tensors, strict=True)), self.first_input)
+        machine = self.options.machine(device, running)
+        product, accumulator = self.operands.normalise(tensors) if self.operands else (None, None)
+        inputs = {
+            node: as_buffer(node.attrs[0], tensor, on_host=machine is not None and is_host_scalar(tensor))
+            for node, tensor in zip(self.inputs, tensors[self.first_input :], strict=True)
+        }
+        if graph.seed is not None:
+            inputs[graph.seed] = Buffer(graph.seed.attrs[0], torch.int64, (2,), (1,))
+        shapes = Shapes({node: buffer.shape for node, buffer in inputs.items()})
+        if accumulator is not None and graph.accumulator is not None:
+            shapes[graph.accumulator] = accumulator.shape
+        outputs = self._outputs([TensorSpec(shapes[node], node.dtype) for node in graph.outputs], outs, device)
+        pairs = [(out, self.inputs[index - self.first_input]) for out, index in aliases]
+
+        lowered = functools.partial(lower, graph, product, inputs, outputs, aliases=pairs)
+        executable = functools.partial(Executable, device, outputs, graph.seed is not None)
+        if running and device.type == "meta":
+            return executable(lambda tensors, numbers: None)
+        if machine is None or any(node.dtype == torch.float64 for node in self.used):
+            reason = "CPU tensors run" if machine is None else "float64 runs"
+            run = functools.partial(interpreter.run, lowered(interpreter.TARGET))
+            return executable(run, report=[f"no kernel: {reason} in the interpreter"])
+        program = self._build_cuda(lowered, product, machine)
+        return executable(program.run, program.kernels, program.report)
+
+    def _build_cuda(self, lowered: Callable[..., Program], product: Product | None, machine: tuple[str, int]) -> Any:
+        from evtc.plans import cuda  # with it come the driver and NVRTC, which a CPU never needs
+
+        tf32 = product is not None and product.a.dtype == torch.float32 and allows_tf32()
+        target = cuda.CudaTarget(*machine, cuda.check_config(self.options.config), self.options.precise, tf32)
+        return cuda.build(lowered(target), target, self.name)
+
+    def _outputs(self, specs: Sequence[TensorSpec], outs: Outs, device: torch.device) -> tuple[Buffer, ...]:
+        if outs:
+            check_outputs(outs, specs, device)
+        buffers = []
+        for index, spec in enumerate(specs):
+            labels, out = self.graph.output_names, outs[index] if outs else None
+            name = (labels[index] if labels else "") or out_name(index, len(specs))
+            buffers.append(_contiguous(name, spec) if out is None else as_buffer(name, out))
+        return tuple(buffers)
+
+
+def _contiguous(name: str, spec: TensorSpec) -> Buffer:
+    strides = [1] * len(spec.shape)
+    for dim in reversed(range(len(strides) - 1)):
+        strides[dim] = strides[dim + 1] * max(spec.shape[dim + 1], 1)
+    return Buffer(name, spec.dtype, spec.shape, tuple(strides))
