@@ -63,7 +63,9 @@ class Tracer:
 
     def host(self, function: str, *args: "Number | Plain") -> "Number":
         """Apply one of `ir.host.FUNCTIONS` to numbers."""
-        operands = [arg if isinstance(arg, Number) else Number(self, build.const(plain(arg)), plain(arg)) for arg in args]
+        operands = [
+            arg if isinstance(arg, Number) else Number(self, build.const(plain(arg)), plain(arg)) for arg in args
+        ]
         try:
             value = FUNCTIONS[function](*(operand.value for operand in operands))
         except (ArithmeticError, TypeError, ValueError) as error:
@@ -72,6 +74,8 @@ class Tracer:
             raise self.error(f"the result, {value}, is not a real number")
         if function in ("min", "max") and any(operand.node.dtype is float for operand in operands):
             value = float(value)  # whichever operand wins on a later call
+        if function == "pow" and isinstance(value, int):
+            static(operands[1])  # a negative exponent would give a float
         node = build.host(function, type(value), *(operand.node for operand in operands))
         self.origins.setdefault(node, self.origin)
         return Number(self, node, value, {name: v for operand in operands for name, v in operand.parameters.items()})
@@ -273,7 +277,20 @@ def _number_operator(function: str, reflected: bool = False) -> Callable[..., An
 
 
 def _define_operators() -> None:
-    for function in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor", "lshift", "rshift"):
+    for function in (
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and_",
+        "or_",
+        "xor",
+        "lshift",
+        "rshift",
+    ):
         name = function.rstrip("_")
         setattr(Number, f"__{name}__", _number_operator(function))
         setattr(Number, f"__r{name}__", _number_operator(function, reflected=True))

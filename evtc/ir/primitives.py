@@ -1,67 +1,188 @@
-"""The elementwise primitives: one record each, with its meaning in torch and in C++.
+"""The elementwise primitives: one record each, with its meaning in torch and in C++, and its derivative.
 
 Operands share a dtype and arrive in its held type. The C++ names are those of `templates/math.cuh`.
 """
 
-import operator
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
+from evtc.ir.node import Node
+from evtc.ir.terms import Term, where
+
+Gradient = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Primitive:
     name: str
-    torch: Callable[..., torch.Tensor]
+    torch: Callable[..., Tensor]
     cuda: str  # an expression; each of {0}, {1}, ... is a variable or a literal in brackets
     fast: str = ""  # for floats that reach only outputs of 16 bits or fewer: may use hardware approximations
     takes: str = "f"  # the kinds of dtype that it is defined on: floats, integers, booleans
     predicate: bool = False  # whether it gives a bool
     cost: int = 1  # roughly, instructions an element
     fast_cost: int = 0  # the same for `fast`
+    grad: Gradient | None = None  # (g, y, *operands) as `Term`s -> a term, or None for zero, for each operand
 
     @property
     def arity(self) -> int:
         return sum(f"{{{i}}}" in self.cuda for i in range(3))
 
 
-def _libm(name: str, cuda: str = "", cost: int = 25) -> Primitive:
-    return Primitive(name, getattr(torch, name), f"{cuda or name + 'f'}({{0}})", cost=cost)
+def kind_of(dtype: torch.dtype) -> str:
+    """The letter that stands for `dtype` in `Primitive.takes`."""
+    return "f" if dtype.is_floating_point else "b" if dtype == torch.bool else "i"
+
+
+def gradients(node: Node, g: Node) -> tuple[Node | None, ...]:
+    """What each operand of a float primitive gets of its gradient `g`, before summing over broadcasts; None is zero."""
+    grad = PRIMITIVES[node.op].grad
+    if grad is None:
+        raise NotImplementedError(f"{node.op} has no derivative")
+    terms = grad(Term(g), Term(node), *map(Term, node.args))
+    return tuple(term.node if term else None for term in (terms if isinstance(terms, tuple) else (terms,)))
+
+
+def _flat(g: Term, y: Term, *operands: Term) -> tuple[None, ...]:
+    return (None,) * len(operands)
+
+
+def _sign(x: Term) -> Term:
+    return where(x > 0, 1, where(x < 0, -1, x.like(0)))
+
+
+def _share(g: Term, loses: Term, ties: Term) -> Term:
+    return where(loses, 0, where(ties, g * 0.5, g))
+
+
+def _pow_grad(g: Term, y: Term, x: Term, p: Term) -> tuple[Term, Term]:
+    return where(p.equals(0), 0, g * (p * x.apply("pow", p - 1))), g * where(
+        x.equals(0) & (p >= 0), 0, y * x.apply("log")
+    )
+
+
+def _atan2_grad(g: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
+    radius2 = a * a + b * b
+    scale = g * where(radius2.equals(0), 0, 1 / radius2)
+    return scale * b, -(scale * a)
+
+
+def _math(name: str, grad: Gradient, cost: int = 25, cuda: str = "", fast: str = "", fast_cost: int = 0) -> Primitive:
+    """A torch function of one float, by default CUDA's function of the same name."""
+    call = f"{cuda or name + 'f'}({{0}})"
+    return Primitive(name, getattr(torch, name), call, fast and f"{fast}({{0}})", "f", False, cost, fast_cost, grad)
+
+
+def _activation(
+    name: str, function: Callable[..., Tensor], backward: Any, cost: int, fast_cost: int
+) -> list[Primitive]:
+    """An activation and its derivative, which is a primitive too since it has a much cheaper form than its formula."""
+    slope = f"{name}_slope"
+    return [
+        Primitive(name, function, f"{name}({{0}})", f"fast::{name}({{0}})", cost=cost, fast_cost=fast_cost,
+                  grad=lambda g, y, x: g * x.apply(slope)),
+        Primitive(slope, lambda x: backward(torch.ones_like(x), x), f"{slope}({{0}})", f"fast::{slope}({{0}})",
+                  cost=cost + 10, fast_cost=fast_cost + 5),
+    ]  # fmt: skip
 
 
 def _compare(name: str, symbol: str) -> Primitive:
     return Primitive(name, getattr(torch, name), f"{{0}} {symbol} {{1}}", takes="fib", predicate=True)
 
 
+_LN2, _LN10, _ERF_SLOPE = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
+_aten = torch.ops.aten
+
 _TABLE = [
-    Primitive("add", torch.add, "{0} + {1}", takes="fib"),
-    Primitive("sub", torch.sub, "{0} - {1}", takes="fi"),
-    Primitive("mul", torch.mul, "{0} * {1}", takes="fib"),
-    Primitive("neg", torch.neg, "-{0}", takes="fi", cost=0),
-    Primitive("div", torch.div, "divide({0}, {1})", "fast::divide({0}, {1})", cost=12, fast_cost=3),
-    Primitive("sqrt", torch.sqrt, "root({0})", "fast::root({0})", cost=12, fast_cost=3),
-    Primitive("rsqrt", torch.rsqrt, "rsqrtf({0})", cost=4),
-    Primitive("exp", torch.exp, "expf({0})", "fast::exp({0})", cost=8, fast_cost=4),
-    Primitive("log", torch.log, "logf({0})", cost=22),
-    Primitive("tanh", torch.tanh, "tanhf({0})", "fast::tanh({0})", cost=18, fast_cost=2),
-    Primitive("sigmoid", torch.sigmoid, "sigmoid({0})", "fast::sigmoid({0})", cost=20, fast_cost=5),
-    Primitive("silu", F.silu, "{0} * sigmoid({0})", "{0} * fast::sigmoid({0})", cost=21, fast_cost=6),
-    Primitive("gelu", F.gelu, "gelu({0})", "fast::gelu({0})", cost=30, fast_cost=13),
-    Primitive("gelu_tanh", partial(F.gelu, approximate="tanh"), "gelu_tanh({0})", "fast::gelu_tanh({0})",
-              cost=25, fast_cost=8),
-    Primitive("relu", torch.relu, "maximum({0}, decltype({0})(0))", takes="fi"),
-    Primitive("maximum", torch.maximum, "maximum({0}, {1})", takes="fib"),
-    Primitive("minimum", torch.minimum, "minimum({0}, {1})", takes="fib"),
-    Primitive("where", torch.where, "{0} ? {1} : {2}", takes="fib"),
-    Primitive("floordiv", operator.floordiv, "floor_divide({0}, {1})", takes="fi", cost=40),
-    _libm("erf"),
+    # Arithmetic
+    Primitive("add", torch.add, "{0} + {1}", takes="fib", grad=lambda g, y, a, b: (g, g)),
+    Primitive("sub", torch.sub, "{0} - {1}", takes="fi", grad=lambda g, y, a, b: (g, -g)),
+    Primitive("mul", torch.mul, "{0} * {1}", takes="fib", grad=lambda g, y, a, b: (g * b, g * a)),
+    Primitive("neg", torch.neg, "-{0}", takes="fi", cost=0, grad=lambda g, y, x: -g),
+    Primitive("abs", torch.abs, "magnitude({0})", takes="fi", cost=0, grad=lambda g, y, x: g * _sign(x)),
+    Primitive("div", torch.div, "divide({0}, {1})", "fast::divide({0}, {1})", cost=12, fast_cost=3,
+              grad=lambda g, y, a, b: (g / b, -(g * (y / b)))),
+    Primitive("floordiv", torch.floor_divide, "floor_divide({0}, {1})", takes="fi", cost=40, grad=_flat),
+    Primitive("truncdiv", partial(torch.div, rounding_mode="trunc"), "trunc_divide({0}, {1})", takes="fi", cost=25,
+              grad=_flat),
+    Primitive("remainder", torch.remainder, "floor_modulo({0}, {1})", takes="fi", cost=35,
+              grad=lambda g, y, a, b: (g, -(g * a.apply("floordiv", b)))),
+    Primitive("fmod", torch.fmod, "trunc_modulo({0}, {1})", takes="fi", cost=30,
+              grad=lambda g, y, a, b: (g, -(g * a.apply("truncdiv", b)))),
+    Primitive("pow", torch.pow, "power({0}, {1})", takes="fi", cost=70, grad=_pow_grad),
+    Primitive("copysign", torch.copysign, "copysignf({0}, {1})",
+              grad=lambda g, y, a, b: (g * where(a.equals(0), 0, y / a), None)),
+    Primitive("hypot", torch.hypot, "hypotf({0}, {1})", cost=25, grad=lambda g, y, a, b: (g * (a / y), g * (b / y))),
+    Primitive("detach", torch.detach, "{0}", takes="fib", cost=0, grad=_flat),
+    # Rounding
+    _math("floor", _flat, 2),
+    _math("ceil", _flat, 2),
+    _math("trunc", _flat, 2),
+    _math("round", _flat, 2, "rintf"),
+    # Roots, exponentials and logarithms
+    _math("sqrt", lambda g, y, x: g / (2 * y), 12, "root", "fast::root", 3),
+    _math("rsqrt", lambda g, y, x: -0.5 * g * (y * y * y), 4),
+    _math("exp", lambda g, y, x: g * y, 8, fast="fast::exp", fast_cost=4),
+    _math("exp2", lambda g, y, x: g * y * _LN2, 4),
+    _math("expm1", lambda g, y, x: g * (y + 1), fast="fast::expm1", fast_cost=10),
+    _math("log", lambda g, y, x: g / x, 22, fast="__logf", fast_cost=5),
+    _math("log2", lambda g, y, x: g / (x * _LN2)),
+    _math("log10", lambda g, y, x: g / (x * _LN10)),
+    _math("log1p", lambda g, y, x: g / (x + 1), fast="fast::log1p", fast_cost=11),
+    # Trigonometric and hyperbolic functions
+    _math("sin", lambda g, y, x: g * x.apply("cos"), 60, "sine"),
+    _math("cos", lambda g, y, x: -(g * x.apply("sin")), 60, "cosine"),
+    _math("tan", lambda g, y, x: g * (1 + y * y), 70, "tangent"),
+    _math("asin", lambda g, y, x: g * (1 - x * x).apply("rsqrt")),
+    _math("acos", lambda g, y, x: -(g * (1 - x * x).apply("rsqrt"))),
+    _math("atan", lambda g, y, x: g / (x * x + 1)),
+    Primitive("atan2", torch.atan2, "atan2f({0}, {1})", cost=50, grad=_atan2_grad),
+    _math("sinh", lambda g, y, x: g * x.apply("cosh")),
+    _math("cosh", lambda g, y, x: g * x.apply("sinh")),
+    _math("tanh", lambda g, y, x: g * (1 - y * y), 18, fast="fast::tanh", fast_cost=2),
+    _math("asinh", lambda g, y, x: g * (x * x + 1).apply("rsqrt"), 45),
+    _math("acosh", lambda g, y, x: g * (x * x - 1).apply("rsqrt"), 45),
+    _math("atanh", lambda g, y, x: g / (1 - x * x), 40),
+    # Error functions and activations
+    _math("erf", lambda g, y, x: g * _ERF_SLOPE * (-(x * x)).apply("exp")),
+    _math("erfc", lambda g, y, x: g * -_ERF_SLOPE * (-(x * x)).apply("exp"), 45),
+    _math("erfinv", lambda g, y, x: g * (1 / _ERF_SLOPE) * (y * y).apply("exp"), 30),
+    _math("sigmoid", lambda g, y, x: g * (1 - y) * y, 20, "sigmoid", "fast::sigmoid", 5),
+    Primitive("softplus", lambda x: -F.logsigmoid(-x), "softplus({0})", "fast::softplus({0})", cost=35, fast_cost=17,
+              grad=lambda g, y, x: g * x.apply("sigmoid")),
+    Primitive("relu", torch.relu, "relu({0})", takes="fi", grad=lambda g, y, x: where(y <= 0, 0, g)),
+    *_activation("silu", F.silu, _aten.silu_backward, 21, 6),
+    *_activation("gelu", F.gelu, _aten.gelu_backward, 30, 13),
+    *_activation("gelu_tanh", partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh"),
+                 25, 8),
+    # Choices. A clamp differs from `maximum` and `minimum` only in who gets the gradient at a tie.
+    Primitive("maximum", torch.maximum, "maximum({0}, {1})", takes="fib",
+              grad=lambda g, y, a, b: (_share(g, a < b, a.equals(b)), _share(g, b < a, a.equals(b)))),
+    Primitive("minimum", torch.minimum, "minimum({0}, {1})", takes="fib",
+              grad=lambda g, y, a, b: (_share(g, b < a, a.equals(b)), _share(g, a < b, a.equals(b)))),
+    Primitive("clamp_min", torch.clamp_min, "maximum({0}, {1})", takes="fi",
+              grad=lambda g, y, x, low: (where(x >= low, g, 0), where(x < low, g, 0))),
+    Primitive("clamp_max", torch.clamp_max, "minimum({0}, {1})", takes="fi",
+              grad=lambda g, y, x, high: (where(x <= high, g, 0), where(x > high, g, 0))),
+    Primitive("where", torch.where, "{0} ? {1} : {2}", takes="fib",
+              grad=lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))),
+    # Comparisons and bits
     _compare("eq", "=="),
     _compare("ne", "!="),
     _compare("lt", "<"),
     _compare("le", "<="),
+    Primitive("and", torch.bitwise_and, "{0} & {1}", takes="ib"),
+    Primitive("or", torch.bitwise_or, "{0} | {1}", takes="ib"),
+    Primitive("xor", torch.bitwise_xor, "{0} ^ {1}", takes="ib"),
+    Primitive("lshift", torch.bitwise_left_shift, "shift_left({0}, {1})", takes="i", cost=3),
+    Primitive("rshift", torch.bitwise_right_shift, "shift_right({0}, {1})", takes="i", cost=3),
 ]  # fmt: skip
 
 PRIMITIVES = {primitive.name: primitive for primitive in _TABLE}

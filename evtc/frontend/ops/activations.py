@@ -1,0 +1,140 @@
+"""The pointwise activations of `torch.nn.functional`.
+
+Each comparison is strict or not as PyTorch's derivative is. A branch that could overflow where it is not selected has
+its input masked, since its gradient would otherwise be 0 × inf.
+"""
+
+from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, floating, peek, select, typed, wrap
+from evtc.frontend.ops.random import uniform
+from evtc.frontend.ops.table import fail, op
+from evtc.frontend.values import Value
+
+
+@op("relu")
+def relu(x: Value, inplace: bool = False) -> Value:
+    return apply("relu", x)
+
+
+@op("silu")
+def silu(x: Value, inplace: bool = False) -> Value:
+    return apply("silu", floating(x))
+
+
+@op("gelu")
+def gelu(x: Value, approximate: str = "none") -> Value:
+    if approximate not in ("none", "tanh"):
+        raise fail(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    return apply("gelu" if approximate == "none" else "gelu_tanh", floating(x))
+
+
+@op("glu")
+def glu(x: Value, dim: int = -1) -> Value:
+    if not x.ndim or x.sizes[axis(dim, x.ndim)] % 2:
+        raise fail(f"glu halves dimension {dim} of shape {x.sizes}, which must be even")
+    value, gate = floating(x).chunk(2, dim)
+    return value * gate.sigmoid()
+
+
+@op("leaky_relu")
+def leaky_relu(x: Value, negative_slope: Operand = 0.01, inplace: bool = False) -> Value:
+    return select(floating(x) > 0, x, x * negative_slope, x.dtype)
+
+
+@op("prelu")
+def prelu(x: Value, weight: Value) -> Value:
+    channels = x.sizes[1] if x.ndim > 1 else 1
+    if weight.sizes not in ((), (1,), (channels,)):
+        raise fail(f"prelu needs one weight, or one for each of {channels} channels, not shape {weight.sizes}")
+    return leaky_relu(x, weight.reshape([-1] + [1] * (x.ndim - 2) if x.ndim else []))
+
+
+@op("rrelu")
+def rrelu(
+    x: Value, lower: Scalar = 1 / 8, upper: Scalar = 1 / 3, training: bool = False, inplace: bool = False
+) -> Value:
+    return leaky_relu(x, lower + (upper - lower) * (uniform(x.shape) if training else 0.5))
+
+
+@op("threshold")
+def threshold(x: Value, threshold: Scalar, value: Scalar, inplace: bool = False) -> Value:
+    return select(x <= threshold, value, x, x.dtype)
+
+
+@op("hardtanh")
+def hardtanh(x: Value, min_val: Scalar = -1.0, max_val: Scalar = 1.0, inplace: bool = False) -> Value:
+    if peek(min_val) > peek(max_val):
+        raise fail("min_val cannot be greater than max_val")
+    low, high = wrap(typed(min_val, x.dtype)), wrap(typed(max_val, x.dtype))
+    return select(x <= low, low, select(x >= high, high, x))
+
+
+@op("relu6")
+def relu6(x: Value, inplace: bool = False) -> Value:
+    return select(x >= 6, 6, relu(x))
+
+
+@op("hardsigmoid")
+def hardsigmoid(x: Value, inplace: bool = False) -> Value:
+    return relu6(floating(x) + 3) / 6
+
+
+@op("hardswish")
+def hardswish(x: Value, inplace: bool = False) -> Value:
+    return x * hardsigmoid(x)
+
+
+def _exponential(x: Value, alpha: Scalar, inner: Value) -> Value:
+    return select(floating(x) > 0, x, alpha * select(x > 0, 0, inner).expm1())
+
+
+@op("elu")
+def elu(x: Value, alpha: Scalar = 1.0, inplace: bool = False) -> Value:
+    return _exponential(x, alpha, x)
+
+
+@op("celu")
+def celu(x: Value, alpha: Scalar = 1.0, inplace: bool = False) -> Value:
+    return _exponential(x, alpha, x * (1 / alpha))
+
+
+@op("selu")
+def selu(x: Value, inplace: bool = False) -> Value:
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+@op("softplus")
+def softplus(x: Value, beta: Scalar = 1.0, threshold: Scalar = 20.0) -> Value:
+    scaled = floating(x) * beta
+    return select(scaled > threshold, x, apply("softplus", scaled) / beta)
+
+
+@op("logsigmoid")
+def logsigmoid(x: Value) -> Value:
+    return -apply("softplus", -floating(x))
+
+
+@op("mish")
+def mish(x: Value, inplace: bool = False) -> Value:
+    return x * apply("softplus", floating(x)).tanh()
+
+
+@op("softsign")
+def softsign(x: Value) -> Value:
+    return x / (x.abs() + 1)
+
+
+@op("tanhshrink")
+def tanhshrink(x: Value) -> Value:
+    return x - x.tanh()
+
+
+@op("hardshrink")
+def hardshrink(x: Value, lambd: Scalar = 0.5) -> Value:
+    return select(floating(x).abs() <= lambd, 0, x)
+
+
+@op("softshrink")
+def softshrink(x: Value, lambd: Scalar = 0.5) -> Value:
+    if peek(lambd) < 0:
+        raise fail("lambd cannot be negative")
+    return select(floating(x).abs() <= lambd, 0, x - apply("copysign", lambd, x))

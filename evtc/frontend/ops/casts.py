@@ -1,0 +1,157 @@
+"""Casts, copies, and what a tensor says about itself."""
+
+from typing import Any
+
+import torch
+
+from evtc.frontend.aliases import Alias
+from evtc.frontend.ops.operands import Operand, axis, result_type, supported, typed, wrap
+from evtc.frontend.ops.table import current, fail, op, tensor_property
+from evtc.frontend.values import Value
+from evtc.ir import build
+from evtc.ir.node import Node, held
+
+
+def maybe_copy(x: Value, node: Node) -> Value:
+    """A result that PyTorch gives as a view of `x` or as a copy, depending on strides."""
+    current().note(node)
+    return Value(current(), Alias(node, maybe_copy=x.alias))
+
+
+def cast(x: Value, dtype: Any) -> Value:
+    """To a narrow float this rounds even from the same dtype, whose values are held in float32."""
+    dtype = supported(dtype)
+    if dtype == x.dtype:
+        return x if held(dtype) == dtype else maybe_copy(x, build.cast(x.node, dtype))
+    if dtype == torch.bool:
+        return x != 0
+    widens = dtype == torch.float64 or (dtype == torch.float32 and x.dtype != torch.float64)
+    return wrap(build.convert(x.node, dtype) if widens else build.cast(x.node, dtype))
+
+
+def check_device(device: Any) -> None:
+    here = current().device
+    if device is not None and here.type != "meta":
+        there = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        if there.type != here.type or (None not in (there.index, here.index) and there.index != here.index):
+            raise fail(f"the function runs on {here}, and cannot put a tensor on {there}", "Use device=accum.device.")
+
+
+@op("Tensor.to")
+def to(
+    x: Value,
+    *args: Any,
+    dtype: Any = None,
+    device: Any = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+    memory_format: Any = None,
+) -> Value:
+    for arg in args:
+        if isinstance(arg, Value | torch.dtype | type):
+            dtype = arg.dtype if isinstance(arg, Value) else arg
+        elif not isinstance(arg, bool):
+            device = arg
+    try:
+        check_device(device)
+    except RuntimeError as error:
+        raise fail(str(error)) from None
+    y = x if dtype is None else cast(x, dtype)
+    return clone(y) if copy else y
+
+
+@op("Tensor.type")
+def type_(x: Value, dtype: torch.dtype, non_blocking: bool = False) -> Value:
+    return cast(x, dtype)
+
+
+@op("Tensor.type_as")
+def type_as(x: Value, other: Value) -> Value:
+    return cast(x, other.dtype)
+
+
+def _named_cast(name: str, dtype: torch.dtype) -> None:
+    @op(f"Tensor.{name}")
+    def implementation(x: Value, memory_format: Any = None) -> Value:
+        return cast(x, dtype)
+
+
+for _name in ("float", "double", "half", "bfloat16", "int", "long", "short", "bool"):
+    _named_cast(_name, getattr(torch, _name))
+_named_cast("char", torch.int8)
+_named_cast("byte", torch.uint8)
+
+
+@op("clone")
+def clone(x: Value, *, memory_format: Any = None) -> Value:
+    return wrap(x.node)
+
+
+@op("Tensor.contiguous")
+def contiguous(x: Value, memory_format: Any = None) -> Value:
+    return maybe_copy(x, x.node)
+
+
+@tensor_property("data")
+@op("detach", in_place=False)
+def detach(x: Value) -> Value:
+    node = build.pointwise("detach", x.node)
+    current().note(node)
+    return Value(current(), Alias(node, base=x.alias))
+
+
+@op("Tensor.copy")
+def copy(x: Value, src: Operand, non_blocking: bool = False) -> Value:
+    """Only `copy_` exists. Like any in-place op, it does not round a float."""
+    return wrap(typed(src, x.dtype)).expand(x.shape)
+
+
+@op("fill")
+def fill(x: Value, value: Operand) -> Value:
+    return copy(x, value)
+
+
+@op("Tensor.zero")
+def zero(x: Value) -> Value:
+    return copy(x, 0)
+
+
+@op("Tensor.size")
+def size(x: Value, dim: int | None = None) -> Any:
+    return x.shape if dim is None else x.shape[axis(dim, x.ndim)]
+
+
+@op("Tensor.dim Tensor.ndimension")
+def rank(x: Value) -> int:
+    return x.ndim
+
+
+@op("numel Tensor.nelement")
+def numel(x: Value) -> Any:
+    return x.shape.numel()
+
+
+@tensor_property("itemsize")
+@op("Tensor.element_size")
+def element_size(x: Value) -> int:
+    return x.dtype.itemsize
+
+
+@op("is_floating_point")
+def is_floating_point(x: Value) -> bool:
+    return x.dtype.is_floating_point
+
+
+@op("is_tensor")
+def is_tensor(obj: Any) -> bool:
+    return isinstance(obj, Value)
+
+
+@op("result_type")
+def promoted_type(tensor: Operand, other: Operand) -> torch.dtype:
+    return result_type(tensor, other)
+
+
+@tensor_property("is_cuda")
+def is_cuda(x: Value) -> bool:
+    return x.device.type == "cuda"

@@ -1,0 +1,164 @@
+"""Constants and ranges."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from evtc import indices
+from evtc.frontend.ops.casts import cast, check_device
+from evtc.frontend.ops.operands import (
+    Operand,
+    Scalar,
+    common_dtype,
+    dtype_of,
+    listed,
+    peek,
+    select,
+    size_node,
+    supported,
+    typed,
+    wrap,
+)
+from evtc.frontend.ops.table import Op, current, fail, op, register
+from evtc.frontend.values import Value
+from evtc.ir import build
+
+MAX_LITERAL = 256  # elements of a tensor that is written out in the function
+
+
+def chosen_dtype(options: dict[str, Any], default: torch.dtype) -> torch.dtype:
+    """The dtype that a factory's keywords ask for; the rest of them are checked."""
+    for name, value in options.items():
+        if name == "device":
+            check_device(value)
+        elif name not in ("dtype", "memory_format", "pin_memory") and value not in (None, False, torch.strided):
+            raise fail(f"{name}={value!r} is not supported on a tensor that is made in an epilogue")
+    return supported(options.get("dtype") or default)
+
+
+def _constant(value: Operand, default: torch.dtype, options: dict[str, Any]) -> Value:
+    x = wrap(typed(value, chosen_dtype(options, default)))
+    return cast(x, x.dtype).clone() if options.get("dtype") else x
+
+
+def _filled(sizes: Sequence[Any], value: Operand, default: torch.dtype, options: dict[str, Any]) -> Value:
+    return _constant(value, default, options).expand(sizes).clone()
+
+
+@op("torch.full")
+def full(size: tuple | list, fill_value: Operand, **options: Any) -> Value:
+    return _filled(size, fill_value, dtype_of(fill_value), options)
+
+
+@op("torch.full_like")
+def full_like(x: Value, fill_value: Operand, **options: Any) -> Value:
+    return _filled(x.shape, fill_value, x.dtype, options)
+
+
+@op("Tensor.new_full")
+def new_full(x: Value, size: Any, fill_value: Operand, **options: Any) -> Value:
+    return _filled(size, fill_value, x.dtype, options)
+
+
+def _uniformly(name: str, value: int) -> None:
+    @op(f"torch.{name}")
+    def sized(*sizes: Any, size: Any = None, **options: Any) -> Value:
+        return _filled(listed(sizes, size), value, torch.get_default_dtype(), options)
+
+    @op(f"torch.{name}_like")
+    def like(x: Value, **options: Any) -> Value:
+        return _filled(x.shape, value, x.dtype, options)
+
+    @op(f"Tensor.new_{name}")
+    def new(x: Value, *sizes: Any, size: Any = None, **options: Any) -> Value:
+        return _filled(listed(sizes, size), value, x.dtype, options)
+
+
+_uniformly("zeros", 0)
+_uniformly("empty", 0)
+_uniformly("ones", 1)
+
+
+@op("torch.as_tensor")
+def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Value:
+    if isinstance(data, Value):
+        return data.to(dtype=dtype, device=device)
+    return tensor(data, dtype=dtype, device=device)
+
+
+@op("torch.tensor")
+def tensor(data: Any, **options: Any) -> Value:
+    if isinstance(data, Value):
+        return _constant(data.detach(), data.dtype, options)
+    sizes, items = [], [data]
+    while items and isinstance(items[0], tuple | list):
+        sizes.append(len(items[0]))
+        if any(not isinstance(row, tuple | list) or len(row) != sizes[-1] for row in items):
+            raise fail("the rows of a tensor must have the same length")
+        items = [item for row in items for item in row]
+        if len(items) > MAX_LITERAL:
+            raise fail(f"a tensor in the function can list at most {MAX_LITERAL} elements", "Pass it as an argument.")
+    if any(isinstance(item, Value) for item in items):
+        raise fail("torch.tensor takes a list of numbers", "Join tensors with torch.stack.")
+    default = common_dtype([dtype_of(item) for item in items] or [torch.get_default_dtype()])
+    x = _constant(items[0] if items else 0, default, options)
+    position = iota(len(items))
+    for i, item in enumerate(items[1:], 1):
+        x = select(position == i, _constant(item, default, options), x)
+    return x.expand(len(items)).reshape(sizes).clone() if sizes else x
+
+
+@op("Tensor.new_tensor")
+def new_tensor(x: Value, data: Any, **options: Any) -> Value:
+    return tensor(data, **{**options, "dtype": options.get("dtype") or x.dtype})
+
+
+def iota(n: Any) -> Value:
+    return wrap(build.iota(size_node(n)))
+
+
+def positions(x: Value, dim: int) -> Value:
+    """Each element's index along `dim`, shaped to broadcast against `x`."""
+    trailing = x.ndim - 1 - dim % x.ndim
+    return iota(x.shape[dim])[(..., *[None] * trailing)].clone()
+
+
+@op("torch.arange")
+def arange(start: Scalar | None = None, end: Scalar | None = None, step: Scalar = 1, **options: Any) -> Value:
+    first, last = (0, start) if end is None else (0 if start is None else start, end)
+    if last is None or not peek(step) or (peek(last) - peek(first)) * peek(step) < 0:
+        raise fail("arange needs an end, and a step that leads to it")
+    whole = all(isinstance(peek(n), int) for n in (first, last, step))
+    dtype = chosen_dtype(options, torch.int64 if whole else torch.get_default_dtype())
+    from_zero, by_one = (type(n) is int and n == plain for n, plain in ((first, 0), (step, 1)))
+    span = last if from_zero else last - first
+    x = iota(span if whole and by_one else -(-span // step) if whole else math.ceil(span / step))
+    x = x if by_one else x * step
+    x = x if from_zero else x + first
+    return cast(x, dtype)
+
+
+@op("torch.linspace")
+def linspace(start: Scalar, end: Scalar, steps: Scalar, **options: Any) -> Value:
+    if peek(steps) < 0:
+        raise fail("linspace needs a number of steps that is not negative")
+    dtype = chosen_dtype(options, torch.get_default_dtype())
+    i = iota(steps).to(torch.promote_types(dtype, torch.float32))
+    last = current().host("max", steps - 1, 1)
+    step = (end - start) / last
+    return cast(select(i * 2 < steps, start + i * step, end - (last - i) * step), dtype)
+
+
+def _indices(name: str, dim: int) -> None:
+    def implementation(accum: Value) -> Value:
+        if accum.ndim < -dim:
+            raise fail(f"a tensor of shape {accum.sizes} has no {name}")
+        return positions(accum, dim)
+
+    register(Op(name, implementation), f"evtc.{name}", getattr(indices, name))
+
+
+_indices("rows", -2)
+_indices("cols", -1)

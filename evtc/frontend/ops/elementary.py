@@ -1,0 +1,81 @@
+"""Roots, exponentials, logarithms, trigonometric and error functions."""
+
+import math
+
+from evtc.frontend.ops.arithmetic import binary, unary
+from evtc.frontend.ops.operands import Operand, Scalar, apply, floating, promote, select
+from evtc.frontend.ops.table import op
+from evtc.frontend.values import Value
+
+for _name in ("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv"):
+    unary(_name)
+for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
+    unary(_name)
+    unary(f"a{_name}", f"a{_name} arc{_name}")
+unary("sigmoid", "sigmoid expit")
+binary("atan2", "atan2 arctan2")
+
+
+@op("deg2rad")
+def deg2rad(x: Value) -> Value:
+    return x * (math.pi / 180)
+
+
+@op("rad2deg")
+def rad2deg(x: Value) -> Value:
+    return x * (180 / math.pi)
+
+
+@op("ldexp")
+def ldexp(x: Value, other: Value) -> Value:
+    x, other = promote(x, other, to_float=True)
+    return x * other.exp2()
+
+
+@op("sinc")
+def sinc(x: Value) -> Value:
+    angle = select(x == 0, 1, x * math.pi)
+    return select(x == 0, 1, angle.sin() / angle)
+
+
+@op("logit")
+def logit(x: Value, eps: Scalar | None = None) -> Value:
+    (p,) = promote(x, to_float=True)
+    if eps is not None:
+        p = select(p < eps, eps, select(p > 1 - eps, 1 - eps, p))
+    return (p / (1 - p)).log()
+
+
+@op("ndtr")
+def ndtr(x: Value) -> Value:
+    return 0.5 * (x * -math.sqrt(0.5)).erfc()
+
+
+@op("logaddexp")
+def logaddexp(x: Value, other: Value) -> Value:
+    # Equal infinities have no difference.
+    gap = select(floating(x) == other, 0, x - other).abs()
+    return x.maximum(other) + apply("softplus", -gap)
+
+
+@op("logaddexp2")
+def logaddexp2(x: Value, other: Value) -> Value:
+    gap = select(floating(x) == other, 0, x - other).abs()
+    return x.maximum(other) + apply("softplus", gap * -math.log(2)) / math.log(2)
+
+
+def _times_log(x: Operand, other: Operand, logarithm: str, pole: float) -> Value:
+    """0 where x is 0, unless the other is NaN. Only there is the logarithm kept from its pole and beyond."""
+    x, other = promote(x, other, to_float=True)
+    unused = (x == 0) & ((other <= pole) | (other == math.inf))
+    return x * apply(logarithm, select(unused, pole + 1, other))
+
+
+@op("xlogy")
+def xlogy(x: Operand, other: Operand) -> Value:
+    return _times_log(x, other, "log", 0)
+
+
+@op("xlog1py")
+def xlog1py(x: Operand, other: Operand) -> Value:
+    return _times_log(x, other, "log1p", -1)

@@ -1,0 +1,134 @@
+"""Subscripts, and ops that select by position."""
+
+import math
+from typing import Any
+
+import torch
+
+from evtc.frontend.ops.casts import copy
+from evtc.frontend.ops.creation import iota, positions
+from evtc.frontend.ops.operands import Operand, Scalar, axis, extent, peek, select
+from evtc.frontend.ops.pieces import cat, narrow, select_index, sliced
+from evtc.frontend.ops.table import assign, fail, op
+from evtc.frontend.values import Value, static
+
+MAX_GATHERED = 16  # each costs a reduction
+
+
+def _entries(x: Value, index: Any) -> list[Any]:
+    """A subscript with its `...` spelled out."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    dots = [i for i, entry in enumerate(entries) if entry is ...]
+    missing = x.ndim - sum(entry is not None and entry is not ... for entry in entries)
+    if missing < 0 or len(dots) > 1:
+        raise fail(f"too many indices for a tensor of shape {x.sizes}")
+    at = dots[0] if dots else len(entries)
+    return [*entries[:at], *[slice(None)] * missing, *entries[at + 1 :]]
+
+
+def _is_row_index(x: Value, index: Any) -> bool:
+    return isinstance(index, Value) and index.node.op == "iota" and index.sizes == x.sizes[:1]
+
+
+@op("Tensor.__getitem__", in_place=False)
+def getitem(x: Value, index: Any) -> Value:
+    entries = _entries(x, index)
+    if len(entries) == x.ndim == 2 and _is_row_index(x, entries[0]) and isinstance(entries[1], Value):
+        columns = entries[1].expand(x.shape[:1])
+        return gather(x, 1, select(columns < 0, columns + x.shape[1], columns)[:, None])[:, 0]
+    dim = 0
+    for entry in entries:
+        if isinstance(entry, Value | list | tuple):
+            raise fail(
+                "a tensor cannot be indexed by a tensor or a list",
+                "Use torch.where for a mask, gather for one column a row, or index outside the function.",
+            )
+        if entry is None:
+            x = x.unsqueeze(dim)
+        elif not isinstance(entry, slice):
+            x, dim = select_index(x, dim, extent(entry)), dim - 1
+        elif any(part is not None for part in (entry.start, entry.stop, entry.step)):
+            step = 1 if entry.step is None else static(extent(entry.step))
+            if step < 1:
+                raise fail("a slice's step must be positive", "Use flip to reverse a dimension.")
+            x = sliced(x, dim, entry.start, entry.stop, step)
+        dim += 1
+    return x
+
+
+@op("Tensor.__setitem__", in_place=False)
+def setitem(x: Value, index: Any, value: Operand) -> None:
+    if isinstance(index, Value) and index.dtype == torch.bool:
+        if index.sizes != x.sizes[: index.ndim] or (isinstance(value, Value) and value.ndim):
+            raise fail("a mask of the tensor's shape can be assigned one value", "Write torch.where(mask, value, x).")
+        assign(x, select(index[(..., *[None] * (x.ndim - index.ndim))], value, x, x.dtype))
+        return
+    if any(isinstance(entry, Value) for entry in _entries(x, index)):
+        raise fail("elements cannot be assigned by a tensor of indices", "Use torch.where with evtc.cols.")
+    target = getitem(x, index)
+    while isinstance(value, Value) and value.ndim > target.ndim and value.sizes[0] == 1:
+        value = value[0]
+    if not isinstance(value, Value) or value.node is not target.node:  # x[i] += y has already written it
+        assign(target, copy(target, value))
+
+
+def pick(x: Value, dim: int, index: Value) -> Value:
+    """The element along `dim` that `index`, of size 1 there, names; 0 if it names none."""
+    return select(positions(x, dim) == index, x, 0, x.dtype).sum(dim, keepdim=True, dtype=x.dtype)
+
+
+def within(index: Value, size: Any) -> Value:
+    return (index >= 0) & (index < size)
+
+
+def integer_index(index: Value) -> Value:
+    if index.dtype not in (torch.int64, torch.int32):
+        raise fail(f"indices must be int64 or int32, not {index.dtype}")
+    return index
+
+
+@op("gather")
+def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+    """A kernel cannot raise, so an index out of range gives NaN, or 0 among integers."""
+    dim, others = axis(dim, x.ndim), [d for d in range(x.ndim) if d != axis(dim, x.ndim)]
+    if not x.ndim or integer_index(index).ndim != x.ndim or any(index.sizes[d] > x.sizes[d] for d in others):
+        raise fail(f"an index of shape {index.sizes} cannot gather from shape {x.sizes}")
+    if not 1 <= index.sizes[dim] <= MAX_GATHERED:
+        raise fail(
+            f"gather can take 1 to {MAX_GATHERED} elements along a dimension, not {index.sizes[dim]}",
+            "Gather outside the function.",
+        )
+    for d in others:
+        x = x if index.sizes[d] == x.sizes[d] else narrow(x, d, 0, index.shape[d])
+    picked = cat([pick(x, dim, one) for one in (index.split(1, dim) if index.sizes[dim] > 1 else [index])], dim)
+    return select(within(index, x.shape[dim]), picked, math.nan) if x.dtype.is_floating_point else picked
+
+
+@op("take_along_dim")
+def take_along_dim(x: Value, indices: Value, dim: int) -> Value:
+    dim = axis(dim, x.ndim)
+    indices = indices.expand([-1 if d == dim else n for d, n in enumerate(x.shape)])
+    return gather(x, dim, select(indices < 0, indices + x.shape[dim], indices))
+
+
+@op("one_hot")
+def one_hot(tensor: Value, num_classes: Scalar = -1) -> Value:
+    if peek(extent(num_classes)) < 1:
+        raise fail("a result's shape cannot depend on values", "Give num_classes.")
+    return (integer_index(tensor)[..., None] == iota(num_classes)).long()
+
+
+def _diagonals(x: Value) -> Value:
+    if x.ndim < 2:
+        raise fail(f"a triangle needs at least 2 dimensions, not shape {x.sizes}")
+    return positions(x, -1) - positions(x, -2)
+
+
+@op("tril")
+def tril(x: Value, diagonal: Scalar = 0) -> Value:
+    return select(_diagonals(x) <= diagonal, x, 0, x.dtype)
+
+
+@op("triu")
+def triu(x: Value, diagonal: Scalar = 0) -> Value:
+    return select(_diagonals(x) >= diagonal, x, 0, x.dtype)

@@ -1,0 +1,139 @@
+"""Loss functions."""
+
+import math
+from typing import Any
+
+from evtc.frontend.ops.indexing import integer_index, pick, within
+from evtc.frontend.ops.operands import Scalar, apply, floating, peek, select, typed, wrap
+from evtc.frontend.ops.table import current, fail, op
+from evtc.frontend.values import Value
+
+
+def _reduced(loss: Value, reduction: str, *legacy: Any, total_weight: Value | None = None) -> Value:
+    if any(option is not None for option in legacy):
+        raise fail("size_average and reduce are not supported", "Use reduction=.")
+    if reduction not in ("none", "sum", "mean"):
+        raise fail(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
+    if reduction == "mean":
+        return loss.mean() if total_weight is None else loss.sum() / total_weight.sum()
+    return loss.sum() if reduction == "sum" else loss
+
+
+def _classes(x: Value, weight: Value | None) -> tuple[int, Value | None]:
+    """The dimension of the classes, and their weights shaped to broadcast along it."""
+    if not floating(x).ndim:
+        raise fail("the input needs a dimension of classes")
+    dim = min(x.ndim - 1, 1)
+    if weight is None:
+        return dim, None
+    if weight.sizes != (x.sizes[dim],):
+        raise fail(f"weight has shape {weight.sizes}, but there are {x.sizes[dim]} classes")
+    return dim, wrap(typed(weight, x.dtype))[(..., *[None] * (x.ndim - 1 - dim))]
+
+
+def _at_target(x: Value, dim: int, target: Value) -> Value:
+    """A kernel cannot raise, so a target that is no class gives NaN."""
+    expected = x.sizes[:dim] + x.sizes[dim + 1 :]
+    if integer_index(target).sizes != expected:
+        raise fail(f"target has shape {target.sizes}, but an input of shape {x.sizes} needs {expected}")
+    return select(within(target, x.shape[dim]), pick(x, dim, target.unsqueeze(dim)).squeeze(dim), math.nan)
+
+
+def _target_weights(x: Value, dim: int, target: Value, weight: Value | None, ignore_index: Scalar) -> Value:
+    each = 1 if weight is None else _at_target(weight.expand(x.shape), dim, target)
+    return select(target == ignore_index, 0, each, x.dtype)
+
+
+@op("F.nll_loss")
+def nll_loss(
+    x: Value,
+    target: Value,
+    weight: Value | None = None,
+    size_average: Any = None,
+    ignore_index: Scalar = -100,
+    reduce: Any = None,
+    reduction: str = "mean",
+) -> Value:
+    dim, weight = _classes(x, weight)
+    loss = -_at_target(x, dim, target)
+    weights = _target_weights(x, dim, target, weight, ignore_index)
+    loss = select(target == ignore_index, 0, loss if weight is None else loss * weights)
+    return _reduced(loss, reduction, size_average, reduce, total_weight=weights)
+
+
+@op("F.cross_entropy")
+def cross_entropy(
+    x: Value,
+    target: Value,
+    weight: Value | None = None,
+    size_average: Any = None,
+    ignore_index: Scalar = -100,
+    reduce: Any = None,
+    reduction: str = "mean",
+    label_smoothing: Scalar = 0.0,
+) -> Value:
+    """With class indices, every reduction reads the logits themselves, so one pass does and none is stored."""
+    dim, weight = _classes(x, weight)
+    smoothing = current().host("probability", label_smoothing)
+    if target.dtype.is_floating_point:
+        if target.sizes != x.sizes:
+            raise fail(f"probabilities of shape {target.sizes} do not match an input of shape {x.sizes}")
+        terms = x.log_softmax(dim) * (target * (1 - smoothing) + smoothing / x.shape[dim])
+        return _reduced(-(terms if weight is None else terms * weight).sum(dim), reduction, size_average, reduce)
+    total = x.logsumexp(dim)
+    total = select(total.isinf(), math.nan, total)  # as log_softmax is, in such a row
+    loss = total - _at_target(x, dim, target)
+    weights = _target_weights(x, dim, target, weight, ignore_index)
+    loss = loss if weight is None else loss * weights
+    if label_smoothing:
+        spread = total - x.mean(dim) if weight is None else total * weight.mean() - (x * weight).mean(dim)
+        loss = (1 - smoothing) * loss + smoothing * spread
+    return _reduced(select(target == ignore_index, 0, loss), reduction, size_average, reduce, total_weight=weights)
+
+
+def _unweighted(weight: Value | None) -> None:
+    if weight is not None:
+        raise fail("this loss's weight is not supported", "Use reduction='none', and weigh the result.")
+
+
+@op("F.mse_loss")
+def mse_loss(
+    x: Value, target: Value, size_average: Any = None, reduce: Any = None, reduction: str = "mean", weight: Any = None
+) -> Value:
+    _unweighted(weight)
+    return _reduced(floating(x - target).square(), reduction, size_average, reduce)
+
+
+@op("F.l1_loss")
+def l1_loss(
+    x: Value, target: Value, size_average: Any = None, reduce: Any = None, reduction: str = "mean", weight: Any = None
+) -> Value:
+    _unweighted(weight)
+    return _reduced((x - target).abs(), reduction, size_average, reduce)
+
+
+@op("F.huber_loss")
+def huber_loss(x: Value, target: Value, reduction: str = "mean", delta: Scalar = 1.0, weight: Any = None) -> Value:
+    _unweighted(weight)
+    if peek(delta) <= 0:
+        raise fail("delta must be positive")
+    gap = floating(x - target).abs()
+    near = gap.clamp_max(delta)
+    return _reduced(near * (gap - 0.5 * near), reduction)
+
+
+@op("F.binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    x: Value,
+    target: Value,
+    weight: Value | None = None,
+    size_average: Any = None,
+    reduce: Any = None,
+    reduction: str = "mean",
+    pos_weight: Value | None = None,
+) -> Value:
+    if target.sizes != floating(x).sizes:
+        raise fail(f"target has shape {target.sizes}, but the input has {x.sizes}")
+    positive = target if pos_weight is None else target * pos_weight
+    loss = positive * apply("softplus", -x) + (1 - target) * apply("softplus", x)
+    return _reduced(loss if weight is None else loss * weight, reduction, size_average, reduce)

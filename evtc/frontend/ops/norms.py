@@ -1,0 +1,88 @@
+"""Ops that use a reduction's result again elementwise: softmax and the normalisations."""
+
+from typing import Any
+
+import torch
+
+from evtc.frontend.ops.operands import Dims, Scalar, axis, floating, listed, typed, wrap
+from evtc.frontend.ops.reductions import count, in_dtype, norm, reduce
+from evtc.frontend.ops.table import fail, op
+from evtc.frontend.values import Value, static
+from evtc.ir.node import held
+
+
+def _shifted(x: Value, dim: int | None, dtype: Any) -> tuple[Value, int]:
+    """Less its maximum. Subtracting the logsumexp instead would lose log(N) in a row that is masked with -1e9."""
+    x = floating(in_dtype(x, dtype))
+    dim = axis((0 if x.ndim in (0, 1, 3) else 1) if dim is None else dim, x.ndim)
+    return (x if 0 in x.sizes else x - reduce("amax", x, dim, keepdim=True).detach()), dim
+
+
+@op("torch.softmax Tensor.softmax torch.special.softmax")
+def softmax(x: Value, dim: int | None, dtype: Any = None) -> Value:
+    shifted, dim = _shifted(x, dim, dtype)
+    weights = shifted.exp()
+    return weights * (1 / reduce("sum", weights, dim, keepdim=True))
+
+
+@op("torch.log_softmax Tensor.log_softmax torch.special.log_softmax")
+def log_softmax(x: Value, dim: int | None, dtype: Any = None) -> Value:
+    shifted, dim = _shifted(x, dim, dtype)
+    return shifted - reduce("sum", shifted.exp(), dim, keepdim=True).log()
+
+
+@op("F.softmax")
+def functional_softmax(x: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
+    return softmax(x, dim, dtype)
+
+
+@op("F.log_softmax")
+def functional_log_softmax(x: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
+    return log_softmax(x, dim, dtype)
+
+
+@op("F.softmin")
+def softmin(x: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
+    return softmax(-x, dim, dtype)
+
+
+def _normalized_axes(x: Value, normalized_shape: Any, *parameters: Value | None) -> list[int]:
+    sizes = static(tuple(listed([normalized_shape])))
+    if not sizes or floating(x).sizes[-len(sizes) :] != sizes:
+        raise fail(f"normalized_shape {sizes} is not the end of the input's shape, {x.sizes}")
+    for parameter in parameters:
+        if parameter is not None and parameter.sizes != sizes:
+            raise fail(f"a weight or bias of shape {parameter.sizes} does not match normalized_shape {sizes}")
+    return list(range(x.ndim - len(sizes), x.ndim))
+
+
+def _affine(y: Value, weight: Value | None, bias: Value | None = None) -> Value:
+    """The result keeps the input's dtype, whatever the parameters'."""
+    scaled = y if weight is None else y * weight
+    return wrap(typed(scaled if bias is None else scaled + bias, y.dtype))
+
+
+@op("rms_norm")
+def rms_norm(x: Value, normalized_shape: Any, weight: Value | None = None, eps: Scalar | None = None) -> Value:
+    dims = _normalized_axes(x, normalized_shape, weight)
+    eps = torch.finfo(held(x.dtype)).eps if eps is None else eps
+    return _affine(x * ((x * x).mean(dims, keepdim=True) + eps).rsqrt(), weight)
+
+
+@op("layer_norm")
+def layer_norm(
+    x: Value,
+    normalized_shape: Any,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: Scalar = 1e-5,
+    cudnn_enable: bool = True,
+) -> Value:
+    dims = _normalized_axes(x, normalized_shape, weight, bias)
+    variance = reduce("m2", x, dims, keepdim=True) / count(x, dims)
+    return _affine((x - x.mean(dims, keepdim=True)) * (variance + eps).rsqrt(), weight, bias)
+
+
+@op("F.normalize")
+def normalize(x: Value, p: int | float = 2.0, dim: Dims = 1, eps: Scalar = 1e-12) -> Value:
+    return x / norm(x, p, dim, keepdim=True).clamp_min(eps)

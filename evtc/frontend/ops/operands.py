@@ -1,0 +1,170 @@
+"""PyTorch's rules for operands: type promotion, broadcasting, dimensions and sizes."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+
+from evtc.frontend.ops.table import current, describe, fail
+from evtc.frontend.values import Number, Value, static
+from evtc.ir import build
+from evtc.ir.node import Node
+from evtc.ir.primitives import PRIMITIVES, kind_of
+from evtc.ir.shapes import broadcast
+
+Scalar = Number | int | float
+Operand = Value | Number | int | float
+Dims = int | tuple[int, ...] | list[int] | None
+
+DTYPES = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64),
+)
+
+
+def wrap(node: Node) -> Value:
+    return current().value(node)
+
+
+def peek(n: Any) -> Any:
+    """A number's value in this call, with nothing assumed."""
+    return n.value if isinstance(n, Number) else n
+
+
+def supported(dtype: Any) -> torch.dtype:
+    dtype = {bool: torch.bool, int: torch.int64, float: torch.float64}.get(dtype, dtype)
+    if dtype not in DTYPES:
+        raise fail(f"{dtype} is not a supported dtype", f"Use one of {', '.join(map(str, DTYPES))}.")
+    return dtype
+
+
+def dtype_of(x: Any) -> torch.dtype:
+    if isinstance(x, Value):
+        return x.dtype
+    if not isinstance(x, Scalar):
+        raise fail(f"an operand cannot be {describe(x)}", "Give a tensor or a number.")
+    return {bool: torch.bool, int: torch.int64}.get(type(peek(x)), torch.get_default_dtype())
+
+
+def common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    try:
+        return reduce(torch.promote_types, dtypes)
+    except RuntimeError:
+        raise fail(f"{' and '.join(map(str, dtypes))} have no common dtype", "Cast first, as with .float().") from None
+
+
+def result_type(*operands: Any) -> torch.dtype:
+    """Tensors with dimensions outrank 0-dim ones, which outrank numbers, unless those are of a higher kind."""
+    tiers: list[list[torch.dtype]] = [[], [], []]
+    for x in operands:
+        tiers[2 if not isinstance(x, Value) else 0 if x.ndim else 1].append(dtype_of(x))
+    return max((common_dtype(tier) for tier in tiers if tier), key=lambda dtype: "bif".index(kind_of(dtype)))
+
+
+def float_type(*operands: Any) -> torch.dtype:
+    dtype = result_type(*operands)
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
+def typed(x: Operand, dtype: torch.dtype) -> Node:
+    """An operand as a tensor node of `dtype`; no float is rounded."""
+    if isinstance(x, Value):
+        return build.convert(x.node, dtype)
+    kind = {"f": float, "i": int, "b": bool}[kind_of(dtype)]
+    if not isinstance(x, Number):
+        node = build.const(kind(x))
+    else:
+        node = x.node if x.node.dtype is kind else current().host(kind.__name__, x).node
+    if kind is not int:
+        return build.scalar(node, dtype)
+    if not -(2**63) <= peek(x) < 2**63:
+        raise fail(f"{peek(x)} does not fit in 64 bits")
+    if not isinstance(x, Number) and torch.iinfo(dtype).min <= x <= torch.iinfo(dtype).max:
+        return build.scalar(node, dtype)
+    return build.convert(build.scalar(node, torch.int64), dtype)  # wraps around, as in PyTorch
+
+
+def promote(*operands: Operand, to_float: bool = False) -> list[Value]:
+    dtype = float_type(*operands) if to_float else result_type(*operands)
+    return [wrap(typed(x, dtype)) for x in operands]
+
+
+def floating(x: Value) -> Value:
+    """`x`, for an op that PyTorch refuses on integers."""
+    if not x.dtype.is_floating_point:
+        raise fail(f"this op needs a floating-point tensor, not {x.dtype}", "Cast it first, as with .float().")
+    return x
+
+
+def common_shape(*operands: Any) -> tuple[int, ...]:
+    shapes = [x.sizes for x in operands if isinstance(x, Value)] or [()]
+    common = broadcast(shapes)
+    for shape in shapes:
+        if any(n not in (1, m) for n, m in zip(reversed(shape), reversed(common), strict=False)):
+            raise fail(
+                f"the shapes {' and '.join(map(str, shapes))} do not broadcast",
+                "Sizes are matched from the right. For one value a row, write v[:, None].",
+            )
+    return common
+
+
+def apply(name: str, *operands: Operand) -> Value:
+    """A primitive on promoted operands. One that is defined only on floats takes integers as floats."""
+    takes = PRIMITIVES[name].takes
+    dtype = float_type(*operands) if takes == "f" else result_type(*operands)
+    if kind_of(dtype) not in takes:
+        advice = "Use ~, &, | or ^ on masks, or cast first." if dtype == torch.bool else "Cast it to an integer first."
+        raise fail(f"'{name}' is not defined for {dtype}", advice)
+    common_shape(*operands)
+    return wrap(build.pointwise(name, *(typed(x, dtype) for x in operands)))
+
+
+def select(condition: Value, a: Operand, b: Operand, dtype: torch.dtype | None = None) -> Value:
+    if condition.dtype != torch.bool:
+        raise fail(f"a condition must be a bool tensor, not {condition.dtype}", "Compare it, as in x != 0.")
+    common_shape(condition, a, b)
+    dtype = dtype or result_type(a, b)
+    return wrap(build.pointwise("where", condition.node, typed(a, dtype), typed(b, dtype)))
+
+
+def axis(dim: Any, rank: int) -> int:
+    """A dimension counted from the left. As in PyTorch, a 0-dim tensor accepts 0 and -1."""
+    dim, rank = static(dim), max(rank, 1)
+    if not isinstance(dim, int) or isinstance(dim, bool):
+        raise fail(f"a dimension cannot be {describe(dim)}")
+    if not -rank <= dim < rank:
+        raise fail(f"dimension {dim} is out of range: expected {-rank} to {rank - 1}")
+    return dim % rank
+
+
+def axes(dims: Any, rank: int) -> list[int]:
+    found = [axis(dim, rank) for dim in (dims if isinstance(dims, tuple | list) else [dims])]
+    if len(set(found)) < len(found):
+        raise fail(f"a dimension is repeated in {tuple(dims)}")
+    return found if rank else []
+
+
+def listed(args: Sequence[Any], keyword: Any = None) -> list[Any]:
+    """The items of `f(1, 2)`, `f((1, 2))` or `f(keyword=(1, 2))`."""
+    args = args if keyword is None else (*args, keyword)
+    return list(args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args)
+
+
+def extent(n: Any) -> Any:
+    """A size or a position: an int, or a `Number` that depends on sizes alone."""
+    if not isinstance(peek(n), int) or isinstance(peek(n), bool):
+        raise fail(f"a size or an index cannot be {describe(n)}", "Give an int; // divides sizes.")
+    return static(n) if isinstance(n, Number) and n.parameters else n
+
+
+def size_node(n: Any) -> Node:
+    n = extent(n)
+    return n.node if isinstance(n, Number) else build.const(n)
+
+
+def size_nodes(sizes: Sequence[Any]) -> list[Node]:
+    nodes = [size_node(n) for n in sizes]
+    if any(not 0 <= peek(n) < 2**63 for n in sizes):
+        raise fail(f"{tuple(sizes)} is not a valid shape")
+    return nodes

@@ -1,0 +1,37 @@
+"""`math` and Python's own functions of numbers, which must not make a run-time number static."""
+
+import builtins
+from functools import reduce
+from typing import Any
+
+from evtc.frontend.ops.table import Op, current, register
+from evtc.frontend.values import Number, Plain, Value
+from evtc.ir.host import FUNCTIONS
+
+
+class _OnNumbers(Op):
+    """The function itself, unless it is given a `Number`."""
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        chooses = self.name in ("min", "max")
+        if chooses and len(args) == 1:
+            args = (list(args[0]),)
+        operands = args[0] if chooses and len(args) == 1 else args
+        numeric = all(isinstance(x, Number | Plain) for x in operands)
+        if kwargs or not numeric or not any(isinstance(x, Number) for x in operands):
+            return self.function(*args, **kwargs)
+        if chooses:
+            return reduce(lambda a, b: current().host(self.name, a, b), operands)
+        return current().host(self.name, *operands)
+
+
+class _Length(Op):
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        length = len(*args, **kwargs)
+        return args[0].shape[0] if isinstance(args[0], Value) else length
+
+
+for _name, _function in FUNCTIONS.items():
+    if _name.startswith("math.") or _function is getattr(builtins, _name, None):
+        register(_OnNumbers(_name, _function), _name, _function)
+register(_Length("len", len), "len", len)

@@ -1,0 +1,214 @@
+"""The op table: which implementation each of PyTorch's functions and methods stands for, and how it is called."""
+
+import difflib
+import inspect
+import numbers
+import types
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+
+from evtc.errors import EpilogueError, Origin
+from evtc.frontend.aliases import AliasError
+from evtc.frontend.values import Number, Tracer, Value, plain, static
+from evtc.ir import build
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_NAMESPACES = {
+    "torch": torch,
+    "F": F,
+    "Tensor": torch.Tensor,
+    "torch.special": torch.special,
+    "torch.linalg": torch.linalg,
+}
+_KEYWORDS = {"input": "x", "axis": "dim", "keepdims": "keepdim"}
+_tracer: ContextVar[Tracer] = ContextVar("tracer")
+
+SPELLINGS: dict[str, "Op"] = {}  # by names such as "torch.sqrt", "F.gelu" and "Tensor.add_"
+PROPERTIES: dict[str, "Op"] = {}
+_by_identity: dict[int, tuple[Any, "Op"]] = {}  # holding the callable keeps its id in use
+
+
+def current() -> Tracer:
+    """The tracer that the running op was called with."""
+    return _tracer.get()
+
+
+def fail(reason: str, advice: str = "") -> EpilogueError:
+    return current().error(reason, advice)
+
+
+class Op:
+    """Called as `op(tracer, *args, **kwargs)`, with the arguments of the PyTorch function that it stands for.
+
+    Arguments are checked against the implementation's annotations, and a `Number` is made static where its
+    annotation does not allow one. `out=`, `inplace=True` and the spellings that end in `_` are handled here.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Any], in_place: bool = False) -> None:
+        self.name, self.function, self.in_place = name, function, in_place
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def __call__(self, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
+        token = _tracer.set(tracer)
+        try:
+            return self.run(args, kwargs)
+        except AliasError as error:
+            raise fail(*error.args) from None
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            if isinstance(error, EpilogueError):
+                raise
+            raise fail(f"{self.name}: {error}") from error
+        finally:
+            _tracer.reset(token)
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kwargs = {_KEYWORDS.get(name, name): _symbolic(value) for name, value in kwargs.items()}
+        out = kwargs.pop("out", None)
+        bound = self.signature.bind(*map(_symbolic, args), **kwargs)
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = self._checked(self.signature.parameters[name], value)
+        result = self.function(*bound.args, **bound.kwargs)
+        if self.in_place or bound.arguments.get("inplace"):
+            out = bound.args[0]
+        return result if out is None or out is result else assign(out, result)
+
+    def _checked(self, parameter: inspect.Parameter, value: Any) -> Any:
+        allowed = parameter.annotation
+        options = allowed.__args__ if isinstance(allowed, types.UnionType) else (allowed,)
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) or allowed in (Any, parameter.empty):
+            return value
+        if Number not in options:
+            value = static(value)
+        if not isinstance(value, tuple(getattr(option, "__origin__", option) for option in options)):
+            name = "input" if parameter.name == "x" else parameter.name
+            raise fail(f"{self.name}: '{name}' cannot be {describe(value)}")
+        return value
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Value):
+        return "a tensor"
+    return "None" if value is None else f"of type {type(value.value if isinstance(value, Number) else value).__name__}"
+
+
+def _symbolic(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return current().capture(value)
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(_symbolic, value))
+    return plain(value) if isinstance(value, numbers.Real) else value
+
+
+def assign(target: Any, result: Any) -> Value:
+    """Write `result` into `target` in place."""
+    if not isinstance(target, Value) or not isinstance(result, Value):
+        raise fail("only a single tensor can be written in place")
+    if target.sizes != result.sizes:
+        raise fail(f"a result of shape {result.sizes} cannot be written into a tensor of shape {target.sizes}")
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise fail(f"a {result.dtype} result cannot be written into a {target.dtype} tensor", "Write it out of place.")
+    node = build.convert(result.node, target.dtype)
+    current().note(node)
+    target.alias.write(node, current().shapes)
+    return target
+
+
+def register(implementation: Op, spelling: str, function: Any) -> None:
+    SPELLINGS[spelling] = implementation
+    _by_identity[id(function)] = function, implementation
+
+
+def op(names: str, in_place: bool = True) -> Callable[[Function], Function]:
+    """Implements the named functions. A bare name means that name wherever PyTorch has it, and `name_` too."""
+
+    def define(function: Function) -> Function:
+        for name in names.split():
+            prefix, _, name = name.rpartition(".")
+            variants = {name: Op(name, function)}
+            if in_place:
+                mutating = f"__i{name[2:]}" if name.startswith("__") else f"{name}_"
+                variants[mutating] = Op(mutating, function, in_place=True)
+            for variant, implementation in variants.items():
+                for space in [prefix] if prefix else ["Tensor"] if name.startswith("__") else _NAMESPACES:
+                    found = getattr(_NAMESPACES[space], variant, None)
+                    if callable(found) and (prefix or space != "torch.linalg"):
+                        register(implementation, f"{space}.{variant}", found)
+        return function
+
+    return define
+
+
+def tensor_property(name: str) -> Callable[[Function], Function]:
+    def define(function: Function) -> Function:
+        PROPERTIES[name] = Op(name, function)
+        return function
+
+    return define
+
+
+def lookup(function: Any) -> Op | None:
+    """The op that this very object stands for."""
+    entry = _by_identity.get(id(function))
+    return entry[1] if entry else None
+
+
+class _NoAttributeError(EpilogueError, AttributeError):
+    """So that `hasattr` and `getattr` with a default work on a `Value`."""
+
+
+def attribute(x: Value, name: str) -> Any:
+    """`x.name`: a property's value, or a bound method."""
+    if name in PROPERTIES:
+        return PROPERTIES[name](x.tracer, x)
+    if method := SPELLINGS.get(f"Tensor.{name}"):
+        return partial(method, x.tracer, x)
+    error = unsupported(f"Tensor.{name}", x.tracer.origin)
+    raise error if hasattr(torch.Tensor, name) else _NoAttributeError(error.reason, error.origin, error.advice)
+
+
+_ADVICE = {
+    "matmul mm bmm linear einsum addmm dot rmatmul": "An epilogue follows one product. Make another call for the next.",
+    "item tolist numpy cpu": "A tensor's values cannot leave the kernel. Keep it a tensor.",
+    "nonzero masked_select unique": "A result's shape cannot depend on values. Use torch.where or masked_fill.",
+    "index_select embedding take": "Look the values up outside the function, and pass them as an argument.",
+    "cumsum cumprod sort argsort topk median": "Return its input, and apply it to the result.",
+}
+
+
+def unsupported(function: Any, origin: Origin | None = None) -> EpilogueError:
+    """The error for a callable, or the name of one, that is not in the table."""
+    name = function if isinstance(function, str) else _spelling(function)
+    space, _, short = name.rpartition(".")
+    reason = f"{name} is not supported in an epilogue"
+    for names, advice in _ADVICE.items():
+        if short.strip("_") in names.split():
+            return EpilogueError(reason, origin, advice)
+    known: dict[str, str] = {}
+    for spelling in sorted(SPELLINGS, key=lambda spelling: spelling.rpartition(".")[0] != space):
+        if not spelling.endswith("_"):
+            known.setdefault(spelling.rpartition(".")[2], spelling)
+    nearest = ", ".join(known[match] for match in difflib.get_close_matches(short[:100], known, n=3, cutoff=0.3))
+    advice = f"The nearest ops are {nearest}. " if nearest else ""
+    return EpilogueError(reason, origin, advice + "Write it with supported ops, or apply it to the result.")
+
+
+def _spelling(function: Any) -> str:
+    name = str(getattr(function, "__name__", type(function).__name__))
+    for space, module in _NAMESPACES.items():
+        short = name.removeprefix(space.rpartition(".")[2] + "_")  # torch.special.i0 is named special_i0
+        if getattr(module, short, None) is function:
+            return f"{space}.{short}"
+    module_name = getattr(function, "__module__", None)
+    return f"{module_name}.{name}" if module_name and module_name != "builtins" else name
