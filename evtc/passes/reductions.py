@@ -1,0 +1,177 @@
+"""The two ways to reduce: whole rows within a kernel, or a partial result for each tile and then a finishing nest.
+
+A reduction whose operand was cut comes in several pieces. Those that add to the same results form a family.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import torch
+
+from evtc.ir import build
+from evtc.ir.node import Node
+from evtc.ir.shapes import Shape
+from evtc.ir.stage import Access, Buffer
+from evtc.passes import axes
+from evtc.passes.nests import Body, Nest, convert, temporary
+
+_COMBINE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+_OF_NONE = {"sum": 0, "prod": 1, "logsumexp": -math.inf, "m2": 0}
+
+# One block of threads reduces a row, so a few very long rows would leave the device idle.
+_LONG_ROW, _ENOUGH_ROWS = 2**18, 128
+
+
+def of_none(kind: str, dtype: torch.dtype) -> Node:
+    value = _OF_NONE[kind]
+    return build.scalar(float(value) if dtype.is_floating_point else value, dtype)
+
+
+def of_one(kind: str, x: Node) -> Node:
+    return build.pointwise("sub", x, x) if kind == "m2" else x  # not 0, since an infinity gives NaN
+
+
+def suits_row_kernel(rows: int, cols: int) -> bool:
+    return cols <= _LONG_ROW or rows >= _ENOUGH_ROWS
+
+
+def families(nests: Iterable[Nest]) -> list[list[Nest]]:
+    found: dict[axes.Footprint, list[Nest]] = {}
+    for nest in nests:
+        if nest.kind:
+            found.setdefault(axes.region(nest.sizes, nest.to), []).append(nest)
+    return list(found.values())
+
+
+def are_aligned(pieces: Sequence[Nest]) -> bool:
+    """Whether any two pieces of one reduction write either the same results or none in common."""
+    regions = {axes.region(piece.sizes, piece.to) for piece in pieces}
+    return sum(axes.volume(terms) for _, _, terms in regions) == math.prod(pieces[0].result.shape)
+
+
+def row_width(family: Sequence[Nest]) -> int:
+    """How many elements each piece reduces, if those are its last axis and the pieces can share a loop. Else 0."""
+    if len({axes.footprint(piece.sizes, piece.to) for piece in family}) > 1:
+        return 0
+    sizes = axes.common_sizes(*(piece.sizes for piece in family))
+    if sizes is None:
+        return 0
+    strides = family[0].refined(sizes).to.strides
+    if 0 in strides[:-1]:
+        return 0
+    return sizes[-1] if 0 in strides else 1
+
+
+def fold(nests: Sequence[Nest], chosen: Iterable[Sequence[Nest]]) -> list[Nest]:
+    """`nests`, with each chosen family, which has a `row_width`, as one nest that stores its finished results."""
+    folded: dict[Nest, list[Nest]] = {}
+    for family in chosen:
+        folded.update({piece: [] for piece in family} | {family[0]: [_as_row(family)]})
+    return [each for nest in nests for each in folded.get(nest, [nest])]
+
+
+def _as_row(family: Sequence[Nest]) -> Nest:
+    width, kind, body = row_width(family), family[0].kind, Body()
+    sizes = axes.common_sizes(*(piece.sizes for piece in family))
+    assert sizes is not None
+    values = [body.absorb(piece.refined(sizes)) for piece in family]
+    if len(values) == 1:
+        value = _row(kind, values[0], width)
+    elif kind == "m2":
+        mean = _divided(_row("sum", _sum(values), width), width * len(values))
+        value = _row("sum", _sum(_square(build.pointwise("sub", x, mean)) for x in values), width)
+    elif kind == "logsumexp":
+        value = _logsumexp([_row(kind, x, width) for x in values])
+    else:
+        value = _row(kind, reduce(partial(build.pointwise, _COMBINE[kind]), values), width)
+    return body.nest(sizes, value, family[0].refined(sizes).to, width=width if width > 1 else 0)
+
+
+def _row(kind: str, x: Node, width: int) -> Node:
+    return Node("row_reduce", (x,), (kind,), x.dtype) if width > 1 else of_one(kind, x)
+
+
+def _sum(values: Iterable[Node]) -> Node:
+    return reduce(partial(build.pointwise, "add"), values)
+
+
+def _square(x: Node) -> Node:
+    return build.pointwise("mul", x, x)
+
+
+def _divided(x: Node, count: int) -> Node:
+    return build.pointwise("div", x, build.scalar(build.known(float(count)), x.dtype))
+
+
+def _logsumexp(values: Sequence[Node]) -> Node:
+    top = reduce(partial(build.pointwise, "maximum"), values)
+    zero = build.scalar(0.0, top.dtype)
+    is_finite = build.pointwise("eq", build.pointwise("sub", top, top), zero)
+    shift = build.pointwise("where", is_finite, top, zero)
+    total = _sum(build.pointwise("exp", build.pointwise("sub", x, shift)) for x in values)
+    return build.pointwise("add", build.pointwise("log", total), shift)
+
+
+@dataclass(eq=False)
+class Share:
+    """One piece's partial results. `finish` settles `to`, once every piece of the reduction has its tiles."""
+
+    kind: str
+    sizes: Shape  # its segment's
+    result: Access
+    to: tuple[Access, ...] = ()
+    tile: tuple[int, int] = (1, 1)
+
+    @property
+    def reduced(self) -> list[bool]:
+        return [size > 1 and not stride for size, stride in zip(self.sizes, self.result.strides, strict=True)]
+
+    @property
+    def counts(self) -> Shape:
+        """How many partial results it leaves along each axis."""
+        tile = (*(1,) * (len(self.sizes) - 2), *self.tile)
+        return tuple(-(-n // t) if reduced else 1 for n, t, reduced in zip(self.sizes, tile, self.reduced, strict=True))
+
+
+def finish(result: Buffer, shares: Sequence[Share]) -> list[Nest]:
+    """Give the shares of one reduction their places in a temporary, and return the nests that combine them."""
+    starts: dict[Share, int] = {}
+    totals: dict[axes.Footprint, int] = {}  # for each family
+    for share in shares:
+        family = axes.region(share.sizes, share.result)
+        starts[share] = totals.get(family, 0)
+        totals[family] = starts[share] + math.prod(share.counts)
+    kind, results, slots = shares[0].kind, math.prod(result.shape), max(totals.values())
+    # Whichever of a row's partial results and a tile's columns are written together lie together.
+    result_step, slot_step = (slots, 1) if shares[0].reduced[-1] else (1, results)
+    names = ["count", "mean", "m2"] if kind == "m2" else [kind]
+    buffers = [temporary(f"partial_{name}", result.dtype, (results * slots,)) for name in names]
+    if slots == 1:
+        buffers[-1] = result
+    for share in shares:
+        steps = zip(share.result.strides, axes.row_major(share.counts), share.reduced, strict=True)
+        strides = tuple(slot * slot_step if reduced else kept * result_step for kept, slot, reduced in steps)
+        offset = share.result.offset * result_step + starts[share] * slot_step
+        share.to = tuple(Access(buffer, offset, strides) for buffer in buffers)
+    if slots == 1:
+        return []
+    if len(set(totals.values())) == 1:
+        totals = {(result, 0, ((results, 1),)): slots}
+    nests = []
+    for (_, offset, terms), count in totals.items():
+        body, strides = Body(), [stride for _, stride in terms]
+        steps_there = (*(stride * result_step for stride in strides), slot_step)
+        partials = [body.load(Access(buffer, offset * result_step, steps_there)) for buffer in buffers]
+        value = _chan(*partials, count) if kind == "m2" else _row(kind, partials[0], count)
+        sizes, to = (*(size for size, _ in terms), count), Access(result, offset, (*strides, 0))
+        nests += body.nest(sizes, convert(value, result.dtype), to, width=count if count > 1 else 0).bounded()
+    return nests
+
+
+def _chan(count: Node, mean: Node, m2: Node, width: int) -> Node:
+    """The squared deviations of the whole, by Chan's formula."""
+    total = _row("sum", build.pointwise("mul", count, mean), width)
+    gap = build.pointwise("sub", mean, build.pointwise("div", total, _row("sum", count, width)))
+    return _row("sum", build.pointwise("add", m2, build.pointwise("mul", count, _square(gap))), width)
