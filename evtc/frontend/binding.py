@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from evtc.ir.node import Node
+from evtc.ir.numbers import evaluator
 
 Inputs = tuple[tuple[torch.Tensor, ...], dict[str, Any]]
 
@@ -69,6 +70,7 @@ _TESTS = {
     "is": "{value} is {expected}",  # None, True or False
     "same": "{value} is {expected}.get() is not None",
     "alias": "{value} is {expected}",  # the number of an earlier read
+    "distinct": "{value} is not {expected}",  # likewise
     "code": "type({value}) is FunctionType and {value}.__code__ is {expected}.get()",
     "length": "len({value}) == {expected}",
     "keys": "tuple({value}) == {expected}",
@@ -83,6 +85,7 @@ class Binding:
     guards: tuple[Guard, ...]
     tensors: tuple[tuple[str, int], ...]  # each tensor input's name and read, in the order of `graph.inputs`
     numbers: tuple[tuple[str, int], ...]
+    conditions: tuple[tuple[Node, bool], ...]  # host nodes that the function branched on, and which way
     nodes: tuple[Node, ...] = field(default=(), compare=False)  # the `input` node of each of `tensors`
 
     @cached_property
@@ -114,12 +117,21 @@ class _Writer:
             "def read(fn, args, kwargs):",
             "    try:",
             *(f"        {line}" for step in steps for line in step),
+            f"        numbers = {{{numbers}}}",
+            *self.conditions(),
             "    except Exception:",  # the path is gone; parsing again says why, at the user's line
             "        return None",
-            f"    return ({tensors}), {{{numbers}}}",
+            f"    return ({tensors}), numbers",
         ]
         exec(compile("\n".join(lines), "<evtc binding>", "exec"), self.scope)
         return self.scope.pop("read")
+
+    def conditions(self) -> list[str]:
+        if not self.binding.conditions:
+            return []
+        nodes, outcomes = zip(*self.binding.conditions, strict=True)
+        evaluate, expected = self.constant(evaluator(nodes)), self.constant(outcomes)
+        return [f"        if tuple(map(bool, {evaluate}(numbers))) != {expected}: return None"]
 
     def step(self, read: Read) -> str:
         key = read.key
@@ -130,7 +142,7 @@ class _Writer:
         )
 
     def test(self, guard: Guard) -> str:
-        expected = f"v{guard.expected}" if guard.kind == "alias" else self.constant(guard.expected)
+        expected = f"v{guard.expected}" if guard.kind in ("alias", "distinct") else self.constant(guard.expected)
         return _TESTS[guard.kind].format(value=f"v{guard.read}", expected=expected)
 
     def constant(self, value: object) -> str:

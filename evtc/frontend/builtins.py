@@ -132,6 +132,8 @@ def _range(objects: Objects, *args: Any) -> range:
 
 
 def _isinstance(objects: Objects, thing: Any, classes: Any) -> bool:
+    if isinstance(thing, Value) and issubclass(torch.Tensor, classes):
+        return True
     if isinstance(thing, Value | Number | tuple):
         return issubclass(objects.type_of(thing), classes)
     return isinstance(thing, classes)
@@ -167,6 +169,8 @@ def cannot_call(objects: Objects, function: Any) -> Exception:
 
 def _handlers() -> dict[int, Handler]:
     handlers: dict[Any, Handler] = {
+        abs: functools.partial(_operator, operator.abs),
+        pow: functools.partial(_operator, operator.pow),
         callable: lambda objects, thing: callable(thing),
         getattr: _getattr,
         hasattr: Objects.has,

@@ -17,7 +17,7 @@ from evtc.frontend.native import Native
 from evtc.frontend.objects import Objects
 from evtc.frontend.parameters import BindError, Parameters
 from evtc.frontend.reader import Reader, package_of
-from evtc.frontend.source import find_definition
+from evtc.frontend.source import Definition, find_definition
 from evtc.frontend.statements import Frame, can_evaluate
 from evtc.frontend.values import Value
 from evtc.frontend.wrappers import FromSource, Traced
@@ -37,16 +37,17 @@ class Evaluator(Objects):
         self.entry = entry
         self.returned: list[tuple[str, Value]] = []  # the variables in the latest `return` that had any
         self._native = Native(self, cleanup)
+        self._definitions: dict[int, Definition | None] = {}  # by id of the code
         self._depth = 0
         self._in_user_code = False
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if isinstance(function, Closure):
             return self._inline_closure(function, args, kwargs)
-        if handler := builtins.find(function) if ops.lookup(function) is None or function is len else None:
-            return handler(self, *args, **kwargs)
-        if (op := ops.lookup(function)) is not None:
+        if (op := ops.lookup(function)) is not None and function is not len:  # which outside objects have too
             return self._apply(functools.partial(op, self.tracer), args, kwargs)
+        if handler := builtins.find(function):
+            return handler(self, *args, **kwargs)
         if isinstance(function, ops.Op):
             return self._apply(function, args, kwargs)
         if isinstance(function, FunctionType):
@@ -74,9 +75,9 @@ class Evaluator(Objects):
             return self.call(get("__wrapped__"), args, kwargs)
         if not callable(thing):
             raise TypeError(f"{self.type_of(thing).__name__!r} object is not callable")
-        if not isinstance(thing, type) and isinstance(type(thing).__call__, FunctionType):
-            if package_of(type(thing)) != "torch" or isinstance(thing, torch.nn.Module):
-                return self.call(self.attribute(type(thing), "__call__"), [thing, *args], kwargs)
+        is_python = not isinstance(thing, type) and isinstance(type(thing).__call__, FunctionType)
+        if is_python and (package_of(type(thing)) != "torch" or isinstance(thing, torch.nn.Module)):
+            return self.call(self.attribute(type(thing), "__call__"), [thing, *args], kwargs)
         if "torch" in (package_of(thing), package_of(type(thing)), package_of(getattr(thing, "__objclass__", None))):
             raise ops.unsupported(thing, self.tracer.origin)
         raise builtins.cannot_call(self, thing)
@@ -112,7 +113,9 @@ class Evaluator(Objects):
 
     def _inline(self, function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         code = function.__code__
-        definition = find_definition(code, function.__globals__)
+        if id(code) not in self._definitions:
+            self._definitions[id(code)] = find_definition(code, function.__globals__)
+        definition = self._definitions[id(code)]
         is_library = _is_library(function)
         place = Place(function, code.co_name, definition.lines if definition else (), is_library and self._in_user_code)
         parameters = Parameters.of_code(code)

@@ -5,18 +5,21 @@ use to the evaluator. So its calls meet the same ops, and its reads the same gua
 """
 
 import dis
+import itertools
 import operator
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from types import CellType, FrameType, FunctionType, GeneratorType
+from types import CellType, CodeType, FrameType, FunctionType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from evtc.errors import EpilogueError, EvtcError
 from evtc.frontend.expressions import Place
 from evtc.frontend.parameters import Parameters
 from evtc.frontend.reader import CONSTANTS, is_record
+from evtc.frontend.source import nested_code
 from evtc.frontend.values import Number, Size, Value
 
 if TYPE_CHECKING:
@@ -30,12 +33,14 @@ class Native:
         self.evaluator, self._cleanup = evaluator, cleanup
         self._proxies: dict[int, Proxy] = {}  # one for each object, so that `is` still works
         self._is_watching = False
+        self._codes: dict[int, CodeType] = {}
         self._raised: Exception | None = None
 
     def run(self, place: Place, parameters: Parameters, variables: dict[str, Any], cells: dict[str, Any]) -> Any:
         """Run `place.function`, given the values of its parameters and cells."""
         self._watch()
         code, scope = place.function.__code__, _Globals(self, place)
+        self._codes[id(code)] = code
         if "__class__" in cells and parameters.positional:
             scope.super = cells["__class__"], variables[parameters.positional[0]]
         values = {name: self.shown(value) for name, value in cells.items()}
@@ -97,7 +102,18 @@ class Native:
         if not self._is_watching:
             self._is_watching = True
             self._cleanup.callback(sys.settrace, sys.gettrace())
+            self._cleanup.callback(self._guard_identities)
             sys.settrace(self._on_call)
+
+    def _guard_identities(self) -> None:
+        """No proxy hears of an `is`, so where the code has one, objects that it could mistake must stay apart."""
+        if any(map(_compares_identities, self._codes.values())):
+            reader, alike = self.evaluator.reader, defaultdict(list)
+            for thing in filter(reader.is_outside, (_parts(proxy)[1] for proxy in self._proxies.values())):
+                alike[id(thing.__code__) if isinstance(thing, FunctionType) else type(thing)].append(thing)
+            for things in alike.values():
+                for one, other in itertools.combinations(things, 2):
+                    reader.keep_apart(one, other)
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         if not isinstance(frame.f_globals, _Globals):
@@ -136,6 +152,11 @@ class Native:
             self.evaluator.name_value(name, value)
         if returned := [(name, tensors[name]) for name in _last_loads(frame) if name in tensors]:
             self.evaluator.returned = returned
+
+
+def _compares_identities(code: CodeType) -> bool:
+    pairs = (pair for each in nested_code(code) for pair in itertools.pairwise(dis.get_instructions(each)))
+    return any(second.opname == "IS_OP" and first.opname != "LOAD_CONST" for first, second in pairs)
 
 
 def _last_loads(frame: FrameType) -> list[str]:

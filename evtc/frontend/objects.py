@@ -11,8 +11,6 @@ from evtc.frontend import limits
 from evtc.frontend.reader import CONSTANTS, Reader, is_record
 from evtc.frontend.values import Number, Size, Value, static
 
-_COMPARISONS = (operator.eq, operator.ne, operator.is_, operator.is_not)
-
 
 class Objects:
     def __init__(self, reader: Reader) -> None:
@@ -70,14 +68,14 @@ class Objects:
 
     def has(self, owner: Any, name: str) -> bool:
         if isinstance(owner, Value):
-            return hasattr(self.type_of(owner), name)
+            return hasattr(torch.Tensor, name)
         if isinstance(owner, Number):
             return hasattr(owner.value, name)
         return self.reader.has(owner, name) if self.reader.is_outside(owner) else hasattr(owner, name)
 
     def type_of(self, thing: Any) -> type:
         if isinstance(thing, Value):
-            return torch.Tensor
+            return self.reader.class_of(thing)
         if isinstance(thing, Size):
             return torch.Size
         return type(thing.value if isinstance(thing, Number) else thing)
@@ -105,7 +103,7 @@ class Objects:
     def truth(self, thing: Any) -> bool:
         if self.reader.is_outside(thing) and (hasattr(type(thing), "__bool__") or isinstance(thing, Sized)):
             return bool(self.reader.fact(bool, thing))
-        return bool(thing)
+        return self.reader.branch_on(thing) if isinstance(thing, Number) else bool(thing)
 
     def length(self, thing: Any) -> Any:
         if isinstance(thing, Value):
@@ -144,7 +142,7 @@ class Objects:
         """Apply one of the `operator` module's functions."""
         if function in (operator.is_, operator.is_not):
             return function(*self._identities(*operands))
-        if function in _COMPARISONS and not any(isinstance(x, Value | Number) for x in operands):
+        if function in (operator.eq, operator.ne) and not any(isinstance(x, Value | Number) for x in operands):
             operands = tuple(self.contents(x) if isinstance(x, dict) else x for x in operands)
             self.identify(operands)
         elif not all(isinstance(x, Value | Number) for x in operands):
@@ -171,14 +169,13 @@ class Objects:
 
     def _identities(self, left: Any, right: Any) -> tuple[Any, Any]:
         """The operands of `is`, once the graph is tied to whatever decides the answer."""
-        if left is not right and {id(left), id(right)} <= self.reader.inputs:
+        if left is not right and {id(left), id(right)} <= self.reader.inputs.keys():
             raise self.tracer.error(
                 "whether two arguments are one tensor is not known when the function is compiled",
                 "Test that outside, and pass the answer as a bool.",
             )
         if self.reader.is_outside(left) and self.reader.is_outside(right):
-            self.reader.pin(left)
-            self.reader.pin(right)
+            self.reader.keep_apart(left, right)
         left, right = (static(x) if isinstance(x, Number) and isinstance(x.value, bool) else x for x in (left, right))
         return left, right
 

@@ -24,7 +24,7 @@ from evtc.ir.shapes import Shapes
 
 @dataclass(frozen=True)
 class Parsed:
-    """Holds for tensors of the shapes and dtypes that it was parsed with, while `binding.read` finds nothing changed."""
+    """Holds for the shapes and dtypes that it was parsed with, while `binding.read` finds nothing changed."""
 
     graph: Graph
     binding: Binding
@@ -36,7 +36,7 @@ class Parsed:
 def parse(
     fn: Any, accum: TensorSpec, device: torch.device | str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Parsed:
-    """The graph of `fn(accum, *args, **kwargs)`. A `TensorSpec` may stand for any tensor; None for `fn` is the identity."""
+    """The graph of `fn(accum, *args, **kwargs)`. A `TensorSpec` may stand for a tensor, and None for the identity."""
     function = resolve(fn)
     check_callable(function)
     first, *names = _positional_names(function, 1 + len(args))

@@ -16,7 +16,8 @@ import torch
 from evtc.frontend import ops
 from evtc.frontend.binding import Binding, Guard, Read, Same
 from evtc.frontend.spec import TensorSpec
-from evtc.frontend.values import Tracer, Value
+from evtc.frontend.values import Number, Tracer, Value
+from evtc.ir.node import Node
 
 CONSTANTS = (
     *(NoneType, EllipsisType, bool, str, bytes, range, enum.Enum),
@@ -24,6 +25,7 @@ CONSTANTS = (
 )
 _LIBRARIES = frozenset({"math", "numpy", "torch"})  # whose numbers, such as `math.pi`, are literals
 _LONGEST_COPY = 1024
+_LONGEST_CONDITION = 32
 
 
 def package_of(thing: Any) -> str:
@@ -54,7 +56,8 @@ class Reader:
         self._numbers: dict[str, int] = {}
         self._copies: list[tuple[Any, list[Any], Any]] = []
         self._open: set[int] = set()  # the lists that are being copied, one of which may hold itself
-        self.inputs: set[int] = set()  # the ids of the `Value`s that stand for the caller's tensors
+        self._conditions: dict[Node, bool] = {}
+        self.inputs: dict[int, int] = {}  # by id of a `Value` that stands for a caller's tensor: its read
 
     def record(self, kind: str, parent: int, key: Any, found: Any, label: str = "") -> int:
         """Note that a step gave `found`, and return the read's number."""
@@ -118,6 +121,26 @@ class Reader:
         """Make the graph hold only for this very object."""
         self.guard("same", self.adopt(thing), Same(thing))
 
+    def keep_apart(self, one: Any, other: Any) -> None:
+        """Make the graph hold only while two outside objects are not the same one."""
+        first, second = sorted((self.adopt(one), self.adopt(other)))
+        if first != second:
+            self.guard("distinct", second, first)
+
+    def class_of(self, value: Value) -> type:
+        """The exact class of a tensor, such as `nn.Parameter`."""
+        index = self.inputs.get(id(value))
+        if index is None or isinstance(self._found[index], TensorSpec):
+            return torch.Tensor
+        self.guard("type", index, type(self._found[index]))
+        return type(self._found[index])
+
+    def branch_on(self, number: Number) -> bool:
+        """`bool(number)`. Where it can, the graph is tied to the outcome alone: `if lr > 0` holds for many rates."""
+        if not number.parameters or not _is_short_formula(number.node):
+            return bool(number)
+        return self._conditions.setdefault(number.node, bool(number.value))
+
     def value(self, index: int) -> Any:
         """What the function sees of a read."""
         if index not in self._values:
@@ -155,7 +178,7 @@ class Reader:
         value = self.tracer.input(name, tuple(found.shape), found.dtype)
         self._tensors[name] = index, value.node
         self.tracer.origins.setdefault(value.node, self.tracer.origin)
-        self.inputs.add(id(value))
+        self.inputs[id(value)] = index
         return value
 
     def _number(self, index: int, found: Any) -> Any:
@@ -219,7 +242,8 @@ class Reader:
             self._guard_number(self._numbers[name])
         tensors = tuple((name, index) for name, (index, _) in self._tensors.items())
         nodes = tuple(node for _, node in self._tensors.values())
-        return Binding(tuple(self._reads), tuple(self._guards), tensors, tuple(self._numbers.items()), nodes)
+        numbers, conditions = tuple(self._numbers.items()), tuple(self._conditions.items())
+        return Binding(tuple(self._reads), tuple(self._guards), tensors, numbers, conditions, nodes)
 
     def side_effect(self, target: str) -> Exception:
         return self.tracer.error(
@@ -233,6 +257,19 @@ def is_known(thing: Any) -> bool:
     if not callable(thing):
         return False
     return type(thing).__name__ in ("ufunc", "method_descriptor", "wrapper_descriptor") or ops.lookup(thing) is not None
+
+
+def _is_short_formula(node: Node) -> bool:
+    """Whether `node` is a few operations on run-time numbers and literals, with no sizes."""
+    stack = [node]
+    for _ in range(_LONGEST_CONDITION):
+        node = stack.pop()
+        if node.op not in ("host", "number", "const"):
+            return False
+        stack.extend(node.args)
+        if not stack:
+            return True
+    return False
 
 
 def _members(container: Any) -> list[Any]:

@@ -19,6 +19,7 @@ from evtc.errors import EpilogueError, Origin
 from evtc.frontend.results import flatten
 from evtc.frontend.spec import TensorSpec
 from evtc.ir.graph import Graph
+from evtc.ir.text import to_text
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -125,9 +126,7 @@ class Traced:
         return self.casts.after(self.function(self.casts.before(accum), *args, **kwargs))
 
     def __repr__(self) -> str:
-        from evtc.ir import text
-
-        return text.write(self.graph)
+        return to_text(self.graph, notes=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from evtc.frontend.tracing import trace  # which is written in terms of this class

@@ -1,0 +1,204 @@
+"""What cannot be compiled is refused at the user's line, and so is what passes a limit."""
+
+import random
+import sys
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import evtc
+from tests.frontend.common import N, parsed, without_source
+
+LOG, STATE, ARRAY, COUNT = [], types.SimpleNamespace(), np.ones(N), 0
+LINEAR = nn.Sequential(nn.Linear(N, N))
+
+
+def clipped(accum, limit):
+    if accum > limit:
+        return limit
+    return accum
+
+
+def test_the_whole_message():
+    with pytest.raises(evtc.EpilogueError) as caught:
+        parsed(clipped, 1.0)
+    assert str(caught.value).splitlines() == [
+        "a branch cannot depend on a tensor's values",
+        f"  {__file__}:{clipped.__code__.co_firstlineno + 1}, in clipped",
+        "    if accum > limit:",
+        "       ^^^^^^^^^^^^^",
+        "Write torch.where(condition, ..., ...) instead.",
+    ]
+
+
+class Custom(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+
+
+def forever(x):
+    return forever(x) + 1
+
+
+REFUSALS = [
+    (lambda x: 1 + torch.cumsum(x, 0), "cumsum", "torch.cumsum(x, 0)"),
+    (lambda x: 1 + F.conv1d(x, x), "conv1d", "F.conv1d(x, x)"),
+    (lambda x: 1 + LINEAR(x), "linear", "LINEAR(x)"),
+    (lambda x: 1 + F.gleu(x), "gleu", "F.gleu"),
+    (lambda x: 1 + missing(x), "'missing' is not defined", "missing"),  # noqa: F821
+    (lambda x: 1 + (x if x.sum() else -x), "branch", "x.sum()"),
+    (lambda x: 1 + (x + x[:, :5]), "broadcast|shape|size", "x + x[:, :5]"),
+    (lambda x: x + 1 / len(LOG), "ZeroDivisionError", "1 / len(LOG)"),
+    (lambda x: x * random.random(), "random cannot be called", "random.random()"),
+    (lambda x: x * random.uniform(0, 1), "cannot be called", "random.uniform(0, 1)"),
+    (lambda x: x * time.time(), "time cannot be called", "time.time()"),
+    (lambda x: 1 + np.tanh(x), "numpy.tanh", "np.tanh(x)"),
+    (lambda x: 1 + Custom.apply(x), "autograd.Function", "Custom.apply(x)"),
+    (lambda x: 1 + nn.LayerNorm(N)(x), "new parameters", "nn.LayerNorm(N)"),
+    (lambda x: 1 + clipped(x), "missing the argument 'limit'", "clipped(x)"),
+    (lambda x: 1 + evtc.gemm(x, x), "cannot be called", "evtc.gemm(x, x)"),
+    (lambda x: LOG.append(x) or x, "cannot change a list", "LOG"),
+    (lambda x: x + sum(range(10**9)), "limit of 100,000 steps", "range(10**9)"),
+    (lambda x: x + len([0] * 10**9), "limit of 100,000 steps", "[0] * 10**9"),
+    (lambda x: x + 10**10**10, "limit of 65,536 bits", "10**10**10"),
+    (lambda x: 1 + x * ARRAY, "ndarray", "x * ARRAY"),
+]
+
+
+@pytest.mark.parametrize(("fn", "reason", "code"), REFUSALS, ids=[code for *_, code in REFUSALS])
+def test_the_caret_is_under_the_cause(fn, reason, code):
+    with pytest.raises(evtc.EpilogueError) as caught:
+        parsed(fn)
+    origin = caught.value.origin
+    assert caught.match(reason)
+    assert (origin.file, origin.line) == (__file__, fn.__code__.co_firstlineno)
+    assert origin.text[origin.start : origin.end] == code
+
+
+@pytest.mark.parametrize(("fn", "reason", "code"), REFUSALS[:18], ids=[code for *_, code in REFUSALS[:18]])
+def test_without_source_the_line_is_named(fn, reason, code):
+    tracing = sys.gettrace()
+    with pytest.raises(evtc.EpilogueError, match=reason) as caught:
+        parsed(without_source(fn))
+    assert (caught.value.origin.file, caught.value.origin.line) == ("<stdin>", fn.__code__.co_firstlineno)
+    assert sys.gettrace() is tracing
+    assert not LOG
+
+
+def sets_attribute(x):
+    STATE.last = x
+    return x
+
+
+def sets_global(x):
+    global COUNT
+    COUNT += 1
+    return x
+
+
+def catches(x):
+    try:
+        return x * STATE.scale
+    except AttributeError:
+        return x
+
+
+def raises(x):
+    raise ValueError(f"no good for {x.shape[1]} columns")
+
+
+def spins(x):
+    while True:
+        pass
+
+
+def branches_twice(x, n=40):
+    return x if n == 0 else branches_twice(x, n - 1) + branches_twice(x, n - 1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (sets_attribute, "cannot change"),
+        (sets_global, "cannot change the variable 'COUNT'"),
+        (catches, "cannot catch exceptions"),
+        (raises, f"ValueError: no good for {N} columns"),
+        (spins, "limit of 2,000 steps"),
+        (branches_twice, "limit of 2,000 steps"),
+        (forever, "limit of 48 calls"),
+        (lambda x: None, "returns no tensor"),
+        (lambda x: (x, 1.0), "returns a float"),
+    ],
+)
+def test_refused_statements(fn, reason, either, monkeypatch):
+    monkeypatch.setattr("evtc.frontend.limits.MAX_UNROLLING", 2000)
+    with pytest.raises(evtc.EpilogueError, match=reason) as caught:
+        parsed(either(fn))
+    assert caught.value.origin.line >= fn.__code__.co_firstlineno
+    assert (COUNT, vars(STATE)) == (0, {})
+
+
+def test_a_failed_assertion():
+    with pytest.raises(evtc.EpilogueError, match=r"AssertionError: odd\n.*:2, in fn"):
+        parsed("def fn(x):\n    assert x.shape[0] % 2 == 0, 'odd'\n    return x")
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [("def fn(x:\n", "not valid Python"), ("x = 1", "defines no function"), ("import nothing", "ModuleNotFoundError")],
+)
+def test_bad_source_strings(source, reason):
+    with pytest.raises(evtc.EpilogueError, match=reason):
+        evtc.epilogue(source)
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "reason"),
+    [
+        ((), {}, "missing the arguments 'bias', 'scale'"),
+        ((1, 2), {"sclae": 3}, "has no parameter 'sclae'"),
+        ((1, 2, 3, 4), {}, "2 arguments too many"),
+        ((1, 2), {"bias": 3}, "'bias' both by position and by keyword"),
+    ],
+)
+def test_missing_and_unknown_arguments(args, kwargs, reason, ab):
+    class Module(nn.Module):
+        def forward(self, accum, bias, scale):
+            return accum
+
+    for fn in (lambda accum, bias, scale: accum, Module()):
+        with pytest.raises(evtc.OperandError, match=reason):
+            evtc.gemm(*ab, fn, *args, **kwargs)
+
+
+def test_too_many_nodes(either, monkeypatch):
+    def fn(x):
+        for i in range(1000):
+            x = x + i
+        return x
+
+    monkeypatch.setattr("evtc.frontend.limits.MAX_NODES", 500)
+    with pytest.raises(evtc.EpilogueError, match="limit of 500 nodes"):
+        parsed(either(fn))
+
+
+@pytest.mark.parametrize("line", ["x = x.sin()", "x = x.sin() + x.cos()"], ids=["chain", "diamonds"])
+def test_parsing_is_linear(line):
+    def seconds(ops):
+        count = ops // (1 + 2 * line.count("+"))
+        fn = evtc.epilogue("def fn(x):\n" + f"    {line}\n" * count + "    return x")
+        start = time.process_time()
+        graph = parsed(fn).graph
+        assert sum(node.op == "sin" for node in graph.nodes()) == count
+        return time.process_time() - start
+
+    assert seconds(10_000) < 30 * seconds(1000)
+
+
+def test_long_expressions():
+    graph = parsed("lambda x: x" + ".sin()" * 150 + " + x" * 300).graph
+    assert sum(node.op in ("sin", "add") for node in graph.nodes()) == 450
