@@ -157,7 +157,7 @@ def finish(result: Buffer, shares: Sequence[Share]) -> list[Nest]:
         share.to = tuple(Access(buffer, offset, strides) for buffer in buffers)
     if slots == 1:
         return []
-    if len(set(totals.values())) == 1:
+    if len(set(totals.values())) == 1 and sum(axes.volume(terms) for _, _, terms in totals) == results:
         totals = {(result, 0, ((results, 1),)): slots}
     nests = []
     for (_, offset, terms), count in totals.items():
