@@ -1,18 +1,24 @@
 """Compiles a plain PyTorch function into the epilogue of a CUTLASS GEMM."""
 
-import importlib
-from typing import Any
-
+from evtc import epilogues
 from evtc.errors import CompileError, EpilogueError, EvtcError, OperandError
+from evtc.frontend import TensorSpec, epilogue, trace
+from evtc.indices import cols, rows
+from evtc.plans.gemm import Gemm, Linear, gemm, linear
 
-__all__ = ["CompileError", "EpilogueError", "EvtcError", "OperandError"]
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("gemm", "linear", "Gemm", "Linear"):
-        return getattr(importlib.import_module("evtc.plans.gemm"), name)
-    if name in ("epilogue", "trace", "TensorSpec"):
-        return getattr(importlib.import_module("evtc.frontend"), name)
-    if name == "epilogues":
-        return importlib.import_module("evtc.epilogues")
-    raise AttributeError(name)
+__all__ = [
+    "CompileError",
+    "EpilogueError",
+    "EvtcError",
+    "Gemm",
+    "Linear",
+    "OperandError",
+    "TensorSpec",
+    "cols",
+    "epilogue",
+    "epilogues",
+    "gemm",
+    "linear",
+    "rows",
+    "trace",
+]

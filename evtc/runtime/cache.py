@@ -45,7 +45,7 @@ def compile_kernel(name: str, source: str, arch: str) -> Kernel:
 
 
 def compile_kernels(sources: Sequence[tuple[str, str]], arch: str) -> list[Kernel]:
-    """Compile each `(name, source)`, side by side: NVRTC releases the GIL."""
+    """Compile each `(name, source)`. NVRTC takes them in turn, but waits on other processes' compiles overlap."""
     if len(sources) <= 1:
         return [compile_kernel(name, source, arch) for name, source in sources]
     with ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1)) as pool:

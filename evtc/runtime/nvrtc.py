@@ -1,5 +1,6 @@
 """CUDA C++ to a cubin, through NVRTC. It needs neither a GPU nor a driver."""
 
+import contextlib
 import functools
 import re
 import time
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evtc.errors import CompileError
-from evtc.runtime import toolchain
+from evtc.runtime import precompiled, toolchain
 
 OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "--ptxas-options=-v")
 _LOG_LINES = 60
@@ -51,10 +52,21 @@ def version() -> tuple[int, int]:
 
 
 def compile_source(name: str, source: str, arch: str) -> Kernel:
-    nvrtc, start = _library(), time.perf_counter()
+    start = time.perf_counter()
     options = [f"-arch={arch}", *OPTIONS, *(f"-I{folder}" for folder in toolchain.include_dirs())]
+    result = None
     if version() >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache would start the driver and store each kernel again
+        context = (*options, toolchain.headers_digest())
+        # A failure may be the temporary folder's, so only one without the shortcut is reported.
+        with contextlib.suppress(CompileError, OSError), precompiled.options(source, context) as shortcut:
+            result = _compile(name, source, arch, options + shortcut) if shortcut else None
+    cubin, log = result or _compile(name, source, arch, options)
+    return Kernel(name, source, cubin, *_resources(name, log), log, time.perf_counter() - start)
+
+
+def _compile(name: str, source: str, arch: str, options: list[str]) -> tuple[bytes, str]:
+    nvrtc = _library()
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
@@ -63,10 +75,9 @@ def compile_source(name: str, source: str, arch: str) -> Kernel:
         if int(status):
             excerpt = "\n".join(log.splitlines()[:_LOG_LINES])
             raise CompileError(f"NVRTC {version()[0]}.{version()[1]} could not compile {name} for {arch}:\n{excerpt}")
-        cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    return Kernel(name, source, cubin, *_resources(name, log), log, time.perf_counter() - start)
 
 
 def _resources(name: str, log: str) -> tuple[int, int]:

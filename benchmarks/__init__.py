@@ -1,0 +1,1 @@
+"""evtc timed beside cuBLAS, eager PyTorch and torch.compile: `python -m benchmarks --help`."""

@@ -1,0 +1,69 @@
+"""Times rivals against each other. A card throttles as it heats, so they take shuffled turns."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Call = Callable[[], object]
+ROUNDS = 15
+REPEATS = 8  # calls in one CUDA graph
+REPLAY_MICROSECONDS = 6000  # a slow call is repeated less, to keep its graph near this
+
+
+def race(calls: Mapping[str, Call], device: str) -> dict[str, float]:
+    """The median microseconds a call, on the device: replay of a CUDA graph leaves the host's time out."""
+    timer = _graph_timer if device == "cuda" else _host_timer
+    return _medians({name: timer(call) for name, call in calls.items()})
+
+
+def race_on_host(calls: Mapping[str, Call], repeats: int = 100) -> dict[str, float]:
+    """The median microseconds that a call keeps the host, which does not wait for the device."""
+    return _medians({name: _host_timer(call, repeats) for name, call in calls.items()})
+
+
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(ROUNDS):
+        for name in random.sample(list(timers), len(timers)):
+            times[name].append(timers[name]())
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def _graph_timer(call: Call) -> Callable[[], float]:
+    call()  # whatever compiles or tunes does so before the capture
+    repeats = max(1, min(REPEATS, round(REPLAY_MICROSECONDS / _device_microseconds(call))))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            call()
+    return lambda: _device_microseconds(graph.replay) / repeats
+
+
+def _device_microseconds(call: Call) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    call()  # keeps the device busy while the timed call is queued
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return 1e3 * start.elapsed_time(end)
+
+
+def _host_timer(call: Call, repeats: int = 1) -> Callable[[], float]:
+    def microseconds() -> float:
+        synchronize()  # a full launch queue would block the host
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return 1e6 * (time.perf_counter() - start) / repeats
+
+    call()
+    return microseconds

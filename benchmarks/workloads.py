@@ -1,0 +1,178 @@
+"""The benchmark's rows: what each computes, at what size, and the time that it is held to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.cases import Case, Forward
+from tests.support import assert_accurate, randn
+
+DROPOUT = 0.1
+HEAD = 128
+
+
+@dataclass(frozen=True)
+class Problem:
+    m: int
+    n: int
+    k: int
+    device: str
+
+    def random(self, *shape, dtype=torch.bfloat16, scale=1.0):
+        return randn(*shape, device=self.device, dtype=dtype, scale=scale)
+
+    def operands(self, dtype=torch.bfloat16, weights=1):
+        x = self.random(self.m, self.k, dtype=dtype)
+        return x, [self.random(self.n, self.k, dtype=dtype, scale=self.k**-0.5) for _ in range(weights)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    shape: tuple[int, int, int]  # M, N, K
+    make: Callable[[Problem], Case]
+    target: tuple[float, str]  # evtc's time is to be at most this multiple of that rival's
+    rivals: tuple[str, ...] = ("bare", "eager", "compile")
+    config: str | None = None
+    precision: str = "highest"  # for torch.set_float32_matmul_precision
+
+
+def plain(p):
+    padded = p.random(-(-p.n // 64) * 64, p.k, scale=p.k**-0.5)  # cuBLAS at its best: N rounded up
+    return Forward(None, p.random(p.m, p.k), [padded[: p.n]], bare=lambda x, weight: F.linear(x, padded))
+
+
+def bias_then(activation, p, dtype=torch.bfloat16, weights=1):
+    return Forward(
+        lambda accum, bias: activation(accum + bias),
+        *p.operands(dtype, weights),
+        (p.random(p.n, dtype=dtype),),
+        eager=lambda x, weight, bias: activation(F.linear(x, weight, bias)),
+    )
+
+
+def gelu_tanh(x):
+    return F.gelu(x, approximate="tanh")
+
+
+def adam(p):
+    def adam(accum, beta1, beta2, eps, exp_avg, exp_avg2):
+        D = beta1 * exp_avg + (1 - beta1) * accum
+        E = beta2 * exp_avg2 + (1 - beta2) * accum * accum
+        return D, E, D / (torch.sqrt(E) + eps)
+
+    m, v = (p.random(p.m, p.n, dtype=torch.float32) for _ in range(2))
+    return Forward(adam, *p.operands(), (0.9, 0.999, 1e-8, m, v.square()))
+
+
+def swiglu(p):
+    def swiglu(accum):
+        gate, up = accum.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    return Forward(swiglu, *p.operands())
+
+
+def dropout_residual(p):
+    def dropout_residual(accum, bias, residual):
+        return F.dropout(accum + bias, DROPOUT) + residual
+
+    def verify(got, x, weight, bias, residual):
+        update = F.linear(x.double(), weight.double(), bias.double()) / (1 - DROPOUT)
+        kept = (got - (residual + update)).abs() < (got - residual).abs()
+        assert_accurate(got, residual + update * kept)
+        telling = kept[update.abs() > 0.1]  # a smaller update may be rounded away
+        rate = 1 - telling.double().mean()
+        assert abs(rate - DROPOUT) < 2 / len(telling) ** 0.5, f"{rate:.4f} of the elements were dropped"
+
+    def eager(x, weight, bias, residual):
+        return F.dropout(F.linear(x, weight, bias), DROPOUT) + residual
+
+    return Forward(dropout_residual, *p.operands(), (p.random(p.n), p.random(p.m, p.n)), eager, verify=verify)
+
+
+def softcap_logsumexp(p):
+    def softcap_logsumexp(accum):
+        return torch.logsumexp(30 * torch.tanh(accum.float() / 30), dim=-1)
+
+    return Forward(softcap_logsumexp, *p.operands())
+
+
+def dequantise(accum, row_scale, col_scale, bias):
+    return (accum * row_scale * col_scale + bias).to(torch.bfloat16)
+
+
+def _scales(p, size):
+    row, col = (p.random(*shape, dtype=torch.float32).abs() + 0.5 for shape in [(p.m, 1), (1, p.n)])
+    return row, col / size, p.random(p.n)
+
+
+def int8(p):
+    def bare(x, weight, *args):
+        return torch._int_mm(x, weight.T)
+
+    def eager(x, weight, *args):
+        return dequantise(bare(x, weight), *args)
+
+    return Forward(dequantise, *p.operands(torch.int8), _scales(p, 74**2 * p.k**0.5), eager, bare)
+
+
+def fp8(p):
+    def scaled_mm(x, weight, row_scale, col_scale, bias):
+        return torch._scaled_mm(x, weight.T, row_scale, col_scale, bias, out_dtype=torch.bfloat16)
+
+    x, weight = (p.random(rows, p.k, dtype=torch.float8_e4m3fn) for rows in (p.m, p.n))
+    return Forward(dequantise, x, [weight], _scales(p, p.k**0.5), scaled_mm, scaled_mm)
+
+
+def residual_rms_norm(p):
+    def residual_rms_norm(accum, residual, weight):
+        hidden = accum + residual
+        return hidden, F.rms_norm(hidden, hidden.shape[-1:], weight, 1e-6)
+
+    return Forward(residual_rms_norm, *p.operands(), (p.random(p.m, p.n), p.random(p.n)))
+
+
+def qkv_rotary(p):
+    def rotate(x, cos, sin):
+        first, second = x.chunk(2, dim=-1)
+        return x * cos + torch.cat([-second, first], dim=-1) * sin
+
+    def qkv_rotary(accum, cos, sin):
+        width = accum.shape[-1] // 6  # four query heads to each key and value head
+        q, k, v = accum.split([4 * width, width, width], dim=-1)
+        q, k, v = q.unflatten(-1, (-1, HEAD)), k.unflatten(-1, (-1, HEAD)), v.unflatten(-1, (-1, HEAD))
+        return rotate(q, cos, sin), rotate(k, cos, sin), v
+
+    angle = p.random(p.m, 1, HEAD // 2, dtype=torch.float32).repeat(1, 1, 2)
+    return Forward(qkv_rotary, *p.operands(), (angle.cos().bfloat16(), angle.sin().bfloat16()))
+
+
+_UNCOMPILED = ("bare", "eager")
+_decode = partial(bias_then, F.silu, weights=4)
+_float32 = partial(bias_then, F.relu, dtype=torch.float32)
+
+WORKLOADS = {
+    "W1": Workload("bias + tanh GELU", (16384, 3072, 768), partial(bias_then, gelu_tanh), (0.97, "bare")),
+    "W2": Workload("bias + exact GELU", (8192, 16384, 4096), partial(bias_then, F.gelu), (0.99, "bare")),
+    "W3": Workload("Adam, 3 float32 outputs", (4096, 4096, 2048), adam, (0.85, "compile")),
+    "W4": Workload("SwiGLU", (16384, 5632, 1024), swiglu, (0.94, "bare")),
+    "W5": Workload("SwiGLU", (8192, 28672, 4096), swiglu, (0.99, "bare")),
+    "W6": Workload("bias + dropout + residual", (16384, 1024, 1024), dropout_residual, (1.60, "bare")),
+    "W7": Workload("softcap + row logsumexp", (8192, 50304, 768), softcap_logsumexp, (1.30, "bare")),
+    "W10": Workload("plain (bare: N rounded up)", (16384, 50257, 768), plain, (1.50, "bare")),
+    "rms": Workload("residual + RMS norm", (16384, 4096, 4096), residual_rms_norm, (1.0, "compile")),
+    "rotary": Workload("QKV + rotary", (16384, 6144, 4096), qkv_rotary, (1.0, "compile")),
+    "int8": Workload("scales + bias (bare: _int_mm)", (8192, 8192, 8192), int8, (1.05, "bare"), _UNCOMPILED),
+    "fp8": Workload("scales + bias (bare: _scaled_mm)", (8192, 8192, 8192), fp8, (1.05, "bare"), ("bare",)),
+    **{
+        f"M{m}": Workload("bias + SiLU, weights past L2", (m, 14336, 4096), _decode, (1.0, "eager"), _UNCOMPILED)
+        for m in (1, 16, 128)
+    },
+    "fp32": Workload("bias + ReLU", (4096, 4096, 4096), _float32, (1.2, "eager"), _UNCOMPILED),
+    "tf32": Workload("bias + ReLU", (4096, 4096, 4096), _float32, (1.2, "eager"), _UNCOMPILED, precision="high"),
+    "portable": Workload("plain, on mma.sync", (4096, 4096, 4096), plain, (1.8, "bare"), ("bare",), "portable"),
+}

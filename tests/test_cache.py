@@ -1,0 +1,233 @@
+"""The toolchain and the kernel cache, on a kernel that compiles in an instant."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from evtc.errors import CompileError
+from evtc.runtime import cache, nvrtc, precompiled, toolchain
+
+SOURCE = 'extern "C" __global__ void fill(float* out) { out[threadIdx.x] = 1.f; }'
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("EVTC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "_memory", {})
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def fresh_toolchain():
+    def forget():
+        for function in (toolchain.include_dirs, toolchain.headers_digest, nvrtc._library, nvrtc.version):
+            function.cache_clear()
+
+    forget()
+    yield forget
+    forget()
+
+
+def from_disk(source=SOURCE, arch="sm_90a"):
+    cache._memory.clear()
+    return cache.compile_kernel("fill", source, arch)
+
+
+def test_a_kernel_is_compiled_once_and_then_read_back():
+    compiled, read = from_disk(), from_disk()
+    assert (compiled.cache_hit, read.cache_hit) == (False, True)
+    assert compiled.cubin.startswith(b"\x7fELF") and compiled.registers > 0
+    assert (read.cubin, read.registers, read.spill_bytes, read.source) == (
+        compiled.cubin,
+        compiled.registers,
+        0,
+        SOURCE,
+    )
+    assert "compiled in" in str(compiled) and "cache hit" in str(read)
+
+
+def test_memory_is_asked_before_the_disk(folder):
+    from_disk()
+    shutil.rmtree(folder)
+    assert cache.compile_kernel("fill", SOURCE, "sm_90a").cache_hit
+
+
+def test_spills_are_counted():
+    source = """extern "C" __global__ void __launch_bounds__(1024, 2) fill(volatile float* p) {
+      float x[96];
+      _Pragma("unroll") for (int i = 0; i < 96; ++i) x[i] = p[i];
+      _Pragma("unroll") for (int i = 0; i < 96; ++i) p[i] = x[95 - i];
+    }"""
+    kernel = from_disk(source)
+    assert kernel.registers <= 32 and kernel.spill_bytes > 0
+
+
+def test_the_key_covers_source_architecture_options_and_nvrtc(monkeypatch):
+    from_disk()
+    assert not from_disk(SOURCE.replace("1.f", "2.f")).cache_hit
+    assert not from_disk(arch="sm_80").cache_hit
+    monkeypatch.setattr(nvrtc, "OPTIONS", (*nvrtc.OPTIONS, "-DOTHER"))
+    assert not from_disk().cache_hit
+    monkeypatch.setattr(nvrtc, "version", lambda: (13, 99))
+    assert not from_disk().cache_hit
+
+
+def test_a_changed_header_gives_a_new_kernel(tmp_path, monkeypatch, fresh_toolchain):
+    monkeypatch.setattr(toolchain, "templates_dir", lambda: tmp_path)
+    cubins = []
+    for value in ("1.f", "2.f"):
+        (tmp_path / "value.cuh").write_text(f"#define VALUE {value}\n")
+        fresh_toolchain()
+        cubins.append(from_disk('#include "value.cuh"\n' + SOURCE.replace("1.f", "VALUE")).cubin)
+    assert cubins[0] != cubins[1]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-1], lambda data: data[:-99] + bytes([data[-99] ^ 1]) + data[-98:]],
+    ids=["empty", "truncated", "altered"],
+)
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    original = from_disk()
+    (entry,) = folder.rglob("*.kernel")
+    entry.write_bytes(damage(entry.read_bytes()))
+    rebuilt = from_disk()
+    assert not rebuilt.cache_hit and rebuilt.cubin == original.cubin
+    assert from_disk().cache_hit
+
+
+def test_another_kernels_entry_is_not_taken_for_this_ones(folder):
+    original = from_disk()
+    (entry,) = folder.rglob("*.kernel")
+    from_disk(SOURCE.replace("1.f", "2.f"))
+    (other,) = set(folder.rglob("*.kernel")) - {entry}
+    other.replace(entry)
+    assert from_disk().cubin == original.cubin
+
+
+def test_a_folder_that_cannot_be_made_costs_only_time(folder):
+    folder.write_text("a file is in the way")
+    assert from_disk().cubin == from_disk().cubin
+
+
+def test_a_full_disk_costs_only_time_and_leaves_nothing_partial(folder, monkeypatch):
+    def write_bytes(path, data):
+        path.write_text("the first few bytes")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    assert from_disk().cubin
+    assert {path.suffix for path in (folder / cache.FORMAT).iterdir()} <= {".lock"}
+
+
+def test_threads_share_one_compile(folder):
+    folder.write_text("with no disk to meet on")
+    barrier = threading.Barrier(8)
+
+    def compile_together(_):
+        barrier.wait()
+        return cache.compile_kernel("fill", SOURCE, "sm_90a")
+
+    with ThreadPoolExecutor(8) as pool:
+        kernels = list(pool.map(compile_together, range(8)))
+    assert sum(not kernel.cache_hit for kernel in kernels) == 1
+
+
+def test_processes_share_one_compile_and_write_nothing_where_they_run(tmp_path):
+    script = f"""
+import sys
+from evtc.runtime import cache
+print(flush=True), sys.stdin.read()
+print(cache.compile_kernel("fill", {"#include <cuda_bf16.h>" + chr(10) + SOURCE!r}, "sm_90a").cache_hit)
+"""
+    (cwd := tmp_path / "cwd").mkdir()
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *map(os.path.abspath, sys.path)])}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    children = [subprocess.Popen([sys.executable, "-c", script], cwd=cwd, env=environment, **pipes) for _ in range(2)]
+    for child in children:
+        child.stdout.readline()
+    for child in children:
+        child.stdin.close()
+    assert sorted(child.stdout.read().strip() for child in children) == ["False", "True"]
+    assert [child.wait() for child in children] == [0, 0]
+    assert not list(cwd.iterdir())
+
+
+@pytest.fixture
+def no_precompiled_headers(monkeypatch):
+    monkeypatch.setattr(precompiled, "_seen", set())
+    monkeypatch.setattr(precompiled, "_headers", {})
+
+
+def test_a_precompiled_header_changes_no_kernel_and_leaves_no_file(tmp_path, monkeypatch, no_precompiled_headers):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    sources = [f"#include <cuda_bf16.h>\n#define VALUE {value}\n{SOURCE.replace('1.f', 'VALUE')}" for value in (1, 2)]
+    plain, making, using, other = (nvrtc.compile_source("fill", sources[i], "sm_90a").cubin for i in (0, 0, 0, 1))
+    assert plain == making == using != other
+    assert [type(descriptor) for descriptor in precompiled._headers.values()] == [int]
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_temporary_folder_costs_only_time(tmp_path, monkeypatch, no_precompiled_headers):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert (
+        len({nvrtc.compile_source("fill", f"#include <cuda_bf16.h>\n{SOURCE}", "sm_80").cubin for _ in range(3)}) == 1
+    )
+
+
+def test_several_kernels_come_back_in_order():
+    sources = [(name, SOURCE.replace("fill", name)) for name in ("one", "two", "three")]
+    assert [(kernel.name, kernel.source) for kernel in cache.compile_kernels(sources, "sm_80")] == sources
+
+
+def test_the_default_folder_is_never_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("EVTC_CACHE_DIR", "")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert cache.cache_dir() == tmp_path / "xdg" / "evtc"
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    assert cache.cache_dir() == tmp_path / ".cache" / "evtc"
+    monkeypatch.setenv("HOME", "relative")
+    assert cache.cache_dir() is None
+    assert from_disk().cubin
+
+
+def test_a_compile_error_quotes_the_log():
+    with pytest.raises(CompileError, match=r'(?s)could not compile fill for sm_90a.*"oops" is undefined'):
+        from_disk(SOURCE.replace("1.f", "oops"))
+    with pytest.raises(CompileError, match="kernel named fill"):
+        from_disk(SOURCE.replace("fill", "other"))
+
+
+def test_missing_cutlass_says_what_to_install(monkeypatch, fresh_toolchain):
+    monkeypatch.setitem(sys.modules, "cutlass_library", None)
+    with pytest.raises(CompileError, match=r"pip install .nvidia-cutlass"):
+        from_disk()
+
+
+def test_missing_toolkit_headers_say_what_to_install(tmp_path, monkeypatch, fresh_toolchain):
+    monkeypatch.setattr(toolchain, "_toolkit_candidates", lambda: [tmp_path])
+    with pytest.raises(CompileError, match=r"(?s)pip install .*cuda-toolkit.*CUDA_HOME"):
+        from_disk()
+
+
+def test_missing_nvrtc_says_what_to_install(monkeypatch, fresh_toolchain):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(CompileError, match=r"(?s)NVRTC could not be loaded.*pip install"):
+        from_disk()
+
+
+def test_a_toolkit_is_found_through_cuda_home(tmp_path, monkeypatch):
+    (tmp_path / "include").symlink_to(toolchain.toolkit_dir())
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(sys, "path", [])
+    assert toolchain.toolkit_dir() == tmp_path / "include"
