@@ -57,6 +57,7 @@ _STEPS = {
     "attribute": "getattr({parent}, {key})",
     "has": "hasattr({parent}, {key})",
     "item": "{parent}[{key}]",
+    "slice": "{parent}[slice(*{key})]",  # a slice cannot be hashed before Python 3.12
     "global": "{parent}.__globals__[{key}]",
     "builtin": "{parent}.__globals__.get({key}, {parent}.__builtins__[{key}])",
     "cell": "{parent}.__closure__[{key}].cell_contents",

@@ -3,6 +3,7 @@
 import enum
 import functools
 import itertools
+import numbers
 import operator
 import sys
 from collections import OrderedDict
@@ -29,7 +30,10 @@ _STATIC = (
     *(torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast, torch.broadcast_shapes),
 )
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift neg pos invert eq ne lt le gt ge"
-_SETTINGS = (torch.get_default_dtype, torch.is_grad_enabled, torch.is_inference_mode_enabled)
+_SETTINGS = (
+    *(torch.get_default_dtype, torch.is_grad_enabled, torch.is_inference_mode_enabled),
+    *(torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling),
+)
 _SEARCHES = frozenset({"count", "get", "index", "pop", "remove", "setdefault", "add", "discard"})
 _MISSING = object()
 
@@ -50,13 +54,15 @@ def find(function: Any) -> Handler | None:
             return functools.partial(_generic, function) if owner.__name__ == "math" else None
         return None if owner is None else functools.partial(_method, function)
     if type(function).__name__ == "ufunc" and package_of(type(function)) == "numpy":
-        return functools.partial(_ufunc, function)
+        return functools.partial(_numpy, function)
     return None
 
 
 def _constructor(cls: type) -> Handler | None:
-    if issubclass(cls, BaseException) or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
+    if issubclass(cls, BaseException) or (tuple in cls.__mro__ and hasattr(cls, "_fields")):
         return lambda objects, *args, **kwargs: cls(*args, **kwargs)
+    if package_of(cls) == "numpy" and issubclass(cls, numbers.Real):
+        return functools.partial(_numpy, cls)
     if issubclass(cls, enum.Enum):
         return functools.partial(_static, cls)
     if issubclass(cls, torch.nn.Module) and cls.__module__.startswith("torch.nn.modules"):
@@ -84,7 +90,7 @@ def _method(method: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
     return method(*args, **_with_key(objects, kwargs))
 
 
-def _ufunc(function: Any, objects: Objects, /, *args: Any) -> Any:
+def _numpy(function: Any, objects: Objects, /, *args: Any) -> Any:
     if not all(isinstance(arg, Number | int | float) for arg in args):
         raise objects.tracer.error(
             f"numpy.{function.__name__} takes only numbers here", "Use torch's function instead."
@@ -126,9 +132,9 @@ def _product(objects: Objects, *factors: Any, repeat: Any = 1) -> Any:
 
 
 def _range(objects: Objects, *args: Any) -> range:
-    numbers = range(*args)
-    objects.check_length(len(numbers[: sys.maxsize]))
-    return numbers
+    steps = range(*args)
+    objects.check_length(len(steps[: sys.maxsize]))
+    return steps
 
 
 def _isinstance(objects: Objects, thing: Any, classes: Any) -> bool:
@@ -146,6 +152,10 @@ def _getattr(objects: Objects, owner: Any, name: str, default: Any = _MISSING) -
 def _print(objects: Objects, *args: Any, **kwargs: Any) -> None:
     """Prints once, when the function is parsed. Showing a number does not tie the graph to its value."""
     print(*(arg.value if isinstance(arg, Number) else arg for arg in args), **kwargs)
+
+
+def _no_grad(objects: Objects, *args: Any) -> None:
+    raise objects.tracer.error("torch.no_grad cannot be used in an epilogue", "Call .detach() on the value instead.")
 
 
 def _setting(getter: Any, objects: Objects) -> Any:
@@ -170,7 +180,8 @@ def cannot_call(objects: Objects, function: Any) -> Exception:
 def _handlers() -> dict[int, Handler]:
     handlers: dict[Any, Handler] = {
         abs: functools.partial(_operator, operator.abs),
-        pow: functools.partial(_operator, operator.pow),
+        pow: functools.partial(_operator, pow),
+        bool: Objects.truth,
         callable: lambda objects, thing: callable(thing),
         getattr: _getattr,
         hasattr: Objects.has,
@@ -179,7 +190,7 @@ def _handlers() -> dict[int, Handler]:
         print: _print,
         range: _range,
         sorted: _sorted,
-        super: lambda objects, cls, owner: super(cls, owner),
+        super: lambda objects, *args: super(*args),
         type: Objects.type_of,
         functools.partial: lambda objects, /, *args, **kwargs: functools.partial(*args, **kwargs),
         itertools.accumulate: _accumulate,
@@ -187,6 +198,7 @@ def _handlers() -> dict[int, Handler]:
         operator.getitem: Objects.item,
         operator.not_: lambda objects, thing: not objects.truth(thing),
         torch.is_tensor: lambda objects, thing: isinstance(thing, Value),
+        torch.no_grad: _no_grad,
         torch.Size: lambda objects, sizes=(): tuple(objects.contents(sizes)),
     }
     groups: list[tuple[Handler, Any]] = [

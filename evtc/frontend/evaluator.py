@@ -44,7 +44,8 @@ class Evaluator(Objects):
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if isinstance(function, Closure):
             return self._inline_closure(function, args, kwargs)
-        if (op := ops.lookup(function)) is not None and function is not len:  # which outside objects have too
+        looks_outside = (function is len or function is bool) and any(map(self.reader.is_outside, args))
+        if (op := ops.lookup(function)) is not None and not looks_outside:
             return self._apply(functools.partial(op, self.tracer), args, kwargs)
         if handler := builtins.find(function):
             return handler(self, *args, **kwargs)
@@ -73,6 +74,8 @@ class Evaluator(Objects):
             return casts.after(self.call(get("function"), [casts.before(args[0]), *args[1:]], kwargs))
         if isinstance(thing, functools._lru_cache_wrapper):
             return self.call(get("__wrapped__"), args, kwargs)
+        if isinstance(thing, torch.nn.Module) and "_orig_mod" in thing._modules:  # made by torch.compile
+            return self.call(get("_orig_mod"), args, kwargs)
         if not callable(thing):
             raise TypeError(f"{self.type_of(thing).__name__!r} object is not callable")
         is_python = not isinstance(thing, type) and isinstance(type(thing).__call__, FunctionType)
@@ -185,7 +188,7 @@ class Evaluator(Objects):
             self._depth, self._in_user_code = self._depth - 1, in_user_code
         self.tracer.origin = origin
 
-    def global_value(self, function: FunctionType, name: str) -> Any:
+    def global_value(self, function: Any, name: str) -> Any:
         if name in function.__code__.co_freevars:
             raise NameError(f"the variable {name!r} of the enclosing function has no value yet")
         if name in function.__globals__:

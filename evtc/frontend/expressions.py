@@ -4,6 +4,7 @@ import ast
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from evtc.frontend.values import static
 if TYPE_CHECKING:
     from evtc.frontend.evaluator import Evaluator
 
-OPERATORS = {
+OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
     **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift"},
     **{ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
@@ -35,11 +36,17 @@ class Place:
 
     def origin(self, line: int, start: int = 0, end: int | None = None) -> Origin:
         """`start` and `end` count UTF-8 bytes, as the AST does."""
-        text = self.lines[line - 1].rstrip("\r\n").removeprefix("\ufeff") if 0 < line <= len(self.lines) else ""
+        text = _trimmed(self.lines[line - 1]) if 0 < line <= len(self.lines) else ""
         if not text.isascii():
-            start, end = (n and len(text.encode()[:n].decode(errors="ignore")) for n in (start, end))  # type: ignore[assignment]
+            start, end = (len(text.encode()[:count].decode(errors="ignore")) for count in (start, end))
         file = self.function.__code__.co_filename
         return Origin(file, line, self.name, text, start, len(text) if end is None else end)
+
+
+@lru_cache(maxsize=16)
+def _trimmed(line: str) -> str:
+    """Cached so that the many origins on one long line share its text."""
+    return line.rstrip("\r\n").removeprefix("\ufeff")
 
 
 @dataclass
@@ -115,6 +122,12 @@ class Expressions:
         return Closure(node, replace(self.place, name=name_of(node)), self.scope, defaults, self.evaluator)
 
     Lambda = closure
+
+    def each(self, target: ast.expr, source: ast.expr, items: Any) -> Iterator[Any]:
+        """One turn of a loop for each of `items`, the value of `source`."""
+        for item in self.at(source).iterate(items):
+            self.assign(target, item)
+            yield item
 
     def Constant(self, node: ast.Constant) -> Any:
         return node.value
@@ -270,8 +283,7 @@ class Expressions:
         return inner._loop(loops, self.value(loops[0].iter))
 
     def _loop(self, loops: Sequence[ast.comprehension], items: Any) -> Iterator["Expressions"]:
-        for item in self.at(loops[0].iter).iterate(items):
-            self.assign(loops[0].target, item)
+        for _ in self.each(loops[0].target, loops[0].iter, items):
             if all(map(self.test, loops[0].ifs)):
                 yield from self._loop(loops[1:], self.value(loops[1].iter)) if loops[1:] else [self]
 

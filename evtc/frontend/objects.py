@@ -106,8 +106,6 @@ class Objects:
         return self.reader.branch_on(thing) if isinstance(thing, Number) else bool(thing)
 
     def length(self, thing: Any) -> Any:
-        if isinstance(thing, Value):
-            return thing.shape[0] if thing.ndim else len(thing)
         return self.reader.fact(len, thing) if self.reader.is_outside(thing) else len(thing)
 
     def contents(self, thing: Any) -> Any:
@@ -155,13 +153,13 @@ class Objects:
             raise self._opaque(thing)
         return self.contents(thing) if isinstance(thing, dict) else thing
 
-    def _check_growth(self, function: Callable[..., Any], left: Any, right: Any = None) -> None:
+    def _check_growth(self, function: Callable[..., Any], left: Any, right: Any = None, modulus: Any = None) -> None:
         """Refuse `10 ** 10 ** 10` and `[x] * 10 ** 9` before Python starts on them."""
         name = function.__name__.removeprefix("i")
         left, right = (x.value if isinstance(x, Number) else x for x in (left, right))
         if isinstance(left, int) and isinstance(right, int) and name in ("pow", "lshift", "mul"):
             bits = {"pow": (left.bit_length() - 1) * right, "lshift": right, "mul": left.bit_length()}[name]
-            if bits > limits.MAX_INT_BITS:
+            if bits > limits.MAX_INT_BITS and modulus is None:
                 raise self.tracer.error(f"this int passes the limit of {limits.MAX_INT_BITS:,} bits")
         for sequence, other in ((left, right), (right, left)):
             if isinstance(sequence, list | tuple | str):

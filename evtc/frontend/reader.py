@@ -16,7 +16,7 @@ import torch
 from evtc.frontend import ops
 from evtc.frontend.binding import Binding, Guard, Read, Same
 from evtc.frontend.spec import TensorSpec
-from evtc.frontend.values import Number, Tracer, Value
+from evtc.frontend.values import Number, Tracer, Value, static
 from evtc.ir.node import Node
 
 CONSTANTS = (
@@ -92,9 +92,10 @@ class Reader:
         return self.take("attribute", owner, name, getattr(owner, name), label)
 
     def item(self, owner: Any, key: Any) -> Any:
+        if isinstance(key, slice):
+            parts = static((key.start, key.stop, key.step))
+            return self.take("slice", owner, parts, owner[slice(*parts)])
         label = key if isinstance(key, str) else f"{self._labels[self.adopt(owner)]}_{key}"
-        if isinstance(key, slice):  # which cannot be hashed before Python 3.12
-            return self.contents(owner)[key]
         return self.take("item", owner, key, owner[key], label)
 
     def fact(self, function: Any, owner: Any) -> Any:

@@ -52,7 +52,7 @@ def as_spec(example: Any) -> TensorSpec | None:
         return example
     if hasattr(example, "element") and hasattr(example, "shape"):
         return TensorSpec(example.shape, _as_dtype(example.element))
-    if isinstance(example, torch.Tensor) or (hasattr(example, "dtype") and getattr(example, "shape", ())):
+    if isinstance(example, torch.Tensor) or (hasattr(example, "dtype") and len(getattr(example, "shape", ())) > 0):
         return TensorSpec(tuple(example.shape), _as_dtype(example.dtype))
     return None
 

@@ -73,8 +73,7 @@ class Frame(Expressions):
         return self.block(node.body if self.test(node.test) else node.orelse)
 
     def For(self, node: ast.For) -> Jump | None:
-        items = self.value(node.iter)
-        return self._repeat(node, (self.assign(node.target, item) for item in self.at(node.iter).iterate(items)))
+        return self._repeat(node, self.each(node.target, node.iter, self.value(node.iter)))
 
     def While(self, node: ast.While) -> Jump | None:
         return self._repeat(node, self.at(node.test).iterate(iter(lambda: self.test(node.test), False)))

@@ -61,6 +61,7 @@ REFUSALS = [
     (lambda x: 1 + nn.LayerNorm(N)(x), "new parameters", "nn.LayerNorm(N)"),
     (lambda x: 1 + clipped(x), "missing the argument 'limit'", "clipped(x)"),
     (lambda x: 1 + evtc.gemm(x, x), "cannot be called", "evtc.gemm(x, x)"),
+    (lambda x: torch.no_grad()(clipped)(x), "detach", "torch.no_grad()"),
     (lambda x: LOG.append(x) or x, "cannot change a list", "LOG"),
     (lambda x: x + sum(range(10**9)), "limit of 100,000 steps", "range(10**9)"),
     (lambda x: x + len([0] * 10**9), "limit of 100,000 steps", "[0] * 10**9"),
@@ -79,7 +80,7 @@ def test_the_caret_is_under_the_cause(fn, reason, code):
     assert origin.text[origin.start : origin.end] == code
 
 
-@pytest.mark.parametrize(("fn", "reason", "code"), REFUSALS[:18], ids=[code for *_, code in REFUSALS[:18]])
+@pytest.mark.parametrize(("fn", "reason", "code"), REFUSALS[:19], ids=[code for *_, code in REFUSALS[:19]])
 def test_without_source_the_line_is_named(fn, reason, code):
     tracing = sys.gettrace()
     with pytest.raises(evtc.EpilogueError, match=reason) as caught:

@@ -125,6 +125,7 @@ CALLABLES = {
     "module": nn.ReLU(),
     "module in place": nn.ReLU(inplace=True),
     "sequential": nn.Sequential(nn.Identity(), nn.Sequential(nn.ReLU()), nn.Dropout(0.5)).eval(),
+    "slice of a sequential": lambda accum, layers=nn.Sequential(nn.Tanh(), nn.ReLU()): layers[1:](accum),  # noqa: B008
     "string": evtc.epilogue("def fn(accum):\n    return F.relu(accum)"),
     "lambda in a string": evtc.epilogue("lambda accum: torch.relu(accum)"),
     "none": None,

@@ -67,7 +67,7 @@ def branches(accum, bias, n):
     elif 0 < n <= 3 and isinstance(n, int) and type(bias) is torch.Tensor:
         accum = accum + bias
     if accum.dtype in (torch.float32, torch.float64) and accum.shape[-1] % 2 == 0 and len(bias) == N:
-        accum = accum * (None or 2) * (3 if hasattr(bias, "shape") else 4)
+        accum = accum * (n - 3 or 2) * (3 if hasattr(bias, "shape") else 4)
     return accum if f"{n:02d}{'x'!r}".upper() == "03'X'" else -accum
 
 
