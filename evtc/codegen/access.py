@@ -1,0 +1,105 @@
+"""What an access's strides and alignment allow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from evtc.ir.stage import Access, Segment
+
+
+def dtype_of(access: Access) -> torch.dtype:
+    assert access.buffer is not None
+    return access.buffer.dtype
+
+
+def starts_on(access: Access, strides: Sequence[int], unit: int) -> bool:
+    """Whether every run that these strides lead to starts on a multiple of `unit` elements (up to 16 bytes)."""
+    assert access.buffer is not None
+    return access.buffer.aligned and all(step % unit == 0 for step in (access.offset, *strides))
+
+
+def outer_strides(access: Access, sizes: Sequence[int]) -> list[int]:
+    """The strides of the batch axes and rows, where there is more than one point to step to."""
+    return [stride for stride, size in zip(access.strides, sizes[:-1], strict=False) if size > 1]
+
+
+def has_wide_rows(access: Access, sizes: Sequence[int], unit: int) -> bool:
+    return access.strides[len(sizes) - 1] == 1 and starts_on(access, outer_strides(access, sizes), unit)
+
+
+def alternate(first: Access, second: Access, cols_axis: int) -> bool:
+    """Whether the two are the even and odd elements of the same rows."""
+    return first.strides[cols_axis] == 2 and second == replace(first, offset=first.offset + 1)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A or one of B's parts: `extent` rows or columns, `stride` apart."""
+
+    access: Access
+    batch: tuple[int, ...]
+    extent: int
+    stride: int
+    depth: int
+
+    @property
+    def k_stride(self) -> int:
+        return self.access.strides[-1]
+
+    @property
+    def batch_strides(self) -> tuple[int, ...]:
+        return tuple(s if n > 1 else 0 for s, n in zip(self.access.strides, self.batch, strict=False))
+
+    def is_wide(self, k_major: bool) -> bool:
+        """Whether it can be moved 16 bytes at a time, by TMA too, with K or the other axis contiguous."""
+        axes = [(self.depth, self.k_stride), (self.extent, self.stride)]
+        (length, inner), (lines, outer) = axes if k_major else axes[::-1]
+        strides = [*self.batch_strides, *([outer] if lines > 1 else [])]
+        return (
+            (inner == 1 or length == 1)
+            and (lines == 1 or outer > 0)
+            and all(0 <= stride < 2**36 for stride in strides)
+            and starts_on(self.access, strides, 16 // dtype_of(self.access).itemsize)
+        )
+
+
+@dataclass(frozen=True)
+class Side:
+    """A, or all of B: operands that one type loads."""
+
+    operands: tuple[Operand, ...]
+    k_major: bool
+    wide: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return dtype_of(self.operands[0].access)
+
+    @property
+    def suits_wgmma(self) -> bool:
+        return self.wide and (self.k_major or self.dtype.itemsize == 2)
+
+
+def _side(operands: Sequence[Operand]) -> Side:
+    for k_major in (True, False):
+        if all(operand.is_wide(k_major) for operand in operands):
+            return Side(tuple(operands), k_major, True)
+    first = operands[0]
+    return Side(tuple(operands), first.stride == 0 or abs(first.k_stride) <= abs(first.stride), False)
+
+
+def side_a(segment: Segment) -> Side:
+    assert segment.a is not None
+    *batch, rows, _ = segment.sizes
+    return _side([Operand(segment.a, tuple(batch), rows, segment.a.strides[-3], segment.depth)])
+
+
+def side_b(segment: Segment) -> Side:
+    """Two parts that alternate in memory are loaded as one operand, and told apart in registers."""
+    *batch, _, cols = segment.sizes
+    if len(segment.b) == 2 and alternate(segment.b[0], segment.b[1], -2):
+        first = segment.b[0]
+        joined = replace(first, strides=(*first.strides[:-2], 1, first.strides[-1]))
+        return _side([Operand(joined, tuple(batch), 2 * cols, 1, segment.depth)])
+    return _side([Operand(b, tuple(batch), cols, b.strides[-2], segment.depth) for b in segment.b])

@@ -1,0 +1,90 @@
+"""Facts about a segment's body: its passes, its weight, and which values may be approximate."""
+
+from collections.abc import Iterator, Sequence
+
+from evtc.ir.node import Node, walk
+from evtc.ir.primitives import PRIMITIVES
+from evtc.ir.stage import Buffer, PartialReduce, Program, Segment, Store
+
+# An error in the last bit of these ops' arguments can move the result by a whole step.
+_STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floordiv", "truncdiv", "fmod", "remainder"})
+_LEAF_COSTS = {"load": 1, "index": 2, "uniform": 18, "cast": 2, "row_reduce": 3}
+
+
+def body(segment: Segment) -> Iterator[Node]:
+    return walk((write.value for write in segment.writes), stop=lambda node: node.op == "scalar")
+
+
+def pass_nodes(roots: Sequence[Node]) -> list[Node]:
+    """What a pass evaluates to get `roots`. Row reductions among them were finished by earlier passes."""
+    return list(walk(roots, stop=lambda node: node.op in ("scalar", "row_reduce")))
+
+
+def reduction_passes(segment: Segment) -> list[list[Node]]:
+    """The row reductions of each pass over a tile. One more pass then does all the writing."""
+    ready: dict[Node, int] = {}
+    passes: list[list[Node]] = []
+    for node in body(segment):
+        ready[node] = max((ready.get(arg, 0) for arg in node.args), default=0)
+        if node.op == "row_reduce":
+            if ready[node] == len(passes):
+                passes.append([])
+            passes[ready[node]].append(node)
+            ready[node] += 1
+    return passes
+
+
+def takes_whole_rows(segment: Segment) -> bool:
+    return any(node.op == "row_reduce" for node in body(segment))
+
+
+def partials(segment: Segment) -> list[PartialReduce]:
+    return [write for write in segment.writes if isinstance(write, PartialReduce)]
+
+
+def weight(segment: Segment, exact: frozenset[Node]) -> int:
+    """Roughly, the instructions that a point takes."""
+    passes = [[node.args[0] for node in reductions] for reductions in reduction_passes(segment)]
+    total = sum(
+        2 if isinstance(write, Store) else 3 if write.kind in ("sum", "amax") else 7 for write in segment.writes
+    )
+    for roots in [*passes, [write.value for write in segment.writes]]:
+        for node in pass_nodes(roots):
+            if primitive := PRIMITIVES.get(node.op):
+                total += primitive.fast_cost if primitive.fast and node not in exact else primitive.cost
+            else:
+                total += _LEAF_COSTS.get(node.op, 0)
+    return total
+
+
+def is_narrow(buffer: Buffer | None) -> bool:
+    return buffer is not None and buffer.dtype.is_floating_point and buffer.dtype.itemsize <= 2
+
+
+def exact_nodes(segment: Segment, exact_writes: Sequence[Store | PartialReduce]) -> frozenset[Node]:
+    """The nodes that must do without approximations."""
+    nodes = list(body(segment))
+    exact = {write.value for write in exact_writes}
+    for node in reversed(nodes):
+        if node in exact or node.op in _STEPS or not node.dtype.is_floating_point:
+            exact.update(node.args)
+    return frozenset(exact)
+
+
+def exact_by_stage(program: Program, precise: bool) -> list[list[frozenset[Node]]]:
+    """`exact_nodes` of each segment. A temporary must be exact only if an exact value is made from it."""
+    needed = {buffer for buffer in program.buffers if not is_narrow(buffer)}
+    result = []
+    for stage in reversed(program.stages):
+        found = []
+        for segment in stage.segments:
+            writes = [write for write in segment.writes if precise or _destination(write) in needed]
+            found.append(exact_nodes(segment, writes))
+        for segment, exact in zip(stage.segments, found, strict=True):
+            needed.update(b for node in exact if node.op == "load" and (b := segment.reads[node.attrs[0]].buffer))
+        result.append(found)
+    return result[::-1]
+
+
+def _destination(write: Store | PartialReduce) -> Buffer | None:
+    return (write.to if isinstance(write, Store) else write.to[0]).buffer

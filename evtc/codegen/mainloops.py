@@ -1,0 +1,173 @@
+"""What each kind of kernel adds to a tree: its operands' types and parameters, and its use of shared memory."""
+
+from collections.abc import Sequence
+
+import torch
+
+from evtc.codegen.access import Operand, Side, side_a, side_b
+from evtc.codegen.cpp import TYPES, template
+from evtc.codegen.record import Record
+from evtc.codegen.tiling import STREAM_THREADS, Frame, Tiling, round_up
+from evtc.ir.stage import Segment
+
+SHARED_LIMITS = {"sm_80": 163 << 10, "sm_87": 163 << 10, "sm_90a": 227 << 10, "sm_100": 227 << 10, "sm_103": 227 << 10}
+_LEAST_SHARED = 99 << 10
+_WGMMA_TYPES = {
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "TF32",
+    torch.int8: "S8",
+    torch.float8_e4m3fn: "E4M3",
+    torch.float8_e5m2: "E5M2",
+}
+_MMA_ATOMS = {
+    torch.float16: "SM80_16x8x16_F32F16F16F32_TN",
+    torch.bfloat16: "SM80_16x8x16_F32BF16BF16F32_TN",
+    torch.float32: "SM80_16x8x8_F32TF32TF32F32_TN",
+    torch.int8: "SM80_16x8x32_S32S8S8S32_TN",
+}
+
+
+class Stream:
+    """No product, and the base of the kernels that have one."""
+
+    header = "stream.cuh"
+    threads = STREAM_THREADS
+    warps = STREAM_THREADS // 32  # that have scratch
+    step_bytes = 0  # of K
+    stage_bytes = 0
+    least_stages, good_stages, most_stages = 0, 0, 0
+    scratch_unit = 128
+    fixed_bytes = 0
+
+    def __init__(self, segments: Sequence[Segment], frames: Sequence[Frame], tiling: Tiling, arch: str, tf32: bool):
+        self.tiling, self.tf32 = tiling, tf32
+        self.limit = SHARED_LIMITS.get(arch, _LEAST_SHARED)
+
+    def scratch_beside(self, stages: int) -> int:
+        """The most that a warp can have."""
+        left = self.limit - self.fixed_bytes - stages * self.stage_bytes
+        return left // self.warps // self.scratch_unit * self.scratch_unit
+
+    def stages_beside(self, scratch: int) -> int:
+        return max((n for n in range(self.most_stages + 1) if scratch <= self.scratch_beside(n)), default=-1)
+
+    def kernel_type(self, stages: int, scratch: int) -> str:
+        return "Stream"
+
+    def attributes(self) -> str:
+        return f"__launch_bounds__({self.threads})"
+
+    def operands(self, segment: Segment, frame: Frame, record: Record) -> tuple[list[str], list[str]]:
+        """A tree's type aliases and its fields, which this adds to `record`."""
+        return [], []
+
+
+def _product_types(segment: Segment, a: Side, b: Side) -> list[str]:
+    parts = len(segment.b)
+    accumulator = template(
+        "Accumulator", "int" if a.dtype == torch.int8 else "float", "F", parts, parts > len(b.operands)
+    )
+    return [f"static constexpr int kParts = {parts};", f"using Product = {accumulator};"]
+
+
+def _extent_b(segment: Segment, frame: Frame, b: Side) -> int:
+    return frame.cols * len(segment.b) // len(b.operands)
+
+
+class Hopper(Stream):
+    header = "hopper.cuh"
+    threads, warps = 384, 8
+    step_bytes = 128
+    least_stages, good_stages, most_stages = 2, 4, 12
+    scratch_unit = 1024  # the period of TMA's swizzle
+    fixed_bytes = 16 * most_stages
+
+    def __init__(self, segments: Sequence[Segment], frames: Sequence[Frame], tiling: Tiling, arch: str, tf32: bool):
+        super().__init__(segments, frames, tiling, arch, tf32)
+        widest = max(frame.cols * len(segment.b) for segment, frame in zip(segments, frames, strict=True))
+        self.stage_bytes = (tiling.tile_m + widest) * self.step_bytes
+
+    def kernel_type(self, stages: int, scratch: int) -> str:
+        return template("Hopper", self.tiling.pingpong, self.tiling.cluster, stages, self.stage_bytes, scratch)
+
+    def attributes(self) -> str:
+        return f"__launch_bounds__({self.threads}, 1) __cluster_dims__({self.tiling.cluster}, 1, 1)"
+
+    def operands(self, segment: Segment, frame: Frame, record: Record) -> tuple[list[str], list[str]]:
+        a, b = side_a(segment), side_b(segment)
+        assert a.suits_wgmma and b.suits_wgmma
+        types = []
+        for name, side, extent, sharers in (
+            ("A", a, frame.rows, 1),
+            ("B", b, _extent_b(segment, frame, b), self.tiling.cluster),
+        ):
+            types.append(
+                f"using {name} = {template('SwizzledTile', TYPES[side.dtype], side.k_major, extent, sharers)};"
+            )
+            for operand in side.operands:
+                self._map(operand, side, extent, sharers, record)
+        size, result = a.dtype.itemsize, "S32" if a.dtype == torch.int8 else "F32"
+        mma = f"MMA_64x{frame.cols * len(segment.b)}x{32 // size}_{result}{_WGMMA_TYPES[a.dtype]}{_WGMMA_TYPES[b.dtype]}_SS"
+        mma += "<A::kMajor, B::kMajor>" if size == 2 else "_TN" if a.dtype == torch.int8 else "_TN<>"
+        types.append(f"using Mma = gmma::{mma};")
+        return types + _product_types(segment, a, b), [f"Mapped a, b[{len(b.operands)}];"]
+
+    def _map(self, operand: Operand, side: Side, extent: int, sharers: int, record: Record) -> None:
+        """The boxes are those that `SwizzledTile` asks for."""
+        depth = self.step_bytes // side.dtype.itemsize
+        if side.k_major:
+            sizes, stride, box = (operand.depth, operand.extent), operand.stride, (depth, extent // sharers)
+        else:
+            sizes, stride = (operand.extent, operand.depth), operand.k_stride
+            box = (32 if extent % 64 else 64, depth // sharers)
+        record.tensor_map(operand.access, operand.batch, sizes, stride, box, tf32=side.dtype == torch.float32)
+
+
+class Portable(Stream):
+    header = "portable.cuh"
+    threads, warps = 128, 4
+    step_bytes = 64
+    least_stages, good_stages, most_stages = 2, 3, 4
+
+    def __init__(self, segments: Sequence[Segment], frames: Sequence[Frame], tiling: Tiling, arch: str, tf32: bool):
+        super().__init__(segments, frames, tiling, arch, tf32)
+        self.dtype = side_a(segments[0]).dtype
+        self.stage_bytes = max(map(self._stage_bytes, segments, frames))
+        if 2 * (self.good_stages * self.stage_bytes + (16 << 10)) <= self.limit:
+            self.limit = self.limit // 2 - 1024  # two thread blocks on an SM hide each other's barriers
+
+    def _stage_bytes(self, segment: Segment, frame: Frame) -> int:
+        a, b = side_a(segment), side_b(segment)
+        return self._bytes(a, frame.rows) + len(b.operands) * self._bytes(b, _extent_b(segment, frame, b))
+
+    def _bytes(self, side: Side, extent: int) -> int:
+        """`PaddedTile::kBytes`."""
+        size = side.dtype.itemsize
+        if side.k_major:
+            return extent * (self.step_bytes + 16)
+        return round_up(self.step_bytes // size * (extent * size + (32 if size == 4 else 16)), 16)
+
+    def kernel_type(self, stages: int, scratch: int) -> str:
+        if self.dtype == torch.float32 and not self.tf32:
+            multiplier = "FloatUnits"
+        else:
+            multiplier = f"TensorCores<cute::{_MMA_ATOMS[self.dtype]}>" if self.dtype in _MMA_ATOMS else "WidenedFp8"
+        return template("Portable", multiplier, self.step_bytes, stages, self.stage_bytes)
+
+    def attributes(self) -> str:
+        return f"__launch_bounds__({self.threads}, 2)"
+
+    def operands(self, segment: Segment, frame: Frame, record: Record) -> tuple[list[str], list[str]]:
+        a, b = side_a(segment), side_b(segment)
+        types = []
+        for name, side, extent in (("A", a, frame.rows), ("B", b, _extent_b(segment, frame, b))):
+            depth = self.step_bytes // side.dtype.itemsize
+            tile = template("PaddedTile", TYPES[side.dtype], side.k_major, side.wide, extent, depth)
+            types.append(f"using {name} = {tile};")
+            for operand in side.operands:
+                record.access(operand.access, len(segment.sizes))
+        return types + _product_types(segment, a, b), [f"F::Access a, b[{len(b.operands)}];"]
+
+
+MAINLOOPS: dict[str, type[Stream]] = {"stream": Stream, "hopper": Hopper, "portable": Portable}

@@ -1,0 +1,242 @@
+"""Chooses the visitor node for each of a segment's reads, reductions and writes, and shares out the scratch memory."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from evtc.codegen import analysis
+from evtc.codegen.access import alternate, dtype_of, outer_strides, starts_on
+from evtc.codegen.cpp import TYPES, held_type, template
+from evtc.codegen.record import Record
+from evtc.codegen.tiling import Frame, round_up
+from evtc.ir.node import Node
+from evtc.ir.stage import Access, PartialReduce, Segment, Store
+
+_FOLDS = {"sum": "Plus", "prod": "Times", "amax": "Greatest", "amin": "Least"}
+_SLOT_POINTS = 16 * 32
+
+
+@dataclass(eq=False)
+class Visitor:
+    """One node of the tree. It gives or takes one value, or two that are neighbours in memory."""
+
+    type: str
+    hint: str
+    values: tuple[Node, ...]
+    parameter: Callable[[Record], str] | None = None  # adds its field to the record, and gives the field's type
+    dtype: torch.dtype | None = None  # a store's
+    uniform: bool = False  # it gives one value for the whole fragment
+
+
+@dataclass
+class Visitors:
+    sources: list[Visitor] = field(default_factory=list)
+    reductions: dict[Node, Visitor] = field(default_factory=dict)
+    sinks: list[Visitor] = field(default_factory=list)
+    scratch: int = 0  # bytes for each warp
+
+    def reserve(self, size: int) -> int:
+        offset = self.scratch
+        self.scratch = round_up(offset + size, 128)
+        return offset
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """An access, in pairs of elements where it has two values."""
+
+    access: Access
+    values: tuple[Node, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return dtype_of(self.access).itemsize * len(self.values)
+
+    @property
+    def type(self) -> str:
+        element = TYPES[dtype_of(self.access)]
+        return element if len(self.values) == 1 else f"Pair<{element}>"
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(stride // len(self.values) for stride in self.access.strides)
+
+
+class Chooser:
+    """`budget` is the scratch that a warp may use to stage tensors, with `depth` fragments of each load in flight."""
+
+    def __init__(self, segment: Segment, frame: Frame, kernel: str, exact: frozenset[Node], budget: int, depth: int):
+        self.segment, self.frame, self.kernel, self.exact, self.budget = segment, frame, kernel, exact, budget
+        self.depth = min(depth, frame.blocks * frame.chunks)
+        self.rank = len(segment.sizes)
+        self.chosen = Visitors()
+
+    def choose(self) -> Visitors:
+        segment, chosen = self.segment, self.chosen
+        nodes = list(analysis.body(segment))
+        self._stores([(write.to, write.value) for write in segment.writes if isinstance(write, Store)])
+        chosen.sinks += map(self._partial, analysis.partials(segment))
+        chosen.reductions = {node: self._row_reduction(node) for node in nodes if node.op == "row_reduce"}
+        chosen.sources += [self._coordinates(node) for node in nodes if node.op in ("index", "uniform")]
+        loads = [(segment.reads[node.attrs[0]], node) for node in nodes if node.op == "load"]
+        self._loads([(access, node) for access, node in loads if access.buffer and not access.buffer.on_host])
+        return chosen
+
+    # Tensors
+
+    def _paired(self, accesses: list[tuple[Access, Node]]) -> Iterator[_Tensor]:
+        """Accesses of stride 2 that fill each other's gaps become one access of pairs."""
+        waiting = sorted(enumerate(accesses), key=lambda item: item[1][0].offset)
+        evens: dict[Access, tuple[int, Node]] = {}
+        found: dict[int, _Tensor] = {}
+        for position, (access, value) in waiting:
+            before = Access(access.buffer, access.offset - 1, access.strides)
+            if before in evens and alternate(before, access, self.rank - 1):
+                first, other = evens.pop(before)
+                found[first] = _Tensor(before, (other, value))
+                continue
+            found[position] = _Tensor(access, (value,))
+            if (
+                access.strides[self.rank - 1] == 2
+                and dtype_of(access).itemsize < 8
+                and starts_on(access, access.strides, 2)
+            ):
+                evens[access] = position, value
+        return (found[position] for position in sorted(found))
+
+    def _is_wide(self, tensor: _Tensor, width: int) -> bool:
+        """Whether runs of `width` contiguous points are aligned."""
+        access = tensor.access
+        unit = min(width * tensor.itemsize, 16) // dtype_of(access).itemsize
+        strides = [*outer_strides(access, self.segment.sizes), *access.strides[self.rank :]]
+        return tensor.strides[self.rank - 1] == 1 and starts_on(access, strides, unit)
+
+    def _width(self, tensor: _Tensor) -> int:
+        run = self.frame.run
+        return run if self.segment.sizes[-1] % run == 0 and self._is_wide(tensor, run) else 1
+
+    def _can_stage(self, tensor: _Tensor) -> bool:
+        return self.kernel != "stream" and tensor.itemsize <= 4 and tensor.strides[self.rank - 1] == 1
+
+    def _visitor(self, tensor: _Tensor, name: str, *arguments: object) -> Visitor:
+        assert tensor.access.buffer is not None
+
+        def parameter(record: Record) -> str:
+            return record.access(tensor.access, self.rank, len(tensor.values))
+
+        kind = template(name, "F", tensor.type, *arguments)
+        return Visitor(kind, tensor.access.buffer.name, tensor.values, parameter, dtype_of(tensor.access))
+
+    def _loads(self, loads: list[tuple[Access, Node]]) -> None:
+        tensors = list(self._paired(loads))
+        earlier = set(analysis.pass_nodes([node.args[0] for node in self.chosen.reductions]))
+        staged: dict[_Tensor, int] = {}
+        for tensor in tensors:
+            size = self.depth * _SLOT_POINTS * tensor.itemsize
+            if (
+                self._can_stage(tensor)
+                and tensor.strides[self.rank - 2]
+                and self._is_wide(tensor, 16 // tensor.itemsize)
+                and earlier.isdisjoint(tensor.values)
+                and self.chosen.scratch + size <= self.budget
+            ):
+                staged[tensor] = self.chosen.reserve(size)
+        for tensor in tensors:
+            if tensor in staged:
+                self.chosen.sources.append(self._visitor(tensor, "StagedLoad", staged[tensor], self.depth, len(staged)))
+            else:
+                self.chosen.sources.append(self._unstaged_load(tensor))
+
+    def _unstaged_load(self, tensor: _Tensor) -> Visitor:
+        row, col = tensor.strides[self.rank - 2 : self.rank]
+        mma = self.kernel != "stream"
+        if tensor.access.terms:
+            reading = "kSummed"
+        elif col == 0:
+            visitor = self._visitor(tensor, "RowLoad" if row else "ScalarLoad")
+            visitor.uniform = not row
+            return visitor
+        elif row == 0 and mma:
+            return self._visitor(tensor, "ColumnLoad")
+        else:
+            reading = "kColumns" if row == 0 else "kPrefetched" if mma and col == 1 else "kPlain"
+        return self._visitor(tensor, "DirectLoad", self._width(tensor), f"Reading::{reading}")
+
+    def _stores(self, stores: list[tuple[Access, Node]]) -> None:
+        tensors = list(self._paired(stores))
+        staged = [tensor for tensor in tensors if self._can_stage(tensor)]
+        wide = [
+            t for t in staged if self._is_wide(t, 16 // t.itemsize) and self.segment.sizes[-1] * t.itemsize % 16 == 0
+        ]
+        mapped = [tensor for tensor in wide if self.kernel == "hopper" and self._has_map(tensor)]
+        ring = _SLOT_POINTS * max((tensor.itemsize for tensor in mapped), default=0)
+        self.chosen.reserve(2 * ring)
+        slot = self.chosen.reserve(_SLOT_POINTS * max((t.itemsize for t in staged if t not in mapped), default=0))
+        for tensor in tensors:
+            if tensor in mapped:
+                visitor = self._tma_store(tensor, ring)
+            elif tensor in staged:
+                visitor = self._visitor(tensor, "StagedStore", slot, tensor in wide)
+            elif tensor.strides[-1] == 0:
+                visitor = self._visitor(tensor, "RowStore")
+            else:
+                visitor = self._visitor(tensor, "DirectStore", self._width(tensor))
+            self.chosen.sinks.append(visitor)
+
+    def _has_map(self, tensor: _Tensor) -> bool:
+        return all(0 < stride < 2**36 for stride in outer_strides(tensor.access, self.segment.sizes))
+
+    def _tma_store(self, tensor: _Tensor, slot_bytes: int) -> Visitor:
+        *batch, rows, cols = self.segment.sizes
+
+        def parameter(record: Record) -> str:
+            row = tensor.access.strides[-2]
+            return record.tensor_map(tensor.access, batch, (cols, rows), row, (32, 16), packed=len(tensor.values))
+
+        visitor = self._visitor(tensor, "TmaStore", 2, slot_bytes)
+        visitor.parameter = parameter
+        return visitor
+
+    # Indices and reductions
+
+    def _coordinates(self, node: Node) -> Visitor:
+        access, sizes = self.segment.reads[node.attrs[0]], self.segment.sizes
+        if node.op == "index":
+            reach = abs(access.offset) + sum(abs(s) * n for s, n in zip(access.strides, sizes, strict=True))
+            kind = template("Index", "F", "int" if reach < 2**31 else "int64_t")
+            return Visitor(kind, "index", (node,), lambda record: record.access(access, self.rank))
+        even = all(step % 2 == 0 for step in (access.offset, *outer_strides(access, sizes)))
+        kind = template("Uniform", "F", node.attrs[1], even and access.strides[-1] == 1 and self.frame.run > 1)
+        return Visitor(kind, "random", (node,), lambda record: record.seeded_access(access, self.rank))
+
+    def _reducer(self, kind: str, value: Node) -> tuple[str, int]:
+        """Its type, and at least its size."""
+        if kind == "logsumexp":
+            return template("LogSumExp", value not in self.exact), 8
+        if kind == "m2":
+            return "Deviations", 12
+        return template("Fold", held_type(value.dtype), _FOLDS[kind]), max(value.dtype.itemsize, 4)
+
+    def _row_scratch(self, size: int) -> int:
+        return self.chosen.reserve(2 * self.frame.blocks * size) if self.frame.lanes > 32 else 0
+
+    def _row_reduction(self, node: Node) -> Visitor:
+        reducer, size = self._reducer(node.attrs[0], node.args[0])
+        return Visitor(template("RowReduce", "F", reducer, self._row_scratch(size)), node.attrs[0], node.args)
+
+    def _partial(self, write: PartialReduce) -> Visitor:
+        reducer, size = self._reducer(write.kind, write.value)
+        if not write.over_rows:
+            name, offset = "RowPartial", self._row_scratch(size)
+        elif write.over_cols:
+            name, offset = "TilePartial", self.chosen.reserve(size)
+        else:
+            name, offset = "ColumnPartial", self.chosen.reserve(size * self.frame.cols)
+
+        def parameter(record: Record) -> str:
+            kinds = [record.access(access, self.rank) for access in write.to]
+            return f"{kinds[0]}[{len(kinds)}]"
+
+        kind = template(name, "F", reducer, offset, TYPES[dtype_of(write.to[0])])
+        return Visitor(kind, write.kind, (write.value,), parameter)

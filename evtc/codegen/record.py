@@ -1,0 +1,102 @@
+"""A kernel's one parameter: a struct whose constant fields are filled here, and whose others a launch fills."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from evtc.codegen.access import dtype_of
+from evtc.codegen.cpp import held_type
+from evtc.ir.node import Node, held
+from evtc.ir.stage import Access, Buffer
+
+
+@dataclass(frozen=True)
+class Pointer:
+    position: int
+    buffer: Buffer
+    offset: int  # bytes
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Sizes and box go from the innermost axis out; strides, in bytes, start at the second."""
+
+    at: Pointer
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    itemsize: int
+    round_to_tf32: bool
+
+
+@dataclass(frozen=True)
+class Scalar:
+    position: int
+    source: Node | Buffer  # a host node, or a 0-dim tensor on the host
+    dtype: torch.dtype  # held
+
+
+@dataclass
+class Record:
+    """The layouts are those of `Problem` and `Access` in tile.cuh and `Mapped` in tma.cuh."""
+
+    data: bytearray = field(default_factory=bytearray)
+    pointers: list[Pointer] = field(default_factory=list)
+    maps: list[TensorMap] = field(default_factory=list)
+    scalars: list[Scalar] = field(default_factory=list)
+
+    def align(self, to: int) -> int:
+        self.data += bytes(-len(self.data) % to)
+        return len(self.data)
+
+    def problem(self, facts: Sequence[int], batch: Sequence[int]) -> str:
+        values = [*facts, *(batch or [1])]
+        self.align(4)
+        self.data += struct.pack(f"{len(values)}I", *values)
+        return "F::Problem"
+
+    def access(self, access: Access, rank: int, packed: int = 1) -> str:
+        """`rank` is the segment's. The kernel takes `packed` elements as one. A pointer includes the offset."""
+        position = self.align(8)
+        if access.buffer is not None:
+            self.pointers.append(Pointer(position, access.buffer, access.offset * access.buffer.dtype.itemsize))
+        *batch, row, col = (stride // packed for stride in access.strides[:rank])
+        step = access.strides[rank] if len(access.strides) > rank else 0
+        values = [0, access.offset, row, col, step, access.terms, *(batch or [0])]
+        self.data += struct.pack(f"{len(values)}q", *values)
+        return "F::Access"
+
+    def seeded_access(self, access: Access, rank: int) -> str:
+        """The offset and strides count random numbers; the pointer and the step lead to the seed's two words."""
+        assert access.buffer is not None
+        self.pointers.append(Pointer(self.align(8), access.buffer, 0))
+        return self.access(Access(None, access.offset, (*access.strides, *access.buffer.strides)), rank)
+
+    def tensor_map(
+        self,
+        access: Access,
+        batch: Sequence[int],
+        sizes: tuple[int, int],
+        stride: int,
+        box: tuple[int, int],
+        packed: int = 1,
+        tf32: bool = False,
+    ) -> str:
+        """`sizes` and `box` are (inner, outer), and `stride` is the outer axis's."""
+        assert access.buffer is not None
+        itemsize = dtype_of(access).itemsize
+        outer = [(sizes[1], stride), *zip(batch, access.strides, strict=False)]
+        outer = [(size, step * itemsize) if size > 1 and step else (1, 16) for size, step in outer]
+        counts, steps = zip(*outer, strict=True)
+        at = Pointer(self.align(64), access.buffer, access.offset * itemsize)
+        self.maps.append(TensorMap(at, (sizes[0], *counts), steps, (*box, *[1] * len(batch)), packed * itemsize, tf32))
+        self.data += struct.pack("128xI60x", sum(1 << axis for axis, size in enumerate(counts[1:]) if size > 1))
+        return "Mapped"
+
+    def scalar(self, source: Node | Buffer, dtype: torch.dtype) -> str:
+        size = held(dtype).itemsize
+        self.scalars.append(Scalar(self.align(size), source, held(dtype)))
+        self.data += bytes(size)
+        return held_type(dtype)

@@ -1,0 +1,151 @@
+"""Writes a segment's visitor tree: its nodes, and the loop over a fragment's points that joins them."""
+
+from collections import Counter
+
+from evtc.codegen import analysis
+from evtc.codegen.cpp import TYPES, Names, boolean, held_type, indent, literal
+from evtc.codegen.nodes import Visitor, Visitors
+from evtc.codegen.record import Record
+from evtc.ir.node import Node, held
+from evtc.ir.primitives import PRIMITIVES
+from evtc.ir.stage import Segment, Store
+
+
+class TreeWriter:
+    """Adds the tree's parameters to `record`, and keeps their declarations in `fields`."""
+
+    def __init__(self, segment: Segment, visitors: Visitors, exact: frozenset[Node], record: Record) -> None:
+        self.segment, self.visitors, self.exact, self.record = segment, visitors, exact, record
+        self.names = Names()
+        self.fields: list[str] = []
+        self.members: dict[Visitor, str] = {}
+        self.scalars: dict[Node, str] = {}
+        self.sources = {value: visitor for visitor in visitors.sources for value in visitor.values}
+        self.rounded = _separately_rounded(segment)
+
+    def write(self, rolled: bool) -> list[str]:
+        visitors = self.visitors
+        lines = [self._declare(v) for v in (*visitors.sources, *visitors.reductions.values(), *visitors.sinks)]
+        passes = [[visitors.reductions[node] for node in nodes] for nodes in analysis.reduction_passes(self.segment)]
+        passes.append(visitors.sinks)
+        rows_only = all(isinstance(write, Store) and write.to.strides[-1] == 0 for write in self.segment.writes)
+        lines += [
+            f"static constexpr int kPasses = {len(passes)};",
+            f"static constexpr bool kRowsOnly = {boolean(rows_only)}, kRolled = {boolean(rolled)};",
+            self._each("", list(self.members)),
+        ]
+        for number, sinks in enumerate(passes):
+            lines += ["", *self._pass(f"Pass<{number}>", sinks)]
+        return lines
+
+    def _declare(self, visitor: Visitor) -> str:
+        name = self.members[visitor] = self.names.fresh(visitor.hint)
+        if visitor.parameter is None:
+            return f"{visitor.type} {name};"
+        kind, bracket, length = visitor.parameter(self.record).partition("[")
+        self.fields.append(f"{kind} {name}{bracket}{length};")
+        return f"{visitor.type} {name}{{{{}}, params.{name}}};"
+
+    def _each(self, tag: str, visitors: list[Visitor]) -> str:
+        calls = "".join(f" f({self.members[visitor]});" for visitor in visitors)
+        return f"template <class Fn> CUTLASS_DEVICE void each({tag}Fn f) {{{calls} }}"
+
+    def _pass(self, tag: str, sinks: list[Visitor]) -> list[str]:
+        taken = {sink: [_uncast(value, sink) for value in sink.values] for sink in sinks}
+        nodes = analysis.pass_nodes([value for values in taken.values() for value in values])
+        used = {self.sources[node] for node in nodes if node in self.sources}
+        sources = [visitor for visitor in self.visitors.sources if visitor in used]
+        before, loop = self._evaluate(nodes, sources)
+        after = []
+        for sink, values in taken.items():
+            result, kind = self.names.fresh(), held_type(sink.dtype or values[0].dtype)
+            texts = [self.text[v] if held_type(v.dtype) == kind else f"convert<{kind}>({self.text[v]})" for v in values]
+            before.append(f"Fragment<{kind if len(values) == 1 else f'Pair<{kind}>'}> {result};")
+            loop.append(f"{result}[i] = {texts[0] if len(values) == 1 else '{' + ', '.join(texts) + '}'};")
+            after.append(f"{self.members[sink]}.visit(tile, at, {result});")
+        return [
+            self._each(f"{tag}, ", sources + sinks),
+            f"template <class Parts> CUTLASS_DEVICE void visit({tag}, Tile<F>& tile, Spot at, Parts const& parts) {{",
+            *indent([*before, "CUTLASS_PRAGMA_UNROLL", "for (int i = 0; i < 16; ++i) {", *indent(loop), "}", *after]),
+            "}",
+        ]
+
+    def _evaluate(self, nodes: list[Node], sources: list[Visitor]) -> tuple[list[str], list[str]]:
+        """The lines before the loop, which hold whatever is the same at every point, and the lines in it."""
+        before: list[str] = []
+        loop: list[str] = []
+        self.text: dict[Node, str] = {}
+        varying: set[Node] = set()
+
+        def fetch(visitor: Visitor, values: tuple[Node, ...]) -> None:
+            name = self.names.fresh(visitor.hint)
+            before.append(f"auto {name} = {self.members[visitor]}.visit(tile, at);")
+            for position, value in enumerate(values):
+                self.text[value] = name + "[i]" * (not visitor.uniform) + f"[{position}]" * (len(values) > 1)
+            varying.update(() if visitor.uniform else values)
+
+        for visitor in sources:
+            fetch(visitor, visitor.values)
+        for node in nodes:
+            if node in self.text:
+                continue
+            if node.op == "row_reduce":
+                fetch(self.visitors.reductions[node], (node,))
+            elif node.op == "part":
+                self.text[node] = f"parts[{node.attrs[0]}][i]"
+                varying.add(node)
+            elif node.op in ("scalar", "load"):
+                self.text[node] = self._scalar(node)
+            else:
+                if not varying.isdisjoint(node.args):
+                    varying.add(node)
+                self._compute(node, loop if node in varying else before)
+        return before, loop
+
+    def _scalar(self, node: Node) -> str:
+        if node.op == "scalar" and node.args[0].op == "const":
+            return literal(node.args[0].attrs[0], node.dtype)
+        if node not in self.scalars:
+            source = node.args[0] if node.op == "scalar" else self.segment.reads[node.attrs[0]].buffer
+            assert source is not None
+            hint = (source.attrs[0] if source.op == "number" else "") if isinstance(source, Node) else source.name
+            name = self.names.fresh(hint)
+            self.fields.append(f"{self.record.scalar(source, node.dtype)} {name};")
+            self.scalars[node] = f"params.{name}"
+        return self.scalars[node]
+
+    def _compute(self, node: Node, lines: list[str]) -> None:
+        args, kind = [self.text[arg] for arg in node.args], held_type(node.dtype)
+        if node.op == "convert" and held(node.args[0].dtype) == held(node.dtype):
+            self.text[node] = args[0]
+            return
+        if node.op in ("convert", "cast"):
+            expression = f"{node.op}<{kind if node.op == 'convert' else TYPES[node.dtype]}>({args[0]})"
+        elif node in self.rounded:
+            expression = f"__fmul_rn({args[0]}, {args[1]})"
+        else:
+            primitive = PRIMITIVES[node.op]
+            fast = primitive.fast and node.dtype.is_floating_point and node not in self.exact
+            expression = (primitive.fast if fast else primitive.cuda).format(*args)
+        origin = self.segment.origins.get(node)
+        name = self.text[node] = self.names.fresh(origin.variable if origin else "")
+        lines.append(f"{kind} {name} = {expression};" + (f"  // line {origin.line}" if origin and origin.line else ""))
+
+
+def _uncast(value: Node, sink: Visitor) -> Node:
+    """A store rounds anyway."""
+    return value.args[0] if value.op == "cast" and value.dtype == sink.dtype else value
+
+
+def _separately_rounded(segment: Segment) -> set[Node]:
+    """Products that must not be fused into an add, since every use has to see the same bits: `x - x.amax()` is 0 at
+    the maximum only then. That maximum may be an earlier kernel's, loaded for each row or column."""
+    rank = len(segment.sizes)
+    uses = Counter(write.value for write in segment.writes)
+    for node in analysis.body(segment):
+        uses.update(node.args)
+        if node.op == "sub":
+            reads = [segment.reads[arg.attrs[0]] for arg in node.args if arg.op == "load"]
+            if any(0 in read.strides[rank - 2 : rank] for read in reads):
+                uses.update(node.args)
+    return {node for node, count in uses.items() if count > 1 and node.op == "mul" and node.dtype.is_floating_point}

@@ -1,0 +1,208 @@
+"""Chooses a stage's kernel and tiling, by a model of the cycles that each would take."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from evtc.codegen import analysis
+from evtc.codegen.access import side_a, side_b
+from evtc.codegen.kernel import Machine
+from evtc.codegen.tiling import MMA_WIDTHS, Tiling, ceil_div, frame_of, part_width
+from evtc.errors import OperandError
+from evtc.ir.stage import Segment, Store
+from evtc.passes.split_k import GRAIN
+from evtc.plans.copies import is_large
+
+Choices = tuple[tuple[str, Any], ...]
+
+_ALLOWED: dict[str, Sequence[Any]] = {
+    "kernel": ("hopper", "portable"),
+    "tile_m": (64, 128, 256),
+    "tile_n": MMA_WIDTHS,
+    "pingpong": (False, True),
+    "cluster": (1, 2),
+    "splits": range(1, 257),
+    "stages": range(2, 13),
+    "band": range(1, 1025),
+    "rolled": (False, True),
+}
+# In order of preference: (tile_m, tile_n, pingpong).
+_HOPPER_TILES = [
+    (128, 192, True), (128, 128, True), (256, 128, False), (128, 256, False), (64, 256, True), (128, 128, False),
+    (128, 192, False), (64, 128, True), (128, 64, True), (128, 64, False), (64, 64, True), (64, 32, True),
+]  # fmt: skip
+_PORTABLE_TILES = [(128, 128), (256, 64), (64, 256), (64, 128), (128, 64), (64, 192), (64, 64), (64, 32)]
+_L2_BYTES = 44  # that an SM gets in a cycle
+_MEMORY_BYTES = 13  # that memory gives in a cycle, for each SM
+_LAUNCH = 5000  # cycles that one more kernel adds
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def check_config(config: object) -> Choices:
+    """The choices that a user has made."""
+    if config is None:
+        return ()
+    choices = {"kernel": config} if isinstance(config, str) else config
+    if not isinstance(choices, Mapping):
+        raise OperandError(f"config is a {type(config).__name__}", advice='Give None, "hopper", "portable" or a dict.')
+    for key, value in choices.items():
+        if key not in _ALLOWED:
+            raise OperandError(f"config has no choice {key!r}", advice=f"The choices are {', '.join(_ALLOWED)}.")
+        allowed = _ALLOWED[key]
+        if type(value) is not type(allowed[0]) or value not in allowed:
+            options = f"{allowed[0]} to {allowed[-1]}" if isinstance(allowed, range) else ", ".join(map(repr, allowed))
+            raise OperandError(f"config's {key} cannot be {value!r}", advice=f"It can be {options}.")
+    return tuple(sorted(choices.items()))
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What the model needs of a segment."""
+
+    segment: Segment
+    weight: int
+    registers: int  # beside the accumulator's, roughly
+    whole_rows: bool
+
+
+def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> list[Tiling]:
+    """The tilings that can run these segments of a product, the best first."""
+    wanted = dict(choices)
+    kernel = _kernel(segments, machine, wanted.pop("kernel", None))
+    work = [_work(segment, precise) for segment in segments]
+    tilings = [tiling for tiling in _tilings(kernel, wanted) if all(_can_run(tiling, each) for each in work)]
+    if not tilings and kernel == "hopper" and not wanted:
+        tilings = [tiling for tiling in _tilings("portable", {}) if all(_can_run(tiling, each) for each in work)]
+    if not tilings:
+        raise OperandError(
+            f"no {kernel} kernel with the config {wanted} can run this call", advice="Fix fewer choices."
+        )
+    tilings = [split for tiling in tilings for split in _splits(tiling, work, machine, wanted.get("splits"))]
+    cycles = {tiling: _cycles(tiling, work, machine) for tiling in tilings}
+    # Near ties go to the order of preference, so that neighbouring sizes share a kernel.
+    close = min(cycles.values()) * 1.01 + 1500
+    return sorted(cycles, key=lambda tiling: max(cycles[tiling], close))
+
+
+def _kernel(segments: Sequence[Segment], machine: Machine, wanted: str | None) -> str:
+    if wanted == "hopper" and machine.arch != "sm_90a":
+        raise OperandError(f"the hopper kernel cannot run on {machine.arch}", advice='Use config="portable" or None.')
+    if wanted == "portable" or machine.arch != "sm_90a":
+        return "portable"
+    for segment in segments:
+        a, b = side_a(segment), side_b(segment)
+        if segment.depth == 0 or len(segment.sizes) > 5 or (a.dtype == torch.float32 and not machine.tf32):
+            return "portable"
+        # TMA would need a copy. A transposing one pays only if its elements are then used many times.
+        for side, uses in ((a, segment.sizes[-1]), (b, segment.sizes[-2])):
+            pays = is_large(segment) and (not side.wide or uses > 256)
+            if not (side.suits_wgmma or pays or wanted):
+                return "portable"
+    return "hopper"
+
+
+def _work(segment: Segment, precise: bool) -> _Work:
+    stores = [write for write in segment.writes if isinstance(write, Store)]
+    exact = analysis.exact_nodes(segment, [s for s in stores if precise or not analysis.is_narrow(s.to.buffer)])
+    registers = sum(store.to.buffer.dtype.itemsize * 4 for store in stores[1:] if store.to.buffer)
+    registers += sum(16 if write.over_rows and not write.over_cols else 8 for write in analysis.partials(segment))
+    for node in analysis.body(segment):
+        if node.op == "load":
+            row, col = segment.reads[node.attrs[0]].strides[-2:]
+            registers += 14 if col else 4 if row else 1
+        registers += {"row_reduce": 12, "uniform": 16, "index": 4}.get(node.op, 0)
+    return _Work(segment, analysis.weight(segment, exact), registers, analysis.takes_whole_rows(segment))
+
+
+def _tilings(kernel: str, wanted: Mapping[str, Any]) -> Iterator[Tiling]:
+    if kernel == "hopper":
+        usual = [Tiling(kernel, m, n, pingpong, cluster) for m, n, pingpong in _HOPPER_TILES for cluster in (2, 1)]
+    else:
+        usual = [Tiling(kernel, m, n) for m, n in _PORTABLE_TILES]
+        wanted = {key: value for key, value in wanted.items() if key not in ("pingpong", "cluster")}
+    return iter(dict.fromkeys(replace(tiling, **{**wanted, "splits": 1}) for tiling in usual))
+
+
+def _accumulator_registers(tiling: Tiling, segment: Segment) -> int:
+    width = len(segment.b) * part_width(tiling.tile_n, len(segment.b), segment.sizes[-1])
+    promoted = tiling.kernel == "hopper" and side_a(segment).dtype in _FP8
+    return tiling.tile_m * width // tiling.tile_threads + promoted * width // 2
+
+
+def _can_run(tiling: Tiling, work: _Work) -> bool:
+    segment = work.segment
+    width = part_width(tiling.tile_n, len(segment.b), segment.sizes[-1])
+    return (
+        width >= (segment.sizes[-1] if work.whole_rows else 1)
+        and 2 * tiling.tile_m >= tiling.tile_threads
+        and _accumulator_registers(tiling, segment) <= (192 if tiling.kernel == "hopper" else 128)
+    )
+
+
+def _tiles(tiling: Tiling, segment: Segment) -> int:
+    *batch, rows, cols = segment.sizes
+    down = ceil_div(rows, tiling.tile_m * tiling.cluster) * tiling.cluster
+    return math.prod(batch) * down * ceil_div(cols, frame_of(segment, tiling).cols) * tiling.splits
+
+
+def _splits(tiling: Tiling, work: Sequence[_Work], machine: Machine, wanted: int | None) -> Iterator[Tiling]:
+    """The tiling itself, and with K split as many ways as fill the machine."""
+    most = max(ceil_div(work[0].segment.depth, GRAIN), 1)
+    for each in work:
+        over_rows = any(write.over_rows for write in analysis.partials(each.segment))
+        if (each.whole_rows and over_rows) or (tiling.kernel == "hopper" and len(each.segment.sizes) == 5):
+            most = 1
+    if wanted:
+        yield replace(tiling, splits=min(wanted, most))
+        return
+    yield tiling
+    slots = machine.multiprocessors * (1 if tiling.kernel == "hopper" else 2)
+    splits = min(slots // sum(_tiles(tiling, each.segment) for each in work), most // 2)
+    if splits > 1:
+        yield replace(tiling, splits=splits)
+
+
+def _cycles(tiling: Tiling, work: Sequence[_Work], machine: Machine) -> float:
+    counts = [_tiles(tiling, each.segment) for each in work]
+    times = [_tile_cycles(tiling, each, machine) for each in work]
+    mainloop, epilogue = (
+        sum(n * t for n, t in zip(counts, ts, strict=True)) / sum(counts) for ts in zip(*times, strict=True)
+    )
+    rounds = ceil_div(sum(counts), machine.multiprocessors)
+    if tiling.pingpong:
+        busy = (rounds - 1) * max(mainloop, (mainloop + epilogue) / 2) + mainloop + epilogue
+    elif tiling.kernel == "portable" and rounds == 1:
+        busy = 1.5 * mainloop + epilogue  # a thread block alone on its SM waits at each barrier
+    else:
+        busy = rounds * (mainloop + epilogue)
+    points = sum(math.prod(each.segment.sizes) * len(each.segment.b) for each in work)
+    weights = sum(each.segment.sizes[-1] * len(each.segment.b) * each.segment.depth for each in work)
+    bandwidth = _MEMORY_BYTES * machine.multiprocessors
+    memory = weights * side_b(work[0].segment).dtype.itemsize / bandwidth
+    finishing = _LAUNCH + 8 * points * tiling.splits / bandwidth if tiling.splits > 1 else 0
+    return max(busy, memory) + 0.1 * min(busy, memory) + finishing
+
+
+def _tile_cycles(tiling: Tiling, work: _Work, machine: Machine) -> tuple[float, float]:
+    """One tile's mainloop and epilogue."""
+    segment, m = work.segment, tiling.tile_m
+    dtype, cols = side_a(segment).dtype, frame_of(segment, tiling).cols
+    n = cols * len(segment.b)
+    fetched = 128 * (min(m, segment.sizes[-2]) + n / tiling.cluster) / _L2_BYTES
+    if tiling.kernel == "hopper":
+        step = max(m / 64 * max(2 * n, 64 + n), 160)
+        if dtype in _FP8 and tiling.pingpong:
+            step *= 1.5  # no other warpgroup's MMAs run while this one adds up
+    elif dtype == torch.float32 and not machine.tf32:
+        step = max(m * n / 4, 2 * m + 20 * n) + 300  # arithmetic, or reads of shared memory
+    else:
+        step = max(m * n / 20, m + 4 * n) + 100
+    steps = ceil_div(ceil_div(segment.depth * dtype.itemsize, 128), tiling.splits)
+    weight = 3 if tiling.splits > 1 else work.weight + 2
+    epilogue = m * cols / 128 * weight * (1.4 if tiling.tile_threads == 128 else 1.1) + 500
+    if tiling.splits == 1 and _accumulator_registers(tiling, segment) > 128 and (work.registers > 24 or weight > 30):
+        return 2 * steps * step, 2 * epilogue  # it would spill
+    return steps * (max(step, fetched) + 0.1 * min(step, fetched)), epilogue

@@ -1,0 +1,139 @@
+"""A program of stages becomes kernels for one kind of GPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+
+from evtc.codegen import analysis
+from evtc.codegen.kernel import Generated, KernelWriter, Machine
+from evtc.codegen.tiling import Tiling, frame_of, part_width
+from evtc.errors import OperandError
+from evtc.ir.node import Node
+from evtc.ir.stage import Buffer, Program, Segment, Stage
+from evtc.passes.split_k import split_k
+from evtc.plans.config import Choices, check_config, rank_tilings
+from evtc.plans.copies import Copies
+from evtc.runtime.cache import Kernel, compile_kernel, compile_kernels
+from evtc.runtime.launch import Launcher
+
+__all__ = ["CudaProgram", "CudaTarget", "build", "check_config", "describe_device"]
+
+_RETRIES = 3  # other tilings that are tried when a kernel spills
+
+
+@cache
+def describe_device(device: torch.device) -> tuple[str, int]:
+    properties = torch.cuda.get_device_properties(device)
+    if properties.major < 8:
+        raise OperandError(
+            f"{properties.name} has compute capability {properties.major}.{properties.minor}, and evtc needs 8.0",
+            advice="Use a GPU from Ampere on, or move the tensors to the CPU.",
+        )
+    arch = f"sm_{properties.major}{properties.minor}"
+    return "sm_90a" if arch == "sm_90" else arch, properties.multi_processor_count
+
+
+@dataclass(frozen=True)
+class CudaTarget:
+    arch: str
+    multiprocessors: int
+    config: Choices
+    precise: bool
+    tf32: bool
+    max_parts = 4
+    max_segments = 8
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.arch, self.multiprocessors, self.tf32)
+
+    def row_limit(self, parts: int) -> int:
+        return part_width(dict(self.config).get("tile_n", 256), parts, 256) if parts else 2**31
+
+    def schedule(self, segments: Sequence[Segment]) -> tuple[tuple[Tiling, ...], list[tuple[int, int]]]:
+        """The config is the chosen tiling, then those that could take its place."""
+        if segments[0].a is None:
+            return (Tiling(),), _tiles(segments, Tiling())
+        best, *others = rank_tilings(segments, self.machine, self.config, self.precise)
+        tiles = _tiles(segments, best)
+        others = [other for other in others if (other.splits, other.kernel) == (best.splits, best.kernel)]
+        if any(analysis.partials(segment) for segment in segments):
+            others = [other for other in others if _tiles(segments, other) == tiles]
+        return (best, *others), tiles
+
+
+def _tiles(segments: Sequence[Segment], tiling: Tiling) -> list[tuple[int, int]]:
+    if tiling.splits > 1:
+        segments = [split_k(segment, tiling.splits)[1] for segment in segments]
+    return [frame_of(segment, tiling).tile(segment) for segment in segments]
+
+
+class CudaProgram:
+    def __init__(self, program: Program, built: Sequence[tuple[Generated, Kernel]], report: Sequence[str]) -> None:
+        self.kernels = [kernel for _, kernel in built]
+        self.report = list(report)
+        self._launcher = Launcher(program, built)
+        self.run = self._launcher.run
+
+
+def build(program: Program, target: CudaTarget, name: str) -> CudaProgram:
+    program, copied = _expand(program)
+    exact = analysis.exact_by_stage(program, target.precise)
+    choices = [_Choice(stage, nodes, target, name) for stage, nodes in zip(program.stages, exact, strict=True)]
+    kernels = compile_kernels([(choice.generated.name, choice.generated.source) for choice in choices], target.arch)
+    built = [choice.without_spills(kernel) for choice, kernel in zip(choices, kernels, strict=True)]
+    report = [f"{choice.generated.name}: {choice.tiling}" for choice in choices]
+    report += [
+        f"copies {buffer.name} into padded rows, since its strides or alignment suit no wide load" for buffer in copied
+    ]
+    return CudaProgram(program, built, report)
+
+
+def _expand(program: Program) -> tuple[Program, list[Buffer]]:
+    """Adds the stages that copy operands and that finish split-K, and says what was copied."""
+    stages: list[Stage] = []
+    copied: list[Buffer] = []
+    sums: list[Buffer] = []
+    for stage in program.stages:
+        tiling = stage.config[0]
+        if tiling.kernel == "stream":
+            stages.append(stage)
+            continue
+        copies = Copies(tiling.kernel)
+        stage = replace(stage, segments=tuple(map(copies.apply, stage.segments)))
+        if copies.segments:
+            stages.append(Stage(tuple(copies.segments), (Tiling(),)))
+            copied += copies.buffers
+        if tiling.splits == 1:
+            stages.append(stage)
+            continue
+        multiply, finish, buffers = zip(*(split_k(segment, tiling.splits) for segment in stage.segments), strict=True)
+        stages += [Stage(multiply, stage.config), Stage(finish, (Tiling(),))]
+        sums += buffers
+    return Program(program.buffers, (*program.temporaries, *copied, *sums), tuple(stages)), copied
+
+
+class _Choice:
+    """A stage's kernel: with the first tiling that fits shared memory, and the registers too if any does."""
+
+    def __init__(self, stage: Stage, exact: Sequence[frozenset[Node]], target: CudaTarget, name: str) -> None:
+        self.name, self.arch = name, target.arch
+        self.writers = (KernelWriter(stage.segments, exact, tiling, target.machine) for tiling in stage.config)
+        first = next(self.writers)
+        writer = first if first.fits else next((other for other in self.writers if other.fits), first)
+        self.tiling, self.generated = writer.tiling, writer.write(name)
+
+    def without_spills(self, kernel: Kernel) -> tuple[Generated, Kernel]:
+        share, tries = self.tiling.thread_share, 0
+        while kernel.spill_bytes and tries < _RETRIES:
+            writer = next((w for w in self.writers if w.fits and w.tiling.thread_share < share), None)
+            if writer is None:
+                break
+            share, tries = writer.tiling.thread_share, tries + 1
+            generated = writer.write(self.name)
+            other = compile_kernel(generated.name, generated.source, self.arch)
+            if other.spill_bytes < kernel.spill_bytes:
+                self.tiling, self.generated, kernel = writer.tiling, generated, other
+        return self.generated, kernel

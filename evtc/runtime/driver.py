@@ -1,0 +1,98 @@
+"""The CUDA driver: contexts, loaded kernels and tensor maps."""
+
+import ctypes
+import threading
+from functools import cache
+from typing import Any
+
+from evtc.codegen.record import TensorMap
+from evtc.errors import CompileError
+from evtc.runtime import toolchain
+from evtc.runtime.nvrtc import Kernel
+
+_OLDEST_DRIVER = 13000  # NVRTC 13's cubins need it
+_MAP_BYTES = 128
+
+_functions: dict[tuple[int, str], Any] = {}
+_loading = threading.Lock()
+
+
+@cache
+def api() -> Any:
+    try:
+        from cuda.bindings import driver
+
+        _, version = driver.cuDriverGetVersion()
+    except ImportError as error:
+        raise CompileError("cuda-python is missing", advice=f"Install it: {toolchain.INSTALL_TOOLKIT}") from error
+    except (OSError, RuntimeError) as error:
+        raise CompileError(
+            f"the CUDA driver could not be loaded: {error}", advice="Install driver 580 or later."
+        ) from error
+    if version < _OLDEST_DRIVER:
+        reason = f"the driver supports CUDA {version // 1000}.{version % 1000 // 10}, and evtc's kernels need 13.0"
+        raise CompileError(reason, advice="Install driver 580 or later.")
+    return driver
+
+
+def checked(result: tuple[Any, ...], action: str) -> Any:
+    if result[0]:
+        raise CompileError(f"CUDA could not {action}: {result[0].name}")
+    return result[-1]
+
+
+@cache
+def primary_context(device: int) -> Any:
+    """The context that torch uses. It is retained for good."""
+    driver = api()
+    checked(driver.cuInit(0), "start")
+    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device), "find the GPU")), "open the GPU")
+
+
+def load(kernel: Kernel, device: int, shared_bytes: int) -> Any:
+    """Load into the current context, once. Nothing is unloaded: that would break a CUDA graph being captured."""
+    driver = api()
+    with _loading:
+        if (device, kernel.name) not in _functions:
+            module = checked(driver.cuModuleLoadData(kernel.cubin), f"load {kernel.name}")
+            function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()), f"find {kernel.name}")
+            attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, attribute, shared_bytes), "reserve shared memory")
+            _functions[device, kernel.name] = function
+        return _functions[device, kernel.name]
+
+
+def launch_config(blocks: int, threads: int, shared_bytes: int, overlap: bool) -> Any:
+    """With `overlap`, the kernel may set itself up while the one before it in the stream is finishing."""
+    driver = api()
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    if overlap:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
+def encode(layout: TensorMap, address: int, into: int) -> Any:
+    """Write the tensor map for data at `address` to host memory at `into`, and give a handle on it."""
+    driver = api()
+    kind = "TFLOAT32" if layout.round_to_tf32 else f"UINT{8 * layout.itemsize}"
+    encoded = driver.cuTensorMapEncodeTiled(
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+        len(layout.sizes),
+        address,
+        list(map(driver.cuuint64_t, layout.sizes)),
+        list(map(driver.cuuint64_t, layout.strides)),
+        list(map(driver.cuuint32_t, layout.box)),
+        [driver.cuuint32_t(1)] * len(layout.box),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{layout.box[0] * layout.itemsize}B"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    ctypes.memmove(into, checked(encoded, f"describe {layout.at.buffer.name} to TMA").getPtr(), _MAP_BYTES)
+    return driver.CUtensorMap(_ptr=into)

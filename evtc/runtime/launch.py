@@ -1,0 +1,137 @@
+"""The work of every call: patch pointers and scalars into each kernel's record, and launch. It never synchronises."""
+
+import ctypes
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from evtc.codegen.kernel import Generated
+from evtc.ir.node import Node
+from evtc.ir.numbers import evaluator
+from evtc.ir.stage import Buffer, Program
+from evtc.runtime import driver
+from evtc.runtime.nvrtc import Kernel
+
+Places = Mapping[Buffer, tuple[int, int]]  # a buffer's tensor, by position, and its offset there in bytes
+
+_UNSIGNED = {1: "B", 2: "H", 4: "I", 8: "Q"}
+_WORKSPACE_ALIGNMENT = 256
+_SOME_ADDRESS = 1024  # a tensor map needs one until the launch gives its own
+
+
+class Launcher:
+    def __init__(self, program: Program, built: Sequence[tuple[Generated, Kernel]]) -> None:
+        self._built = built
+        self._places = {buffer: (position, 0) for position, buffer in enumerate(program.buffers)}
+        self._workspace_bytes = 0
+        for buffer in program.temporaries:
+            self._places[buffer] = len(program.buffers), self._workspace_bytes
+            span = 1 + sum((size - 1) * stride for size, stride in zip(buffer.shape, buffer.strides, strict=True))
+            self._workspace_bytes += (
+                math.ceil(span * buffer.dtype.itemsize / _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+            )
+        self._on_device = next((i for i, buffer in enumerate(program.buffers) if not buffer.on_host), 0)
+        self._loaded: dict[int, tuple[Any, int, list[_Launch]]] = {}
+        self._lock = threading.Lock()  # the records are patched in place
+
+    def run(self, tensors: Sequence[torch.Tensor], numbers: Mapping[str, Any]) -> None:
+        if not self._built:
+            return
+        device = tensors[self._on_device].get_device()
+        api, context, launches = self._loaded.get(device) or self._load(device)
+        if self._workspace_bytes:
+            tensors = [*tensors, torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device)]
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        switched = int(api.cuCtxGetCurrent()[1]) != context  # another GPU's, or none, as on autograd's threads
+        if switched:
+            driver.checked(api.cuCtxPushCurrent(context), "use the GPU")
+        try:
+            with self._lock:
+                # Host arithmetic may raise, and then nothing is launched.
+                for launch in launches:
+                    if launch.has_scalars:
+                        launch.set_scalars(tensors, numbers)
+                for launch in launches:
+                    launch(tensors, stream)
+        finally:
+            if switched:
+                api.cuCtxPopCurrent()
+
+    def _load(self, device: int) -> "tuple[Any, int, list[_Launch]]":
+        api, context = driver.api(), driver.primary_context(device)
+        overlap = torch.cuda.get_device_capability(device) >= (9, 0)
+        driver.checked(api.cuCtxPushCurrent(context), "use the GPU")
+        try:
+            launches = [_Launch(generated, kernel, self._places, device, overlap) for generated, kernel in self._built]
+        finally:
+            api.cuCtxPopCurrent()
+        return self._loaded.setdefault(device, (api, int(context), launches))
+
+
+class _Launch:
+    """One kernel on one device."""
+
+    def __init__(self, generated: Generated, kernel: Kernel, places: Places, device: int, overlap: bool) -> None:
+        record, api = generated.record, driver.api()
+        self._name, self._api = kernel.name, api
+        self._function = driver.load(kernel, device, generated.shared_bytes)
+        self._config = driver.launch_config(generated.blocks, generated.threads, generated.shared_bytes, overlap)
+        self._stream: int | None = None
+
+        self._storage = ctypes.create_string_buffer(len(record.data) + 64)
+        skipped = -ctypes.addressof(self._storage) % 64  # tensor maps lie on 64 bytes
+        start = ctypes.addressof(self._storage) + skipped
+        memory: Any = memoryview(self._storage).cast("B")[skipped : skipped + len(record.data)]
+        memory[:] = record.data
+        self._arguments = ctypes.c_void_p(start)
+        self._arguments_at = ctypes.addressof(self._arguments)
+
+        self._words = memory.cast("Q")
+        self._pointers = [
+            (p.position // 8, places[p.buffer][0], places[p.buffer][1] + p.offset) for p in record.pointers
+        ]
+        self._maps = [
+            [driver.encode(m, _SOME_ADDRESS, start + m.at.position), position, offset + m.at.offset, 0]
+            for m in record.maps
+            for position, offset in [places[m.at.buffer]]
+        ]
+
+        scalars = sorted(record.scalars, key=lambda scalar: isinstance(scalar.source, Buffer))
+        self.has_scalars = bool(scalars)
+        self._evaluate = evaluator([scalar.source for scalar in scalars if isinstance(scalar.source, Node)])
+        self._on_host = [places[scalar.source][0] for scalar in scalars if isinstance(scalar.source, Buffer)]
+        self._slots = [_slot(memory, scalar.position, scalar.dtype) for scalar in scalars]
+
+    def set_scalars(self, tensors: Sequence[torch.Tensor], numbers: Mapping[str, Any]) -> None:
+        values = self._evaluate(numbers)
+        for position in self._on_host:
+            values.append(tensors[position].item())
+        for (view, index, convert), value in zip(self._slots, values, strict=True):
+            view[index] = convert(value)
+
+    def __call__(self, tensors: Sequence[torch.Tensor], stream: int) -> None:
+        api, words = self._api, self._words
+        for index, position, offset in self._pointers:
+            words[index] = tensors[position].data_ptr() + offset
+        for entry in self._maps:
+            address = tensors[entry[1]].data_ptr() + entry[2]
+            if address != entry[3]:
+                driver.checked(api.cuTensorMapReplaceAddress(entry[0], address), "give TMA a tensor's address")
+                entry[3] = address
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        result = api.cuLaunchKernelEx(self._config, self._function, self._arguments_at, 0)
+        if result[0]:
+            driver.checked(result, f"launch {self._name}")
+
+
+def _slot(memory: Any, position: int, dtype: torch.dtype) -> tuple[Any, int, Any]:
+    """A view of the record, an index into it, and what turns a Python number into that field's value."""
+    size = dtype.itemsize
+    if dtype.is_floating_point:
+        return memory.cast("f"), position // size, float
+    modulus = 256**size
+    return memory.cast(_UNSIGNED[size]), position // size, bool if dtype == torch.bool else lambda n: int(n) % modulus

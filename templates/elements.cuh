@@ -1,0 +1,98 @@
+// The types that memory holds, and their conversions to and from the types that values are computed in.
+#pragma once
+#include <cutlass/numeric_conversion.h>
+
+namespace evtc {
+
+using f16 = cutlass::half_t;
+using bf16 = cutlass::bfloat16_t;
+using e4m3 = cutlass::float_e4m3_t;
+using e5m2 = cutlass::float_e5m2_t;
+
+template <class A, class B>
+constexpr bool same = cutlass::platform::is_same<A, B>::value;
+template <bool If, class Then, class Else>
+using Choose = typename cutlass::platform::conditional<If, Then, Else>::type;
+
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T values[N];
+  CUTLASS_DEVICE T& operator[](int i) { return values[i]; }
+  CUTLASS_DEVICE T const& operator[](int i) const { return values[i]; }
+};
+
+// Two neighbours in memory that belong to the same point, such as the even and odd columns of a rotary embedding.
+// As an element type it lets two accesses of stride 2 move as one of stride 1.
+template <class T>
+using Pair = Vector<T, 2>;
+
+template <class T>
+constexpr bool narrow_float = same<T, f16> || same<T, bf16> || same<T, e4m3> || same<T, e5m2>;
+
+template <class T>
+struct HeldType { using Type = Choose<narrow_float<T>, float, T>; };
+template <class T>
+struct HeldType<Pair<T>> { using Type = Pair<typename HeldType<T>::Type>; };
+template <class T>
+using Held = typename HeldType<T>::Type;
+
+template <class To, class From>
+CUTLASS_DEVICE To bit_cast(From const& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// Plain words of T's size: moved as these, T takes the widest loads and stores and stays packed in registers.
+template <class T>
+using Bits = Choose<sizeof(T) == 1, uint8_t, Choose<sizeof(T) == 2, uint16_t, Choose<sizeof(T) == 4, uint32_t,
+             Choose<sizeof(T) == 8, uint2, Vector<uint4, (sizeof(T) + 15) / 16>>>>>;
+
+template <class T>
+CUTLASS_DEVICE T read(void const* from) { return bit_cast<T>(Bits<T>(*static_cast<Bits<T> const*>(from))); }
+template <class T>
+CUTLASS_DEVICE void write(void* to, T const& value) { *static_cast<Bits<T>*>(to) = bit_cast<Bits<T>>(value); }
+
+// Between held types. Floats reach the short integers through a wider one, so they wrap as in PyTorch.
+template <class To, class From>
+CUTLASS_DEVICE To convert(From x) {
+  if constexpr (same<From, float> && sizeof(To) < 4 && !same<To, bool>) return To(int(x));
+  else return To(x);
+}
+
+template <class T>
+CUTLASS_DEVICE Held<T> widen(T x) {
+  if constexpr (same<T, e5m2>) return float(f16::bitcast(uint16_t(x.storage << 8)));  // its bits are float16's first
+  else return Held<T>(x);
+}
+template <class T>
+CUTLASS_DEVICE Pair<Held<T>> widen(Pair<T> x) { return {widen(x[0]), widen(x[1])}; }
+
+// Two at a time, as the hardware rounds them.
+template <class T>
+CUTLASS_DEVICE Pair<T> narrow(Held<T> a, Held<T> b) {
+  if constexpr (same<T, Held<T>>) {
+    return {a, b};
+  } else if constexpr (narrow_float<T>) {
+    cutlass::Array<float, 2> both;
+    both[0] = a, both[1] = b;
+    auto pair = bit_cast<Pair<T>>(cutlass::NumericArrayConverter<T, float, 2>{}(both));
+    if constexpr (same<T, e5m2>) {  // the converter saturates, where PyTorch overflows to infinity
+      if (fabsf(a) >= 61440.f) pair[0] = e5m2::bitcast(a < 0 ? 0xfc : 0x7c);
+      if (fabsf(b) >= 61440.f) pair[1] = e5m2::bitcast(b < 0 ? 0xfc : 0x7c);
+    }
+    return pair;
+  } else {
+    using Half = typename cutlass::platform::remove_reference<decltype(T{}[0])>::type;
+    return {narrow<Half>(a[0], a[1]), narrow<Half>(b[0], b[1])};
+  }
+}
+template <class T>
+CUTLASS_DEVICE T narrow(Held<T> x) { return narrow<T>(x, x)[0]; }
+
+// A cast that the user wrote: the value is rounded to T, and held as before.
+template <class T, class From>
+CUTLASS_DEVICE Held<T> cast(From x) { return widen(narrow<T>(convert<Held<T>>(x))); }
+
+}  // namespace evtc

@@ -1,0 +1,196 @@
+// The GEMM for Hopper: persistent, with one thread feeding TMA and two warpgroups on `wgmma` and the epilogue.
+// Ping-pong gives the warpgroups alternate tiles, so one's epilogue hides behind the other's mainloop; otherwise they
+// share each tile. The thread blocks of a cluster lie one above another and share B.
+#include <cutlass/arch/reg_reconfig.h>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cutlass/pipeline/sm90_pipeline.hpp>
+
+#include "tma.cuh"
+#include "visit.cuh"
+
+namespace evtc {
+
+namespace gmma = cute::SM90::GMMA;
+using cutlass::arch::NamedBarrier;
+
+// Named barriers 0 and 1 order the ping-pong.
+template <int Threads>
+CUTLASS_DEVICE void sync_tile() { NamedBarrier::sync(Threads, 2 + threadIdx.x / Threads); }
+
+template <class Mma, class T, int N, int... I>
+CUTLASS_DEVICE void wgmma(uint64_t a, uint64_t b, T (&acc)[N], bool add, cute::int_sequence<I...>) {
+  Mma::fma(a, b, reinterpret_cast<Choose<same<T, float>, float, uint32_t>&>(acc[I])..., gmma::ScaleOut(add));
+}
+
+// Keeps the compiler from moving uses of registers across the asynchronous MMAs that write them.
+template <class T, int N>
+CUTLASS_DEVICE void fence(T (&acc)[N]) {
+  CUTLASS_PRAGMA_UNROLL
+  for (T& value : acc) cute::warpgroup_fence_operand(reinterpret_cast<Choose<same<T, float>, float, uint32_t>&>(value));
+}
+
+// Shared memory holds the warps' scratch, then the stages, then the pipeline's barriers.
+template <bool PingPong, int Cluster, int Stages, int StageBytes, int Scratch>
+struct Hopper {
+  using Pipeline = cutlass::PipelineTmaAsync<Stages>;
+  using State = typename Pipeline::PipelineState;
+  using Role = typename Pipeline::ThreadCategory;
+  static constexpr int kProducer = 256;
+
+  static CUTLASS_DEVICE char* stage(int index) { return shared_memory() + 8 * Scratch + index * StageBytes; }
+  static CUTLASS_DEVICE int rank() { return blockIdx.x % Cluster; }
+
+  template <class Initialise, class Signal>
+  static CUTLASS_DEVICE Pipeline pipeline(Role role, uint32_t bytes = 0) {
+    typename Pipeline::Params params;
+    params.transaction_bytes = bytes;
+    params.role = role;
+    params.is_leader = role == Role::Producer;
+    params.num_consumers = PingPong ? 128 : 256;
+    return Pipeline(*reinterpret_cast<typename Pipeline::SharedStorage*>(stage(Stages)), params,
+                    cute::Shape<cute::Int<Cluster>, cute::_1, cute::_1>{}, Initialise{}, Signal{});
+  }
+
+  // In both roles `index` is the cluster's next tile, and runs on from one segment into the next.
+  template <class Tree>
+  static CUTLASS_DEVICE void produce(typename Tree::Params const& params, State& state, unsigned& index) {
+    using A = typename Tree::A;
+    using B = typename Tree::B;
+    constexpr int kOperands = sizeof(params.b) / sizeof(Mapped), kBytes = A::kBytes + kOperands * B::kBytes;
+    static_assert(kBytes <= StageBytes);
+    auto pipe = pipeline<cute::false_type, cute::false_type>(Role::Producer, kBytes);
+    Tile<typename Tree::F> tile{params.problem};
+    for (; index < params.problem.tiles; index += gridDim.x / Cluster) {
+      tile.template move_to<Cluster>(index, rank());
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int step = 0, k = tile.first_k(); step < params.problem.steps; ++step, ++state, k += A::kDepth) {
+        pipe.producer_acquire(state);
+        uint64_t* full = pipe.producer_get_barrier(state);
+        char* to = stage(state.index());
+        A::load(params.a, tile, tile.row, k, 0, to, full);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kOperands; ++i)
+          B::load(params.b[i], tile, tile.col * (Tree::kParts / kOperands), k, rank(), to + A::kBytes + i * B::kBytes, full);
+      }
+    }
+    index -= params.problem.tiles;
+  }
+
+  // One stage's MMAs for one block of rows. A block is 64 rows of this warpgroup's, or 128 shared between the two.
+  template <class Tree, class T, int N>
+  static CUTLASS_DEVICE void multiply(T (&acc)[N], State state, int group, int block, int slice, bool add) {
+    using A = typename Tree::A;
+    using B = typename Tree::B;
+    char* memory = stage(state.index());
+    uint64_t a = A::descriptor(memory + (PingPong ? 0 : group * 64 * 128)), b = B::descriptor(memory + A::kBytes);
+    wgmma<typename Tree::Mma>(a + block * Tree::F::kBlockRows * 8 + slice * A::kSlice, b + slice * B::kSlice, acc, add,
+                              cute::make_int_sequence<N>{});
+  }
+
+  template <class Tree, class T, int Blocks, int N>
+  static CUTLASS_DEVICE void mainloop(T (&acc)[Blocks][N], Pipeline& pipe, State& state, int steps, int group) {
+    State previous = state;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int step = 0; step < steps; ++step, ++state) {
+      pipe.consumer_wait(state);
+      CUTLASS_PRAGMA_UNROLL
+      for (auto& block : acc) fence(block);
+      cute::warpgroup_arrive();
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 4 * Blocks; ++i) multiply<Tree>(acc[i % Blocks], state, group, i % Blocks, i / Blocks, true);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (step) pipe.consumer_release(previous);
+      previous = state;
+    }
+    if (PingPong) NamedBarrier::arrive(256, uint32_t(1 - group));
+    cute::warpgroup_wait<0>();
+    CUTLASS_PRAGMA_UNROLL
+    for (auto& block : acc) fence(block);
+    pipe.consumer_release(previous);
+  }
+
+  // The fp8 MMA keeps only about 14 bits of its sum, so each stage's products are added up in float32.
+  template <class Tree, int Blocks, int N>
+  static CUTLASS_DEVICE void promoting_mainloop(float (&acc)[Blocks][N], Pipeline& pipe, State& state, int steps, int group) {
+    float partial[N] = {};
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int step = 0; step < steps; ++step, ++state) {
+      pipe.consumer_wait(state);
+      CUTLASS_PRAGMA_UNROLL
+      for (int block = 0; block < Blocks; ++block) {
+        fence(partial);
+        cute::warpgroup_arrive();
+        CUTLASS_PRAGMA_UNROLL
+        for (int slice = 0; slice < 4; ++slice) multiply<Tree>(partial, state, group, block, slice, slice > 0);
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<0>();
+        fence(partial);
+        if (block == Blocks - 1) pipe.consumer_release(state);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < N; ++i) acc[block][i] += partial[i];
+      }
+    }
+    if (PingPong) NamedBarrier::arrive(256, uint32_t(1 - group));
+  }
+
+  template <class Tree>
+  static CUTLASS_DEVICE void consume(typename Tree::Params const& params, Pipeline& pipe, State& state, unsigned& index,
+                                     bool& mine, int warp) {
+    using Element = typename Tree::A::Element;
+    Tile<typename Tree::F> tile{params.problem, warp};
+    int group = warp / 4, steps = params.problem.steps;
+    for (; index < params.problem.tiles; index += gridDim.x / Cluster, mine = !mine) {
+      if (PingPong && !mine) {
+        state.advance(steps);
+        continue;
+      }
+      tile.template move_to<Cluster>(index, rank());
+      Tree tree{params};
+      begin_tile(tree, tile);
+      typename Tree::Product product;
+      if (PingPong) NamedBarrier::sync(256, uint32_t(group));
+      if constexpr (same<Element, e4m3> || same<Element, e5m2>)
+        promoting_mainloop<Tree>(product.registers, pipe, state, steps, group);
+      else
+        mainloop<Tree>(product.registers, pipe, state, steps, group);
+      visit_tile(tree, tile, product);
+    }
+    index -= params.problem.tiles;
+    cute::tma_store_wait<0>();  // the next segment lays out the scratch in its own way
+    __syncwarp();
+  }
+};
+
+template <class Kernel, class... Trees>
+CUTLASS_DEVICE void run(typename Trees::Params const&... params) {
+  using Role = typename Kernel::Role;
+  int warp = warp_index();
+  if (threadIdx.x == Kernel::kProducer) {
+    auto prefetch = [](Mapped const& operand) {
+      cute::prefetch_tma_descriptor(reinterpret_cast<cute::TmaDescriptor const*>(operand.map));
+    };
+    ((prefetch(params.a), prefetch(params.b[0])), ...);
+  }
+  auto pipe = Kernel::template pipeline<cute::true_type, cute::true_type>(Role::Consumer);
+  cute::cluster_sync();
+  follow_previous_kernel();
+
+  unsigned index = cute::cluster_id_in_grid().x;
+  if (warp >= Kernel::kProducer / 32) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp == Kernel::kProducer / 32 && cute::elect_one_sync()) {
+      auto state = cutlass::make_producer_start_state<typename Kernel::Pipeline>();
+      (Kernel::template produce<Trees>(params, state, index), ...);
+      Kernel::template pipeline<cute::false_type, cute::false_type>(Role::Producer).producer_tail(state);
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<232>();
+    typename Kernel::State state;
+    bool mine = warp < 4;
+    if (!mine) NamedBarrier::arrive(256, 0u);
+    (Kernel::template consume<Trees>(params, pipe, state, index, mine, warp), ...);
+  }
+}
+
+}  // namespace evtc

@@ -1,0 +1,70 @@
+// Visitor nodes whose values follow from a point's coordinates.
+#pragma once
+#include "tile.cuh"
+
+namespace evtc {
+
+template <class F>
+CUTLASS_DEVICE int64_t row_index(Tile<F> const& tile, typename F::Access const& access, int block, int h) {
+  return access.offset + tile.batch_offset(access) + tile.row_of(block, h) * access.row;
+}
+
+// `Int` is int where every index of the segment, its tiles' padding aside, fits one.
+template <class F, class Int>
+struct Index : Node<F> {
+  typename F::Access const& access;
+
+  CUTLASS_DEVICE Fragment<int64_t> visit(Tile<F> const& tile, Spot at) const {
+    Fragment<int64_t> values;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 16; ++i)
+      values[i] = Int(row_index(tile, access, at.block, i / 8) + tile.col_of(at.chunk, i % 8) * access.col);
+    return values;
+  }
+};
+
+// Philox2x32-10. One counter serves two neighbouring indices; ir/philox.py is the same in PyTorch.
+CUTLASS_DEVICE uint2 philox(uint64_t counter, uint32_t key) {
+  uint2 x = {uint32_t(counter), uint32_t(counter >> 32)};
+  CUTLASS_PRAGMA_UNROLL
+  for (int round = 0; round < 10; ++round, key += 0x9E3779B9u) {
+    uint64_t product = uint64_t(x.x) * 0xD256D193u;
+    x = {uint32_t(product >> 32) ^ key ^ x.y, uint32_t(product)};
+  }
+  return x;
+}
+
+// Uniform in [0, 1). `Paired` says that each even column has an even index, and the next column the next index.
+template <class F, int Site, bool Paired>
+struct Uniform : Node<F> {
+  typename F::Access const& access;
+  uint64_t first;
+  uint32_t key;
+
+  CUTLASS_DEVICE void begin_tile(Tile<F> const&) {
+    auto seed = reinterpret_cast<uint64_t const*>(access.data);
+    first = seed[0], key = uint32_t(seed[access.step]);
+  }
+  static CUTLASS_DEVICE float unit(uint32_t bits) { return float(bits >> 8) * 0x1p-24f; }
+
+  CUTLASS_DEVICE Fragment<float> visit(Tile<F> const& tile, Spot at) const {
+    uint64_t start = first + (uint64_t(Site) << 48);
+    Fragment<float> values;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 16; i += Paired ? 2 : 1) {
+      uint64_t row = row_index(tile, access, at.block, i / 8);
+      if constexpr (Paired) {
+        unsigned col = tile.col_of(at.chunk, 0), further = tile.col_of(0, i % 8) - tile.col_of(0, 0);
+        uint2 bits = philox(start + row / 2 + col / 2 + further / 2, key);
+        values[i] = unit(bits.x), values[i + 1] = unit(bits.y);
+      } else {
+        uint64_t index = row + tile.col_of(at.chunk, i % 8) * access.col;
+        uint2 bits = philox(start + index / 2, key);
+        values[i] = unit(index % 2 ? bits.y : bits.x);
+      }
+    }
+    return values;
+  }
+};
+
+}  // namespace evtc

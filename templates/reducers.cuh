@@ -1,0 +1,113 @@
+// The kinds of reduction. Each is a state that `add`s values and `merge`s with another, in the order given.
+#pragma once
+#include "elements.cuh"
+#include "fast_math.cuh"
+
+namespace evtc {
+
+template <class T>
+CUTLASS_DEVICE T lowest() {
+  if constexpr (same<T, float>) return __uint_as_float(0xff800000);
+  else return same<T, bool> || same<T, uint8_t> ? T(0) : T(uint64_t(1) << (8 * sizeof(T) - 1));
+}
+template <class T>
+CUTLASS_DEVICE T highest() {
+  if constexpr (same<T, float>) return -lowest<float>();
+  else return T(~int64_t(lowest<T>()));
+}
+
+// A reduction whose state is its result so far.
+template <class T, class Op>
+struct Fold {
+  using Value = T;
+  static constexpr int kOutputs = 1;
+  T state;
+
+  static CUTLASS_DEVICE Fold empty() { return {Op::template identity<T>()}; }
+  CUTLASS_DEVICE Fold merge(Fold other) const { return {T(Op::apply(state, other.state))}; }
+  template <int N>
+  CUTLASS_DEVICE Fold add(T const (&values)[N], bool const (&valid)[N]) const {
+    T tree[N];
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < N; ++i) tree[i] = valid[i] ? values[i] : empty().state;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = N - 1; i > 0; --i) tree[(i - 1) / 2] = Op::apply(tree[(i - 1) / 2], tree[i]);
+    return merge({tree[0]});
+  }
+  CUTLASS_DEVICE T result() const { return state; }
+  CUTLASS_DEVICE T output(int) const { return state; }
+};
+
+struct Plus {
+  template <class T> static CUTLASS_DEVICE T identity() { return T(0); }
+  template <class T> static CUTLASS_DEVICE T apply(T a, T b) { return a + b; }
+};
+struct Times {
+  template <class T> static CUTLASS_DEVICE T identity() { return T(1); }
+  template <class T> static CUTLASS_DEVICE T apply(T a, T b) { return a * b; }
+};
+struct Greatest {
+  template <class T> static CUTLASS_DEVICE T identity() { return lowest<T>(); }
+  template <class T> static CUTLASS_DEVICE T apply(T a, T b) { return maximum(a, b); }
+};
+struct Least {
+  template <class T> static CUTLASS_DEVICE T identity() { return highest<T>(); }
+  template <class T> static CUTLASS_DEVICE T apply(T a, T b) { return minimum(a, b); }
+};
+
+// In one pass. `peak` is the maximum so far, kept finite so that infinities and NaN show in `total` alone.
+template <bool Fast>
+struct LogSumExp {
+  using Value = float;
+  static constexpr int kOutputs = 1;
+  float peak, total;
+
+  static CUTLASS_DEVICE float exp(float x) { return Fast ? fast::exp(x) : expf(x); }
+  static CUTLASS_DEVICE LogSumExp empty() { return {-kLargest, 0.f}; }
+  CUTLASS_DEVICE LogSumExp merge(LogSumExp other) const {
+    float top = fmaxf(peak, other.peak);
+    return {top, __fmul_rn(total, exp(peak - top)) + __fmul_rn(other.total, exp(other.peak - top))};
+  }
+  template <int N>
+  CUTLASS_DEVICE LogSumExp add(float const (&values)[N], bool const (&valid)[N]) const {
+    float masked[N], top = peak, sum = 0.f;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < N; ++i) top = fmaxf(top, masked[i] = valid[i] ? values[i] : lowest<float>());
+    top = fminf(top, kLargest);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < N; ++i) sum += exp(masked[i] - top);
+    return {top, fmaf(total, exp(peak - top), sum)};
+  }
+  CUTLASS_DEVICE float result() const { return peak + logf(total); }
+  CUTLASS_DEVICE float output(int) const { return result(); }
+};
+
+// The sum of squared deviations from the mean, merged by Chan's formula.
+struct Deviations {
+  using Value = float;
+  static constexpr int kOutputs = 3;
+  float count, mean, squares;
+
+  static CUTLASS_DEVICE Deviations empty() { return {0.f, 0.f, 0.f}; }
+  CUTLASS_DEVICE Deviations merge(Deviations other) const {
+    float both = count + other.count, share = divide(other.count, fmaxf(both, 1.f)), gap = other.mean - mean;
+    return {both, fmaf(gap, share, mean), squares + other.squares + gap * (count * share) * gap};
+  }
+  template <int N>
+  CUTLASS_DEVICE Deviations add(float const (&values)[N], bool const (&valid)[N]) const {
+    Deviations these = empty();
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < N; ++i) these.count += valid[i], these.mean += valid[i] ? values[i] : 0.f;
+    these.mean = divide(these.mean, fmaxf(these.count, 1.f));
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < N; ++i) {
+      float gap = valid[i] ? values[i] - these.mean : 0.f;
+      these.squares += gap * gap;
+    }
+    return merge(these);
+  }
+  CUTLASS_DEVICE float result() const { return squares; }
+  CUTLASS_DEVICE float output(int i) const { return i == 0 ? count : i == 1 ? mean : squares; }
+};
+
+}  // namespace evtc
