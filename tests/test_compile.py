@@ -49,12 +49,12 @@ def test_the_report_names_the_kernel_and_any_copy():
     build()
     plain, odd = build(), build(k=1023)
     assert all(text in str(plain) for text in ("bias_gelu", "bfloat16[4096, 4096]", "registers", "cache hit"))
-    assert "cop" not in str(plain) and "cop" in str(odd)
+    assert "copies" not in str(plain) and "copies" in str(odd)
 
 
 def test_all_layouts_and_an_expanded_argument_need_no_copy():
     for layout in ("rr", "cr", "cc"):
-        assert "cop" not in str(build(layout=layout))
+        assert "copies" not in str(build(layout=layout))
     bias = randn(4096, device="meta").expand(4096, 4096)
     expanded = evtc.Gemm(bias_gelu, arch="sm_90a").compile(*operands(4096, 4096, 1024, "meta"), bias)
     assert sources(expanded) == sources(build())

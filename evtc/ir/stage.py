@@ -121,8 +121,11 @@ class Program:
 class Target(Protocol):
     """What lowering must know of the machine."""
 
-    max_parts: int
-    max_segments: int
+    @property
+    def max_parts(self) -> int: ...
+
+    @property
+    def max_segments(self) -> int: ...
 
     def row_limit(self, parts: int) -> int:
         """The most columns that a segment with a `row_reduce` and so many parts of a product can have."""

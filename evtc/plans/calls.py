@@ -19,7 +19,8 @@ from evtc.plans.outputs import as_outputs, find_aliases
 from evtc.plans.report import Compiled
 from evtc.plans.runner import Executable, Runner
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 _FUNCTIONS, _BINDINGS, _CALLS = 1024, 64, 2048  # kept by one planner; the bindings, for each function
 
 
