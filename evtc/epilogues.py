@@ -150,7 +150,7 @@ def adam(
     eps: float = 1e-8,
     weight_decay: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Step number `step`, from 1, of `torch.optim.Adam` on the gradient `accum`. Use `out=(param, exp_avg, exp_avg_sq)`."""
+    """`torch.optim.Adam` on the gradient `accum`; `step` counts from 1. Use `out=(param, exp_avg, exp_avg_sq)`."""
     grad = accum.to(torch.promote_types(accum.dtype, torch.float32)) + weight_decay * param
     mean = beta1 * exp_avg + (1 - beta1) * grad
     square = beta2 * exp_avg_sq + (1 - beta2) * grad * grad

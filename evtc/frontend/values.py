@@ -126,7 +126,7 @@ class _Symbol:
 
         __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _operator
         __floordiv__ = __rfloordiv__ = __mod__ = __pow__ = __rpow__ = __and__ = __or__ = __xor__ = _operator
-        __lt__ = __le__ = __gt__ = __ge__ = _operator
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _operator
 
 
 class Number(_Symbol):

@@ -175,7 +175,8 @@ _OPS: dict[str, tuple[str, str, Callable[..., bool]]] = {
     "permute": ("t", "i*", lambda n, x: n is build.permute(x, n.attrs) and sorted(n.attrs) == list(range(x.rank))),
     "slice": ("tss", "ii", lambda n, x, *sizes: (n.dtype, n.rank) == (x.dtype, x.rank) and _has_dims(x, n.attrs[:1])
               and n.attrs[1] != 0),
-    "cat": ("t+", "i", lambda n, *xs: all((x.dtype, x.rank) == (n.dtype, n.rank) for x in xs) and _has_dims(n, n.attrs)),
+    "cat": ("t+", "i", lambda n, *xs: all((x.dtype, x.rank) == (n.dtype, n.rank) for x in xs)
+            and _has_dims(n, n.attrs)),
     "reduce": ("t", "wi*", lambda n, x: n.attrs[0] in REDUCTIONS and _has_dims(x, n.attrs[1:])
                and n is build.reduce(n.attrs[0], x, n.attrs[1:])),
 }  # fmt: skip

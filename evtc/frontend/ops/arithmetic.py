@@ -5,7 +5,18 @@ from collections.abc import Callable
 
 import torch
 
-from evtc.frontend.ops.operands import Operand, Scalar, apply, floating, peek, promote, result_type, select, wrap
+from evtc.frontend.ops.operands import (
+    Operand,
+    Scalar,
+    apply,
+    dtype_of,
+    floating,
+    peek,
+    promote,
+    result_type,
+    select,
+    wrap,
+)
 from evtc.frontend.ops.table import fail, op
 from evtc.frontend.values import Number, Value
 from evtc.ir.terms import POWERS, Term
@@ -26,8 +37,8 @@ def add(x: Operand, other: Operand, *, alpha: Scalar = 1) -> Value:
 
 @op("sub subtract __sub__")
 def sub(x: Operand, other: Operand, *, alpha: Scalar = 1) -> Value:
-    if any(isinstance(operand, Value) and operand.dtype == torch.bool for operand in (x, other)):
-        raise fail("a bool tensor cannot take part in a subtraction", "Write ~mask to invert it, or cast it first.")
+    if torch.bool in (dtype_of(x), dtype_of(other)):
+        raise fail("a bool cannot take part in a subtraction", "Write ~mask to invert it, or cast it first.")
     return _as_type_of(apply("sub", x, _scaled(x, other, alpha)), x, other)
 
 

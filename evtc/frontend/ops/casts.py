@@ -142,11 +142,6 @@ def is_floating_point(x: Value) -> bool:
     return x.dtype.is_floating_point
 
 
-@op("is_tensor")
-def is_tensor(obj: Any) -> bool:
-    return isinstance(obj, Value)
-
-
 @op("result_type")
 def promoted_type(tensor: Operand, other: Operand) -> torch.dtype:
     return result_type(tensor, other)

@@ -4,6 +4,8 @@ import builtins
 from functools import reduce
 from typing import Any
 
+import torch
+
 from evtc.frontend.ops.table import Op, current, register
 from evtc.frontend.values import Number, Plain, Value
 from evtc.ir.host import FUNCTIONS
@@ -31,7 +33,13 @@ class _Length(Op):
         return args[0].shape[0] if isinstance(args[0], Value) else length
 
 
+class _IsTensor(Op):
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.function(*args, **kwargs) or isinstance(args[0], Value)
+
+
 for _name, _function in FUNCTIONS.items():
     if _name.startswith("math.") or _function is getattr(builtins, _name, None):
         register(_OnNumbers(_name, _function), _name, _function)
 register(_Length("len", len), "len", len)
+register(_IsTensor("is_tensor", torch.is_tensor), "torch.is_tensor", torch.is_tensor)

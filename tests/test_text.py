@@ -1,0 +1,92 @@
+"""The text form. `test_op_graphs` also reads back the graph of every op."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import evtc
+from evtc.ir.text import from_text, to_text
+from tests.graphs import graph_of
+
+
+def busy(x, weight, p):
+    gate, up = (x / (1 - p)).T.reshape(4, -1).chunk(2, -1)
+    return torch.cat([F.dropout(gate, p), up.clamp(-0.0, math.inf) * math.nan]).var(0), weight.long() + torch.arange(3)
+
+
+def graph_with(name="weight"):
+    return graph_of(busy, **{"x": torch.empty(4, 6), name: torch.empty(3), "p": 0.5})
+
+
+TEXT = to_text(graph_with())
+
+
+@pytest.mark.parametrize("name", ["weight", "3", "é重み", 'a"b\\', "x]() # y", "a\nreturn %0", "a\u2028b", "", "%x"])
+def test_names_stay_text(name):
+    graph = graph_with(name)
+    assert from_text(to_text(graph)) == graph
+    assert to_text(graph).isascii() and to_text(graph).count("\n") == TEXT.count("\n")
+
+
+def test_the_text_tells_constants_apart():
+    constants = [0.0, -0.0, 1, 1.0, True, 0.1, math.nextafter(0.1, 1)]
+    texts = {to_text(graph_of(lambda x, c=c: x + c, x=torch.ones(2, dtype=torch.bool))) for c in constants}
+    assert len(texts) == len(constants)
+
+
+def test_a_trace_prints_with_the_users_names_and_reads_back():
+    def fn(accum, scale):
+        scaled = accum * scale
+        return scaled.relu()
+
+    traced = evtc.trace(fn, {"accum": torch.empty(4, 6), "scale": 2.0})
+    assert "mul(%accum" in str(traced) and "# scaled, line" in str(traced)
+    assert from_text(str(traced)) == traced.graph
+
+
+X = '%x: float32[2] = input["x"]()\n'
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "%y: float32[2] = frobnicate(%x)",
+        "%y: float32[2] = add(%x)",
+        "%y: float32[2] = add(%x, %z)",
+        "%y: float32[2] = add(%x, 1)",
+        "%y: float32[1] = neg(%x)",
+        "%y: int32[2] = neg(%x)",
+        "%y: float32[2] = and(%x, %x)",
+        "%y: load[2] = cast(%x)",
+        "%y: float32[2] = permute[0, 0](%x)",
+        "%y: float32[2] = slice[2, 1](%x, 0, 1)",
+        "%y: float32[1] = reshape(%x, 1.5)",
+        '%y: float32[2] = reduce["median", 0](%x)',
+        '%y: float32[0] = scalar("1); exit(")',
+        '%y: float32[0] = scalar("1")',
+        '%y: float32[2] = input["unlisted"]()',
+        '%n: int = host["__import__"](1)\n%y: float32[0] = scalar(%n)',
+        "%y: int = size[0](%x)",
+        "%x: float32[2] = neg(%x)",
+        "%y: float32[0] = scalar(" + "[" * 100_000 + ")",
+    ],
+    ids=lambda line: line[:50],
+)
+def test_malformed_text_is_refused(line):
+    assert from_text(f"{X}%y: float32[2] = neg(%x)\ninputs %x\nreturn %y").outputs[0].op == "neg"
+    with pytest.raises(evtc.EvtcError):
+        from_text(f"{X}{line}\ninputs %x\nreturn %y")
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, len(TEXT)), st.integers(0, 30), st.text('%[](),:="\\ \n#-.019aefint', max_size=4))
+def test_damaged_text_gives_a_graph_or_an_error(start, length, patch):
+    graph = None
+    with contextlib.suppress(evtc.EvtcError):
+        graph = from_text(TEXT[:start] + patch + TEXT[start + length :])
+    assert graph is None or from_text(to_text(graph)) == graph
