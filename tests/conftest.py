@@ -15,8 +15,7 @@ def pytest_configure(config):
     # One folder for all of xdist's workers and for later runs, apart from the user's own cache.
     folder = config.cache.mkdir("kernels") if hasattr(config, "cache") else Path(tempfile.mkdtemp())
     os.environ.setdefault("EVTC_CACHE_DIR", str(folder))
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        torch.set_num_threads(1)
+    torch.set_num_threads(1)  # the tensors are small, and OpenMP's threads spin when the cores are shared
 
 
 def pytest_runtest_setup(item):
