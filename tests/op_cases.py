@@ -79,6 +79,8 @@ STRUCTURAL = cases("""
     F.cross_entropy(x, t, ignore_index=3, label_smoothing=0.1); F.cross_entropy(x, y.sigmoid(), label_smoothing=0.1)
     F.cross_entropy(x, t, w.detach().abs(), reduction="sum", label_smoothing=0.1); F.mse_loss(x, y)
     F.l1_loss(x, y, reduction="sum")
+    F.group_norm(x, 3, w, w); F.batch_norm(x, w.detach(), w.detach().abs(), w, w)
+    F.batch_norm(x, None, None, training=True)
     F.huber_loss(x, y); F.binary_cross_entropy_with_logits(x, y.sigmoid(), pos_weight=w.detach().abs())
     (lambda z: (z.__setitem__((..., slice(2, 5)), s), z)[1])(x.clone())
 """)

@@ -80,8 +80,8 @@ def test_structure_with_special_values(case):
     inputs = op_cases.structural_inputs()
     x = inputs["x"]
     x[0, 4], x[1, 2], x[2, 7], x[3], x[4], x[5] = math.inf, -math.inf, math.nan, -math.inf, 0, -(2.0**100)
-    if "cross_entropy" in case:
-        x[5] = -1e3  # the logsumexp is taken in one pass, and cannot hold log(12) beside 2**100
+    if "cross_entropy" in case or "group_norm" in case:
+        x[5] = 0  # beside 2**100, a one-pass logsumexp loses log(12), and eager's group_norm its bias
     if "with_logits" not in case:  # eager's formula gives NaN for an infinite logit
         agrees(plain(case, "x, y, s, w, t"), **inputs)
 
@@ -250,6 +250,11 @@ def test_in_place_updates_are_eagers(fn):
 @pytest.mark.parametrize("case", ["x.norm(dim=1)", "x.norm(3, 1)", "x.std(1)", "F.normalize(x)", "x.amax(1)"])
 def test_gradients_of_a_row_of_zeros(case):
     gradients_agree(plain(case, "x"), x=torch.randn(3, 5, dtype=torch.float64) * torch.tensor([[1], [0], [1]]))
+
+
+def test_cross_entropy_with_one_class_allowed():
+    x = torch.tensor([[0.5, -math.inf, -math.inf], [1, 2, -math.inf]], dtype=torch.float64)
+    gradients_agree(F.cross_entropy, x=x, t=torch.tensor([0, -100]))
 
 
 def test_each_random_call_is_a_new_site():

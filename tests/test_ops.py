@@ -108,6 +108,13 @@ def test_a_target_that_is_no_class_gives_nan(device):
     assert loss.isnan().tolist() == [False, True, False, True] and loss[2] == 0
 
 
+def test_cross_entropy_of_confident_predictions(device):
+    a, b = operands(135, 37, 16, device, torch.float32)
+    target = torch.randint(37, (135,), device=device)
+    boost = F.one_hot(target, 37) * 14.0
+    check(lambda x, boost, t: F.cross_entropy(x + boost, t, reduction="none"), a, b, boost, target)
+
+
 def test_indices_in_plain_python():
     x = torch.empty(2, 3, 4)
     assert evtc.rows(x).tolist() == [[0], [1], [2]] and evtc.cols(x).tolist() == [0, 1, 2, 3]

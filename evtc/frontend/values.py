@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from evtc.errors import EpilogueError, Origin
+from evtc.errors import EpilogueError, EvtcError, Origin
 from evtc.frontend.aliases import Alias, AliasError
 from evtc.ir import build
 from evtc.ir.host import FUNCTIONS
@@ -68,6 +68,8 @@ class Tracer:
         ]
         try:
             value = FUNCTIONS[function](*(operand.value for operand in operands))
+        except EvtcError as error:
+            raise self.error(error.reason) from None
         except (ArithmeticError, TypeError, ValueError) as error:
             raise self.error(f"{type(error).__name__}: {error}") from None
         if not isinstance(value, Plain):

@@ -52,10 +52,7 @@ def to(
             dtype = arg.dtype if isinstance(arg, Value) else arg
         elif not isinstance(arg, bool):
             device = arg
-    try:
-        check_device(device)
-    except RuntimeError as error:
-        raise fail(str(error)) from None
+    check_device(device)
     y = x if dtype is None else cast(x, dtype)
     return clone(y) if copy else y
 

@@ -3,10 +3,14 @@
 import math
 from typing import Any
 
+import torch
+
+from evtc.frontend.ops.creation import positions
 from evtc.frontend.ops.indexing import integer_index, pick, within
 from evtc.frontend.ops.operands import Scalar, apply, floating, peek, select, typed, wrap
 from evtc.frontend.ops.table import current, fail, op
 from evtc.frontend.values import Value
+from evtc.ir.node import held
 
 
 def _reduced(loss: Value, reduction: str, *legacy: Any, total_weight: Value | None = None) -> Value:
@@ -32,11 +36,27 @@ def _classes(x: Value, weight: Value | None) -> tuple[int, Value | None]:
 
 
 def _at_target(x: Value, dim: int, target: Value) -> Value:
-    """A kernel cannot raise, so a target that is no class gives NaN."""
     expected = x.sizes[:dim] + x.sizes[dim + 1 :]
     if integer_index(target).sizes != expected:
         raise fail(f"target has shape {target.sizes}, but an input of shape {x.sizes} needs {expected}")
-    return select(within(target, x.shape[dim]), pick(x, dim, target.unsqueeze(dim)).squeeze(dim), math.nan)
+    return pick(x, dim, target.unsqueeze(dim)).squeeze(dim)
+
+
+def _counted(loss: Value, target: Value, classes: Scalar, ignore_index: Scalar) -> Value:
+    """0 for an ignored target. A kernel cannot raise, so one that is no class gives NaN."""
+    return select(target == ignore_index, 0, select(within(target, classes), loss, math.nan))
+
+
+def _surprise(x: Value, dim: int, target: Value) -> tuple[Value, Value]:
+    """-log_softmax at the target, and the logsumexp, from one pass over the logits.
+
+    The target is set against the logsumexp of the other classes, so nothing cancels when the prediction is confident.
+    """
+    chosen, lowest = _at_target(x, dim, target), torch.finfo(held(x.dtype)).min
+    # With -inf in the target's place, a row whose other classes are all masked would have NaN for a gradient.
+    others = select(positions(x, dim) == target.unsqueeze(dim), lowest, x).logsumexp(dim)
+    undefined = (others.maximum(chosen) == math.inf) | ((chosen == -math.inf) & (others == lowest))
+    return select(undefined, math.nan, apply("softplus", others - chosen)), others.logaddexp(chosen)
 
 
 def _target_weights(x: Value, dim: int, target: Value, weight: Value | None, ignore_index: Scalar) -> Value:
@@ -57,7 +77,7 @@ def nll_loss(
     dim, weight = _classes(x, weight)
     loss = -_at_target(x, dim, target)
     weights = _target_weights(x, dim, target, weight, ignore_index)
-    loss = select(target == ignore_index, 0, loss if weight is None else loss * weights)
+    loss = _counted(loss if weight is None else loss * weights, target, x.shape[dim], ignore_index)
     return _reduced(loss, reduction, size_average, reduce, total_weight=weights)
 
 
@@ -72,7 +92,6 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: Scalar = 0.0,
 ) -> Value:
-    """With class indices, every reduction reads the logits themselves, so one pass does and none is stored."""
     dim, weight = _classes(x, weight)
     smoothing = current().host("probability", label_smoothing)
     if target.dtype.is_floating_point:
@@ -80,15 +99,14 @@ def cross_entropy(
             raise fail(f"probabilities of shape {target.sizes} do not match an input of shape {x.sizes}")
         terms = x.log_softmax(dim) * (target * (1 - smoothing) + smoothing / x.shape[dim])
         return _reduced(-(terms if weight is None else terms * weight).sum(dim), reduction, size_average, reduce)
-    total = x.logsumexp(dim)
-    total = select(total.isinf(), math.nan, total)  # as log_softmax is, in such a row
-    loss = total - _at_target(x, dim, target)
+    loss, total = _surprise(x, dim, target)
     weights = _target_weights(x, dim, target, weight, ignore_index)
     loss = loss if weight is None else loss * weights
     if label_smoothing:
         spread = total - x.mean(dim) if weight is None else total * weight.mean() - (x * weight).mean(dim)
         loss = (1 - smoothing) * loss + smoothing * spread
-    return _reduced(select(target == ignore_index, 0, loss), reduction, size_average, reduce, total_weight=weights)
+    loss = _counted(loss, target, x.shape[dim], ignore_index)
+    return _reduced(loss, reduction, size_average, reduce, total_weight=weights)
 
 
 def _unweighted(weight: Value | None) -> None:

@@ -69,6 +69,11 @@ def rms_norm(x: Value, normalized_shape: Any, weight: Value | None = None, eps: 
     return _affine(x * ((x * x).mean(dims, keepdim=True) + eps).rsqrt(), weight)
 
 
+def _standardized(x: Value, dims: list[int], eps: Scalar) -> Value:
+    variance = reduce("m2", x, dims, keepdim=True) / count(x, dims)
+    return (x - x.mean(dims, keepdim=True)) * (variance + eps).rsqrt()
+
+
 @op("layer_norm")
 def layer_norm(
     x: Value,
@@ -79,8 +84,44 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Value:
     dims = _normalized_axes(x, normalized_shape, weight, bias)
-    variance = reduce("m2", x, dims, keepdim=True) / count(x, dims)
-    return _affine((x - x.mean(dims, keepdim=True)) * (variance + eps).rsqrt(), weight, bias)
+    return _affine(_standardized(x, dims, eps), weight, bias)
+
+
+def _by_channel(x: Value, parameter: Value | None) -> Any:
+    if parameter is None:
+        return None
+    if x.ndim < 2 or parameter.sizes != x.sizes[1:2]:
+        raise fail(f"a parameter of shape {parameter.sizes} does not match the channels of shape {x.sizes}")
+    return parameter[(..., *[None] * (x.ndim - 2))]
+
+
+@op("F.group_norm")
+def group_norm(
+    x: Value, num_groups: int, weight: Value | None = None, bias: Value | None = None, eps: Scalar = 1e-5
+) -> Value:
+    groups = floating(x).unflatten(1, (num_groups, -1))
+    y = _standardized(groups, list(range(2, groups.ndim)), eps).flatten(1, 2)
+    return _affine(y, _by_channel(x, weight), _by_channel(x, bias))
+
+
+@op("F.batch_norm")
+def batch_norm(
+    x: Value,
+    running_mean: Value | None,
+    running_var: Value | None,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    training: bool = False,
+    momentum: Scalar | None = 0.1,
+    eps: Scalar = 1e-5,
+) -> Value:
+    if not training and running_mean is not None and running_var is not None:
+        y = (floating(x) - _by_channel(x, running_mean)) * (_by_channel(x, running_var) + eps).rsqrt()
+    elif training and running_mean is None and running_var is None:
+        y = _standardized(floating(x), [dim for dim in range(x.ndim) if dim != axis(1, x.ndim)], eps)
+    else:
+        raise fail("batch_norm can read running statistics, but not update them", "Put the module in eval() mode.")
+    return _affine(wrap(typed(y, x.dtype)), _by_channel(x, weight), _by_channel(x, bias))
 
 
 @op("F.normalize")

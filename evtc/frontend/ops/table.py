@@ -62,8 +62,8 @@ class Op:
             return self.run(args, kwargs)
         except AliasError as error:
             raise fail(*error.args) from None
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            if isinstance(error, EpilogueError):
+        except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, EpilogueError | RecursionError):
                 raise
             raise fail(f"{self.name}: {error}") from error
         finally:
