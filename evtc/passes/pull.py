@@ -22,8 +22,9 @@ from evtc.passes.problem import Problem
 
 # These keep the work linear in the size of the graph.
 _MAX_INDICES = 16  # at which one nest computes one node
-_MAX_PIECES = 32  # of one loop, after which a cat is stored rather than cut
-_MAX_CHAIN = 12  # reductions that follow one another with nothing stored between them
+_MAX_PIECES = 16  # of one loop, after which a cat is stored rather than cut
+_MAX_CHAIN = 48  # of the weights below, along a path on which nothing is stored
+_CHAIN_WEIGHTS = {"reduce": 4, "cat": 6, "reshape": 1}
 
 _TRANSPARENT = VIEWS | {"cat", "detach", "input"}  # they pass on their operand's value; the input is the accumulator
 
@@ -63,9 +64,10 @@ class Pull:
         self._order = list(problem.position)
         self._numbers: dict[Node, Node] = {}
         self._roots = [_Root(node, node, to) for node, to in problem.outputs]
+        handed = {buffer: node for node, buffer in handover.buffers.items()}  # an output may stand for its operand
         pulled = []
         for number, root in enumerate(self._roots):  # it grows meanwhile
-            pulled.append(((problem.position[root.owner], -number), self._pieces(root)))
+            pulled.append(((problem.position[handed.get(root.to, root.owner)], -number), self._pieces(root)))
         self.nests = [nest for _, nests in sorted(pulled, key=lambda pair: pair[0]) for nest in nests]
 
     def _pieces(self, root: _Root) -> list[Nest]:
@@ -274,12 +276,12 @@ def _moved(index: Index, dim: int, start: int, step: int) -> Index:
 
 
 def break_chains(problem: Problem) -> set[Node]:
-    """The shared values to store, so that no reduction computes again a long chain of others that lead to it."""
+    """The shared values to store, so that no nest computes again a long chain of nodes that have nests of their own."""
     users = Counter(arg for node in problem.position for arg in problem.operands(node))
     depth: dict[Node, int] = {}
     stored = set()
     for node in problem.position:
-        depth[node] = max((depth[arg] for arg in problem.operands(node)), default=0) + (node.op == "reduce")
+        depth[node] = max((depth[arg] for arg in problem.operands(node)), default=0) + _CHAIN_WEIGHTS.get(node.op, 0)
         if depth[node] >= _MAX_CHAIN and users[node] > 1:
             stored.add(node)
             depth[node] = 0

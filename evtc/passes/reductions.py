@@ -15,13 +15,15 @@ from evtc.ir.node import Node
 from evtc.ir.shapes import Shape
 from evtc.ir.stage import Access, Buffer
 from evtc.passes import axes
-from evtc.passes.nests import Body, Nest, convert, temporary
+from evtc.passes.nests import Body, Nest, temporary
 
 _COMBINE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 _OF_NONE = {"sum": 0, "prod": 1, "logsumexp": -math.inf, "m2": 0}
 
 # One block of threads reduces a row, so a few very long rows would leave the device idle.
 _LONG_ROW, _ENOUGH_ROWS = 2**18, 128
+# Very short rows leave most threads idle. Where that matters, one thread loads all of a row.
+_MANY_ROWS, _FEW_LOADS = 2**16, 16
 
 
 def of_none(kind: str, dtype: torch.dtype) -> Node:
@@ -35,6 +37,15 @@ def of_one(kind: str, x: Node) -> Node:
 
 def suits_row_kernel(rows: int, cols: int) -> bool:
     return cols <= _LONG_ROW or rows >= _ENOUGH_ROWS
+
+
+def suits_unrolling(rows: int, loads: int) -> bool:
+    return rows >= _MANY_ROWS and 0 < loads <= _FEW_LOADS
+
+
+def combine(kind: str, x: Node, y: Node) -> Node | None:
+    """One value whose reduction is that of both, if there is one."""
+    return build.pointwise(_COMBINE[kind], x, y) if kind in _COMBINE else None
 
 
 def families(nests: Iterable[Nest]) -> list[list[Nest]]:
@@ -77,24 +88,24 @@ def _as_row(family: Sequence[Nest]) -> Nest:
     sizes = axes.common_sizes(*(piece.sizes for piece in family))
     assert sizes is not None
     values = [body.absorb(piece.refined(sizes)) for piece in family]
-    if len(values) == 1:
-        value = _row(kind, values[0], width)
-    elif kind == "m2":
-        mean = _divided(_row("sum", _sum(values), width), width * len(values))
-        value = _row("sum", _sum(_square(build.pointwise("sub", x, mean)) for x in values), width)
-    elif kind == "logsumexp":
-        value = _logsumexp([_row(kind, x, width) for x in values])
-    else:
-        value = _row(kind, reduce(partial(build.pointwise, _COMBINE[kind]), values), width)
+    value = _rows(kind, values, width)
     return body.nest(sizes, value, family[0].refined(sizes).to, width=width if width > 1 else 0)
+
+
+def _rows(kind: str, values: Sequence[Node], width: int) -> Node:
+    """The reduction of all these values together, each over `width` columns."""
+    if len(values) == 1:
+        return _row(kind, values[0], width)
+    if kind == "m2":
+        mean = _divided(_rows("sum", values, width), width * len(values))
+        return _rows("sum", [_square(build.pointwise("sub", x, mean)) for x in values], width)
+    if kind == "logsumexp":
+        return _logsumexp([_row(kind, x, width) for x in values])
+    return _row(kind, reduce(partial(build.pointwise, _COMBINE[kind]), values), width)
 
 
 def _row(kind: str, x: Node, width: int) -> Node:
     return Node("row_reduce", (x,), (kind,), x.dtype) if width > 1 else of_one(kind, x)
-
-
-def _sum(values: Iterable[Node]) -> Node:
-    return reduce(partial(build.pointwise, "add"), values)
 
 
 def _square(x: Node) -> Node:
@@ -110,7 +121,7 @@ def _logsumexp(values: Sequence[Node]) -> Node:
     zero = build.scalar(0.0, top.dtype)
     is_finite = build.pointwise("eq", build.pointwise("sub", top, top), zero)
     shift = build.pointwise("where", is_finite, top, zero)
-    total = _sum(build.pointwise("exp", build.pointwise("sub", x, shift)) for x in values)
+    total = _rows("sum", [build.pointwise("exp", build.pointwise("sub", x, shift)) for x in values], 1)
     return build.pointwise("add", build.pointwise("log", total), shift)
 
 
@@ -159,19 +170,34 @@ def finish(result: Buffer, shares: Sequence[Share]) -> list[Nest]:
         return []
     if len(set(totals.values())) == 1 and sum(axes.volume(terms) for _, _, terms in totals) == results:
         totals = {(result, 0, ((results, 1),)): slots}
-    nests = []
-    for (_, offset, terms), count in totals.items():
-        body, strides = Body(), [stride for _, stride in terms]
-        steps_there = (*(stride * result_step for stride in strides), slot_step)
-        partials = [body.load(Access(buffer, offset * result_step, steps_there)) for buffer in buffers]
-        value = _chan(*partials, count) if kind == "m2" else _row(kind, partials[0], count)
-        sizes, to = (*(size for size, _ in terms), count), Access(result, offset, (*strides, 0))
-        nests += body.nest(sizes, convert(value, result.dtype), to, width=count if count > 1 else 0).bounded()
-    return nests
+    return [
+        nest
+        for family, count in totals.items()
+        for nest in _finisher(kind, family, count, buffers, result_step, slot_step).bounded()
+    ]
 
 
-def _chan(count: Node, mean: Node, m2: Node, width: int) -> Node:
-    """The squared deviations of the whole, by Chan's formula."""
-    total = _row("sum", build.pointwise("mul", count, mean), width)
-    gap = build.pointwise("sub", mean, build.pointwise("div", total, _row("sum", count, width)))
-    return _row("sum", build.pointwise("add", m2, build.pointwise("mul", count, _square(gap))), width)
+def _finisher(
+    kind: str, family: axes.Footprint, count: int, buffers: Sequence[Buffer], result_step: int, slot_step: int
+) -> Nest:
+    result, offset, terms = family
+    assert result is not None
+    body, width = Body(), 1 if suits_unrolling(axes.volume(terms), count * len(buffers)) else count
+    strides = (*(stride * result_step for _, stride in terms), slot_step)
+    starts = [offset * result_step + slot * slot_step for slot in range(count // width)]
+    partials = [[body.load(Access(buffer, start, strides)) for start in starts] for buffer in buffers]
+    value = _chan(partials, width) if kind == "m2" else _rows(kind, partials[0], width)
+    sizes, to = (*(size for size, _ in terms), width), Access(result, offset, (*(stride for _, stride in terms), 0))
+    return body.nest(sizes, value, to, width=width if width > 1 else 0)
+
+
+def _chan(partials: Sequence[Sequence[Node]], width: int) -> Node:
+    """The squared deviations of the whole, by Chan's formula, from counts, means and squared deviations."""
+    mul = partial(build.pointwise, "mul")
+    counts, means, _ = partials
+    whole = build.pointwise("div", _rows("sum", list(map(mul, counts, means)), width), _rows("sum", counts, width))
+    terms = [
+        build.pointwise("add", m2, mul(count, _square(build.pointwise("sub", mean, whole))))
+        for count, mean, m2 in zip(*partials, strict=True)
+    ]
+    return _rows("sum", terms, width)

@@ -24,7 +24,7 @@ class Draft:
 
     def __init__(self, group: Group, needed: Container[Buffer], accumulator: Accumulator | None) -> None:
         nest_values, body = _one_body(group)
-        kept = [(nest, value) for nest, value in nest_values if nest.result in needed]
+        kept = _combined([(nest, value) for nest, value in nest_values if nest.result in needed])
         values, reads, parts, origins = _renumbered([value for _, value in kept], body, accumulator)
         tos = [nest.to for nest, _ in kept]
         if accumulator is not None and parts:
@@ -92,6 +92,19 @@ def _one_body(group: Group) -> tuple[list[tuple[Nest, Node]], Body]:
     return values, body
 
 
+def _combined(writes: list[tuple[Nest, Node]]) -> list[tuple[Nest, Node]]:
+    """Pieces that reduce into the same results do so as one."""
+    found: dict[object, tuple[Nest, Node]] = {}
+    for nest, value in writes:
+        if nest.to not in found:
+            found[nest.to] = nest, value
+        elif both := reductions.combine(nest.kind, found[nest.to][1], value):
+            found[nest.to] = nest, both
+        else:
+            found[nest] = nest, value
+    return list(found.values())
+
+
 def _renumbered(
     values: list[Node], body: Body, accumulator: Accumulator | None
 ) -> tuple[list[Node], list[Access], list[Access], dict[Node, Origin]]:
@@ -127,7 +140,7 @@ def _product_axes(group: Group, columns: int, a: Access, bs: list[Access], other
 def _plain_axes(group: Group, reads: list[Access], tos: list[Access]) -> axes.Change:
     """Columns run along memory. Rows are the longest other axis, a reduced one if there is any."""
     sizes = group.sizes
-    if len(sizes) == 1 and not group.width and _FLAT_ROW // 8 <= (inner := math.gcd(sizes[0], _FLAT_ROW)) < sizes[0]:
+    if len(sizes) == 1 and not group.width and _FLAT_ROW // 4 <= (inner := math.gcd(sizes[0], _FLAT_ROW)) < sizes[0]:
         return axes.factor(sizes, 0, inner)
     others = list(reversed(range(len(sizes))))
     col = (

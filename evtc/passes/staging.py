@@ -1,8 +1,8 @@
 """Orders nests into stages: what the product needs, the product, then the rest, each as early as it can run."""
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from evtc.ir.stage import Buffer, Stage, Target
@@ -13,56 +13,66 @@ from evtc.passes.nests import Nest
 from evtc.passes.reductions import Share
 from evtc.passes.segments import Draft
 
+_WINDOW = 128  # nests that one step considers, which keeps the work linear in their number
+
 
 class Stager:
     """Each nest comes after those that write what it reads. A temporary is written only if a later stage reads it."""
 
     def __init__(self, target: Target, accumulator: Accumulator | None, outputs: Collection[Buffer]) -> None:
-        self.target, self.accumulator, self.outputs = target, accumulator, set(outputs)
-        self._pending: list[Nest] = []
-        self._held_back: list[Nest] = []  # the product's, until their turn
+        self.target, self.accumulator = target, accumulator
+        # How many of the nests that have no stage yet write, read and reduce into each buffer. Outputs stay read.
+        self._writers: Counter[Buffer | None] = Counter()
+        self._readers: Counter[Buffer | None] = Counter(outputs)
+        self._reducers: Counter[Buffer | None] = Counter()
         self._shares: dict[Buffer | None, list[Share]] = defaultdict(list)
         self._stages: list[tuple[list[Draft], Any]] = []
 
     def add(self, product: Sequence[Group], nests: Sequence[Nest]) -> None:
-        """Append stages. The product's groups must not wait for a nest that waits for them."""
-        self._pending = _rows_in_kernel(nests, [nest for group in product for nest in group.nests])
-        self._held_back = [nest for group in product for nest in group.nests]
-        before = _needs(self._held_back, self._pending)
-        while early := [nest for nest in self._pending if nest.result in before]:
-            self._step([], early)
+        """Append stages. `nests` come after what they read, and none that the product needs depends on it."""
+        own = [nest for group in product for nest in group.nests]
+        nests = _rows_in_kernel(nests, own)
+        self._count([*own, *nests], 1)
+        needs = _needs(own, nests)
+        before, after = (deque(nest for nest in nests if (nest.result in needs) == early) for early in (True, False))
+        while before:
+            self._step([], before)
         if product:
-            self._step(list(product), self._pending)
-        while self._pending:
-            self._step([], self._pending)
+            self._step(list(product), after)
+        while after:
+            self._step([], after)
 
     def stages(self) -> tuple[Stage, ...]:
         return tuple(Stage(tuple(draft.segment() for draft in drafts), config) for drafts, config in self._stages)
 
-    def _step(self, groups: list[Group], candidates: Sequence[Nest]) -> None:
-        """Run the product's groups and what can join them, or, given none, every candidate that can run now."""
-        is_product = bool(groups)
-        unready: set[Buffer | None] = {nest.result for nest in (*self._pending, *self._held_back)}
-        taken = set()
-        for nest in candidates:
-            if any(group.admit(nest, unready) for group in groups):
-                taken.add(nest)
-            elif not is_product and not any(read.buffer in unready for read in nest.reads):
+    def _count(self, nests: Iterable[Nest], change: int) -> None:
+        for nest in nests:
+            uses = [(self._writers, nest.result), *((self._readers, read.buffer) for read in nest.reads)]
+            for counter, buffer in uses + [(self._reducers, nest.result)] * bool(nest.kind):
+                counter[buffer] += change
+                if not counter[buffer]:
+                    del counter[buffer]
+
+    def _step(self, groups: list[Group], pending: deque[Nest]) -> None:
+        """Run the product's groups and what can join them, or, given none, the pending nests that can run now."""
+        is_product, waiting = bool(groups), []
+        for nest in [pending.popleft() for _ in range(min(len(pending), _WINDOW))]:
+            if any(group.admit(nest, self._writers) for group in groups):
+                continue
+            if is_product or any(read.buffer in self._writers for read in nest.reads):
+                waiting.append(nest)
+            else:
                 groups.append(Group(nest))
-                taken.add(nest)
         assert groups, "nests wait for each other"
-        self._pending = [nest for nest in self._pending if nest not in taken]
-        if is_product:
-            self._held_back = []
-        waiting = [*self._pending, *self._held_back]
-        needed = self.outputs | {read.buffer for nest in waiting for read in nest.reads if read.buffer}
-        drafts = [draft for group in groups if (draft := Draft(group, needed, self.accumulator)).writes]
+        self._count((nest for group in groups for nest in group.nests), -1)
+        drafts = [draft for group in groups if (draft := Draft(group, self._readers, self.accumulator)).writes]
         self._launch([draft for draft in drafts if draft.has_product])
         self._launch([draft for draft in drafts if not draft.has_product])
 
-        unfinished = {nest.result for nest in waiting if nest.kind}
-        finished = [result for result in self._shares if result is not None and result not in unfinished]
-        self._pending[:0] = [nest for each in finished for nest in reductions.finish(each, self._shares.pop(each))]
+        finished = [result for result in self._shares if result is not None and result not in self._reducers]
+        finishers = [nest for result in finished for nest in reductions.finish(result, self._shares.pop(result))]
+        self._count(finishers, 1)
+        pending.extendleft(reversed(finishers + waiting))
 
     def _launch(self, drafts: list[Draft]) -> None:
         limit = self.target.max_segments
@@ -88,6 +98,7 @@ def _needs(nests: Sequence[Nest], earlier: Sequence[Nest]) -> set[Buffer | None]
 
 def _rows_in_kernel(nests: Sequence[Nest], product: Sequence[Nest]) -> list[Nest]:
     """Finish each reduction of whole rows in its own kernel, unless it can share a pass with one across rows."""
+    nests = [piece for nest in nests for piece in _unrolled(nest)]
     own = set(nests)
     reused = {read.buffer for nest in nests for read in nest.reads if 0 in read.strides}
     rows, across = [], set()
@@ -100,3 +111,13 @@ def _rows_in_kernel(nests: Sequence[Nest], product: Sequence[Nest]) -> list[Nest
                 across.update(piece.volume for piece in family)
     chosen = (f for f, width in rows if width == 1 or f[0].result in reused or f[0].volume not in across)
     return reductions.fold(nests, chosen)
+
+
+def _unrolled(nest: Nest) -> list[Nest]:
+    """A reduction of a few elements into each of many results, as one piece for each, to be combined elementwise."""
+    reduced = [axis for axis, stride in enumerate(nest.to.strides) if not stride]
+    if nest.kind and len(reduced) == 1:
+        count = nest.sizes[reduced[0]]
+        if reductions.suits_unrolling(nest.volume // count, count * len(nest.reads)):
+            return nest.cut(reduced[0], range(count))
+    return [nest]
