@@ -10,7 +10,7 @@ from evtc.passes.accumulator import Accumulator
 from evtc.passes.groups import Group
 from evtc.passes.nests import Nest
 
-_MAX_PIECES = 64  # comparing pieces is quadratic
+_MAX_PIECES, _MAX_READS = 64, 32  # each piece is compared with each distinct read
 
 
 class Unmappable(Exception):
@@ -23,7 +23,7 @@ def group_by_columns(nests: Sequence[Nest], accumulator: Accumulator, target: Ta
     nests = [piece for nest in nests for piece in _unrolled(nest, accumulator, target.max_parts)]
     nests = reductions.fold(nests, (f for f in reductions.families(nests) if reductions.row_width(f) == 1))
     rest = [nest for nest in nests if not _parts(nest, buffer)]
-    readers = _aligned([_oriented(nest, buffer) for nest in nests if _parts(nest, buffer)], buffer)
+    readers = _aligned([_oriented(nest, buffer, target.max_parts) for nest in nests if _parts(nest, buffer)], buffer)
 
     pieces = defaultdict(list)
     for nest in (*readers, *rest):
@@ -63,10 +63,10 @@ def _unrolled(nest: Nest, accumulator: Accumulator, limit: int) -> list[Nest]:
     return [nest]
 
 
-def _oriented(nest: Nest, buffer: Buffer) -> Nest:
+def _oriented(nest: Nest, buffer: Buffer, max_parts: int) -> Nest:
     """With its axes in the accumulator's order."""
     first, *others = _parts(nest, buffer)
-    if 0 in first.strides or any(other.strides != first.strides for other in others):
+    if len(others) >= max_parts or 0 in first.strides or any(other.strides != first.strides for other in others):
         raise Unmappable
     return nest.changed(axes.ascending(nest.sizes, first)).merged()
 
@@ -76,7 +76,7 @@ def _aligned(nests: list[Nest], buffer: Buffer) -> list[Nest]:
     while len(nests) <= _MAX_PIECES:
         reads = {axes.footprint(nest.sizes, part) for nest in nests for part in _parts(nest, buffer)}
         count = len(nests)
-        for other in sorted(reads, key=lambda read: read[1:]) if len(reads) > 1 else ():
+        for other in sorted(reads, key=lambda read: read[1:]) if 1 < len(reads) <= _MAX_READS else ():
             nests = [piece for nest in nests for piece in _cut_to_match(nest, buffer, other)]
             if len(nests) > _MAX_PIECES:
                 break

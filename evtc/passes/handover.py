@@ -38,7 +38,8 @@ def _cheapest(
     problem: Problem, pull: Pull, costs: "_Costs", barriers: Collection[Node], late: set[Node]
 ) -> tuple[list[Node], set[Node]]:
     """The nodes to store, and those that run late: the given ones, and all that wait for a barrier."""
-    late, frontier = set(late), set()
+    late = set(late)
+    frontier: set[Node] = set()
     fresh: dict[Node, list[Node]] = {}  # early nodes that exist only beside the accumulator, and such operands of each
     for node in problem.position:
         if node not in pull.reached:
@@ -60,9 +61,10 @@ def _nearest(fresh: dict[Node, list[Node]], frontier: set[Node], costs: "_Costs"
         if node in frontier and (node.op in _EXACT or node.op in ("convert", "cast")):
             source = fresh[node][0]
             if costs.total([source]) < costs.total([node]):
-                frontier ^= {node}
+                frontier.remove(node)
                 frontier.add(source)
-    chosen, lost = [], set()
+    chosen = []
+    lost: set[Node] = set()  # what cannot be computed from the chosen
     for node, operands in fresh.items():
         if not operands or not lost.isdisjoint(operands):
             if node in frontier:

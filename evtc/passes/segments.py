@@ -22,7 +22,7 @@ _FLAT_ROW = 1024  # a loop with one axis is folded into rows of this length, or 
 class Draft:
     """A segment whose partial results may have no place yet. Only what goes to a `needed` buffer is written."""
 
-    def __init__(self, group: Group, needed: Container[Buffer], accumulator: Accumulator | None) -> None:
+    def __init__(self, group: Group, needed: Container[Buffer | None], accumulator: Accumulator | None) -> None:
         nest_values, body = _one_body(group)
         kept = _combined([(nest, value) for nest, value in nest_values if nest.result in needed])
         values, reads, parts, origins = _renumbered([value for _, value in kept], body, accumulator)

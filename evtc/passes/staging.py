@@ -101,7 +101,8 @@ def _rows_in_kernel(nests: Sequence[Nest], product: Sequence[Nest]) -> list[Nest
     nests = [piece for nest in nests for piece in _unrolled(nest)]
     own = set(nests)
     reused = {read.buffer for nest in nests for read in nest.reads if 0 in read.strides}
-    rows, across = [], set()
+    rows = []
+    across: set[int] = set()  # the volumes of reductions that leave partial results
     for family in reductions.families([*nests, *product]):
         if own.issuperset(family):
             width = reductions.row_width(family)

@@ -1,0 +1,99 @@
+"""Values that depend on where an element is: indices, masks and random numbers."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import evtc
+from evtc.ir import philox
+from tests.lowering.test_reductions import constant
+from tests.support import check, operands
+
+M, N = 301, 520
+
+
+def test_indices_follow_their_elements_through_views(device):
+    def fn(accum):
+        marked = torch.where((evtc.rows(accum) + 2 * evtc.cols(accum)) % 5 == 0, 0, accum)
+        left, right = marked.chunk(2, -1)
+        return (left.tril(3) + right.triu(-2)).mT, evtc.cols(right) * 3 + evtc.rows(right) + (right > 1e9)
+
+    check(fn, *operands(77, 208, 40, device, batch=(2,)))
+
+
+def test_gather_and_cross_entropy_with_ignored_rows(device):
+    def fn(accum, target):
+        return F.cross_entropy(accum.float(), target), accum.gather(1, target.clamp(min=0)[:, None])
+
+    target = torch.randint(N, (M,), device=device)
+    target[::7] = -100
+    check(fn, *operands(M, N, 40, device), target)
+
+
+def two_sites(accum, p):
+    return F.dropout(accum, p), F.dropout(accum, p)
+
+
+def masks(device, p=0.3):
+    return [result != 0 for result in evtc.gemm(*constant(1, M, N, device), two_sites, p)]
+
+
+def assert_rate(events, probability):
+    deviation = (probability * (1 - probability) / events.numel()) ** 0.5
+    assert abs(events.double().mean().item() - probability) <= 4.5 * deviation
+
+
+@pytest.mark.parametrize("p", [0.0, 0.1, 0.5, 0.97])
+def test_dropout_keeps_its_share_and_scales_it(p, device):
+    result, _ = evtc.gemm(*constant(1, M, N, device), two_sites, p)
+    assert_rate(result != 0, 1 - p)
+    kept = result[result != 0]
+    torch.testing.assert_close(kept, torch.full_like(kept, 1 / (1 - p)))
+
+
+def test_sites_calls_and_neighbours_are_independent(device):
+    (first, second), (again, _) = masks(device), masks(device)
+    pairs = [(first, second), (first, again), (first[1:], second[:-1]), (first[:, 1:], again[:, :-1])]
+    pairs += [(first[:, step:], first[:, :-step]) for step in (1, 2, 8, 128)]
+    pairs += [(first[step:], first[:-step]) for step in (1, 8, 64)]
+    for x, y in pairs:
+        assert_rate(x == y, 0.7**2 + 0.3**2)
+
+
+def test_dropout_follows_manual_seed(device):
+    def mask(seed):
+        torch.manual_seed(seed)
+        return masks(device)[0]
+
+    assert torch.equal(mask(1), mask(1))
+    assert not torch.equal(mask(1), mask(2))
+
+
+def test_a_mask_belongs_to_the_element_however_it_is_reached(device):
+    def fn(accum):
+        x = F.dropout(accum, 0.5)
+        return x, x[:, 1::2] + 2 * x[:, ::2], x.T, x.float().sum(0)
+
+    x, pairs, transposed, sums = evtc.gemm(*constant(1, M, N, device), fn)
+    assert torch.equal(pairs, x[:, 1::2] + 2 * x[:, ::2])
+    assert torch.equal(transposed, x.T)
+    assert torch.equal(sums, x.float().sum(0))
+
+
+def test_random_numbers_are_uniform(device):
+    values = evtc.gemm(*constant(1, M, N, device), lambda accum: torch.rand_like(accum.float()) * accum)
+    assert 0 <= values.min() <= values.max() < 1
+    for tenth in range(10):
+        assert_rate((values * 10).floor() == tenth, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("counter", "key", "want"),
+    [
+        ((0, 0), 0, (0xFF1DAE59, 0x6CD10DF2)),
+        ((0xFFFFFFFF, 0xFFFFFFFF), 0xFFFFFFFF, (0x2C3F628B, 0xAB4FD7AD)),
+        ((0x243F6A88, 0x85A308D3), 0x13198A2E, (0xDD7CE038, 0xF62A4C12)),
+    ],
+)
+def test_philox_gives_the_known_answers(counter, key, want):
+    assert tuple(word.item() for word in philox.philox(*torch.tensor([*counter, key]))) == want
