@@ -46,8 +46,11 @@ def plain(p):
 
 
 def bias_then(activation, p, dtype=torch.bfloat16, weights=1):
+    def bias_activation(accum, bias):
+        return activation(accum + bias)
+
     return Forward(
-        lambda accum, bias: activation(accum + bias),
+        bias_activation,
         *p.operands(dtype, weights),
         (p.random(p.n, dtype=dtype),),
         eager=lambda x, weight, bias: activation(F.linear(x, weight, bias)),
