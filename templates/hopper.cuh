@@ -90,6 +90,7 @@ struct Hopper {
   template <class Tree, class T, int Blocks, int N>
   static CUTLASS_DEVICE void mainloop(T (&acc)[Blocks][N], Pipeline& pipe, State& state, int steps, int group) {
     State previous = state;
+    __builtin_assume(steps > 0);  // a path round the loop would make ptxas run the MMAs one at a time
     CUTLASS_PRAGMA_NO_UNROLL
     for (int step = 0; step < steps; ++step, ++state) {
       pipe.consumer_wait(state);

@@ -31,10 +31,10 @@ _ALLOWED: dict[str, Sequence[Any]] = {
 }
 # In order of preference: (tile_m, tile_n, pingpong).
 _HOPPER_TILES = [
-    (128, 192, True), (128, 128, True), (256, 128, False), (128, 256, False), (64, 256, True), (128, 128, False),
+    (128, 128, True), (128, 192, True), (256, 128, False), (128, 256, False), (64, 256, True), (128, 128, False),
     (128, 192, False), (64, 128, True), (128, 64, True), (128, 64, False), (64, 64, True), (64, 32, True),
 ]  # fmt: skip
-_PORTABLE_TILES = [(128, 128), (256, 64), (64, 256), (64, 128), (128, 64), (64, 192), (64, 64), (64, 32)]
+_PORTABLE_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 64), (64, 192), (64, 256), (64, 32)]
 _L2_BYTES = 44  # that an SM gets in a cycle
 _MEMORY_BYTES = 13  # that memory gives in a cycle, for each SM
 _LAUNCH = 5000  # cycles that one more kernel adds
@@ -83,7 +83,7 @@ def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices
     tilings = [split for tiling in tilings for split in _splits(tiling, work, machine, wanted.get("splits"))]
     cycles = {tiling: _cycles(tiling, work, machine) for tiling in tilings}
     # Near ties go to the order of preference, so that neighbouring sizes share a kernel.
-    close = min(cycles.values()) * 1.01 + 1500
+    close = min(cycles.values()) + 1500
     return sorted(cycles, key=lambda tiling: max(cycles[tiling], close))
 
 

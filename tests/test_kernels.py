@@ -1,0 +1,122 @@
+"""Each tiling of each kernel, on problems of several tiles for each thread block, with ragged edges."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import evtc
+from tests.support import check, operands, randn
+
+HOPPER = [
+    {"tile_m": 128, "tile_n": 192, "pingpong": True, "cluster": 2},
+    {"tile_m": 128, "tile_n": 128, "pingpong": True, "cluster": 1, "rolled": True},
+    {"tile_m": 128, "tile_n": 256, "pingpong": False, "cluster": 2},
+    {"tile_m": 256, "tile_n": 128, "pingpong": False, "cluster": 1},
+    {"tile_m": 64, "tile_n": 64, "pingpong": True, "cluster": 2, "stages": 2},
+    {"tile_m": 64, "tile_n": 128, "pingpong": True, "cluster": 1, "splits": 3},
+]
+PORTABLE = [
+    {"tile_m": 128, "tile_n": 128},
+    {"tile_m": 256, "tile_n": 64, "rolled": True, "stages": 2},
+    {"tile_m": 64, "tile_n": 192, "splits": 2},
+]
+CONFIGS = [{"kernel": "hopper", **c} for c in HOPPER] + [{"kernel": "portable", **c} for c in PORTABLE]
+ONE_EACH = [CONFIGS[0], CONFIGS[len(HOPPER)]]
+
+
+def named(config):
+    return "-".join(str(value) for value in config.values())
+
+
+def plan(fn, config, device):
+    if device == "cuda" and config["kernel"] == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    return evtc.Gemm(fn, config=config)
+
+
+def sizes(device):
+    return (2504, 2440, 328) if device == "cuda" else (72, 40, 328)
+
+
+def every_node(accum, scale, row, col, full):
+    y = torch.relu(accum * scale + col) * row + full
+    return y, y.float() * 0.5, y.float().sum(0), y.float().amax(1), y.float().square().sum()
+
+
+def halves(accum, bias):
+    gate, up = (accum + bias).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def alternating(accum, full):
+    even, odd = accum[..., ::2] + full[..., ::2], accum[..., 1::2] * full[..., 1::2]
+    return torch.stack([odd - even, even], -1).flatten(-2)
+
+
+def unequal(accum):
+    heads, rest = accum.split([256, accum.shape[-1] - 256], -1)
+    return F.layer_norm(heads.unflatten(-1, (-1, 64)), (64,)), rest.sigmoid()
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=named)
+def test_every_kind_of_node(device, config):
+    m, n, k = sizes(device)
+    args = randn(m, 1, device=device), randn(n, device=device), randn(m, n, device=device)
+    check(every_node, *operands(m, n, k, device), 0.75, *args, via=plan(every_node, config, device))
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=named)
+def test_gating_with_both_operands_transposed(device, config):
+    m, n, k = sizes(device)
+    a, b = operands(m, 2 * n, k, device, layout="cr")
+    check(halves, a, b, randn(2 * n, device=device), via=plan(halves, config, device))
+
+
+@pytest.mark.parametrize("layout", ["rc", "rr"])
+@pytest.mark.parametrize("config", [*ONE_EACH, CONFIGS[1]], ids=named)
+def test_alternating_columns(device, config, layout):
+    m, n, k = sizes(device)
+    a, b = operands(m, n, k, device, torch.float16, layout=layout)
+    check(alternating, a, b, randn(m, n, device=device, dtype=a.dtype), via=plan(alternating, config, device))
+
+
+@pytest.mark.parametrize("config", [*ONE_EACH, CONFIGS[2]], ids=named)
+def test_segments_of_different_shapes_in_a_batch(device, config):
+    m, n, k = sizes(device)
+    a, b = operands(m // 2, 256 + n, k, device, batch=(2,))
+    check(unequal, a, b, via=plan(unequal, config, device))
+
+
+@pytest.mark.parametrize("layout", ["rc", "cr"])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.float8_e5m2, torch.float32])
+@pytest.mark.parametrize("kernel", ["hopper", "portable"])
+def test_other_operand_types(device, kernel, dtype, layout):
+    m, n, k = (1200, 1104, 400) if device == "cuda" else (48, 32, 400)
+    check(None, *operands(m, n, k, device, dtype, layout=layout), via=plan(None, {"kernel": kernel}, device))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("layout", ["rc", "cr"])
+@pytest.mark.parametrize("kernel", ["hopper", "portable"])
+def test_tf32_rounds_its_operands_to_nearest(kernel, layout, monkeypatch):
+    a, b = operands(1200, 1104, 400, "cuda", torch.float32, layout=layout)
+    want = a.double() @ b.double()
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    error = (plan(None, {"kernel": kernel}, "cuda")(a, b) - want).norm() / want.norm()
+    assert 1e-4 < error < 3.5e-4  # truncation gives 7e-4
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("config", [*ONE_EACH, CONFIGS[5]], ids=named)
+def test_the_same_bits_on_every_run(config):
+    m, n, k = sizes("cuda")
+    args = *operands(m, n, k, "cuda"), 0.75, *(randn(*s, device="cuda") for s in [(m, 1), (n,), (m, n)])
+    run = plan(every_node, config, "cuda")
+    first = run(*args)
+    assert all(torch.equal(x, y) for _ in range(200) for x, y in zip(run(*args), first, strict=True))
+
+
+@pytest.mark.parametrize("config", [{"tile_n": 100}, {"tiles": 2}, {"pingpong": 1}, "ampere", 3])
+def test_a_bad_config_is_refused(config):
+    with pytest.raises(evtc.OperandError, match="config"):
+        evtc.Gemm(None, config=config)
