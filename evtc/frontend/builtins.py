@@ -83,6 +83,8 @@ def _method(method: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
     owner, name = method.__self__, method.__name__
     if objects.reader.is_outside(owner) or objects.reader.is_outside(method):
         raise cannot_call(objects, method)
+    if isinstance(owner, list):
+        objects.check_length(len(owner))
     if name in _SEARCHES:
         objects.identify([*args[:1], *owner])
     elif name not in ("append", "insert"):
@@ -107,6 +109,10 @@ def _module(cls: type, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
     return module
 
 
+def _forwarded(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
 def _callback(objects: Objects, function: Any) -> Callable[..., Any]:
     return lambda *args: objects.call(function, args, {})
 
@@ -117,6 +123,11 @@ def _with_key(objects: Objects, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def _higher_order(function: Any, objects: Objects, callback: Any, /, *args: Any, **kwargs: Any) -> Any:
     return function(_callback(objects, callback or bool), *map(objects.plain, args), **kwargs)
+
+
+def _partial(objects: Objects, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Given a partial, Python would copy that one's arguments, unseen by the reader.
+    return functools.partial(_forwarded, function, *args, **kwargs)
 
 
 def _sorted(objects: Objects, items: Any, /, **kwargs: Any) -> Any:
@@ -192,7 +203,8 @@ def _handlers() -> dict[int, Handler]:
         sorted: _sorted,
         super: lambda objects, *args: super(*args),
         type: Objects.type_of,
-        functools.partial: lambda objects, /, *args, **kwargs: functools.partial(*args, **kwargs),
+        functools.partial: _partial,
+        _forwarded: lambda objects, function, /, *args, **kwargs: objects.call(function, args, kwargs),
         itertools.accumulate: _accumulate,
         itertools.product: _product,
         operator.getitem: Objects.item,

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -44,6 +44,11 @@ class Evaluator(Objects):
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if isinstance(function, Closure):
             return self._inline_closure(function, args, kwargs)
+        if _is_custom_apply(function):
+            raise self.tracer.error(
+                "an autograd.Function cannot be inlined, since its backward would be lost",
+                "Write its forward as plain PyTorch: the backward is derived from that.",
+            )
         looks_outside = (function is len or function is bool) and any(map(self.reader.is_outside, args))
         if (op := ops.lookup(function)) is not None and not looks_outside:
             return self._apply(functools.partial(op, self.tracer), args, kwargs)
@@ -95,11 +100,6 @@ class Evaluator(Objects):
             return function(*args, **kwargs)
         if "_torchdynamo_orig_callable" in vars(function) and package_of(function) == "torch":
             return self.call(self.attribute(function, "_torchdynamo_orig_callable"), args, kwargs)
-        if module == "torch.autograd.function":
-            raise self.tracer.error(
-                "an autograd.Function cannot be inlined, since its backward would be lost",
-                "Write its forward as plain PyTorch: the backward is derived from that.",
-            )
         if package_of(function) == "torch" and not module.startswith(_INLINED):
             raise ops.unsupported(function, self.tracer.origin)
         if package_of(function) == "evtc" and not module.startswith(_INLINED):
@@ -213,6 +213,12 @@ def _is_library(function: FunctionType) -> bool:
     file = function.__code__.co_filename
     is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
     return is_standard or package_of(function) in ("torch", "evtc", "numpy")
+
+
+def _is_custom_apply(function: Any) -> bool:
+    """`apply` is written in Python up to torch 2.13, and in C from 2.14."""
+    owner = function.__self__ if isinstance(function, MethodType | BuiltinMethodType) else None
+    return isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and function.__name__ == "apply"
 
 
 def _has_hooks(module: torch.nn.Module) -> bool:

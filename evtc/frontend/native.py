@@ -244,4 +244,4 @@ class Proxy:
     __hash__ = _forward(lambda evaluator, target: evaluator.identify(target) or hash(target))
     __or__ = _forward(lambda evaluator, target, other: evaluator.operate(operator.or_, target, other))
     __str__ = _forward(lambda evaluator, target: evaluator.call(str, [target], {}))
-    __setattr__ = __delattr__ = __setitem__ = __delitem__ = _forward(_refuse_change)
+    __setattr__ = __delattr__ = __setitem__ = __delitem__ = __ior__ = _forward(_refuse_change)

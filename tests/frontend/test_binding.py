@@ -183,3 +183,23 @@ def test_a_tensors_class_is_guarded_once_asked_for():
     result = parsed(fn, nn.Parameter(torch.ones(N)))
     assert result.graph.outputs[0].op == "add"
     assert result.binding.read(fn, (torch.ones(N),), {}) is None
+
+
+def test_a_partial_of_a_partial_from_outside(ab, either):
+    def scaled(accum, act, scale):
+        return act(accum) * scale
+
+    fn = either(lambda accum, inner: functools.partial(inner, act=torch.relu)(accum))
+    for scale in (2.0, 3.0):
+        check(fn, *ab, functools.partial(scaled, scale=scale))
+
+
+def test_an_update_in_place_of_a_dict_from_outside_is_refused(either):
+    def fn(accum):
+        options = OPTIONS
+        options |= {"act": "tanh"}
+        return accum
+
+    with pytest.raises(evtc.EpilogueError):
+        parsed(either(fn))
+    assert OPTIONS == {"act": "relu"}

@@ -1,6 +1,7 @@
 """What cannot be compiled is refused at the user's line, and so is what passes a limit."""
 
 import random
+import re
 import sys
 import time
 import types
@@ -63,8 +64,8 @@ REFUSALS = [
     (lambda x: 1 + evtc.gemm(x, x), "cannot be called", "evtc.gemm(x, x)"),
     (lambda x: torch.no_grad()(clipped)(x), "detach", "torch.no_grad()"),
     (lambda x: LOG.append(x) or x, "cannot change a list", "LOG"),
-    (lambda x: x + sum(range(10**9)), "limit of 100,000 steps", "range(10**9)"),
-    (lambda x: x + len([0] * 10**9), "limit of 100,000 steps", "[0] * 10**9"),
+    (lambda x: x + sum(range(10**9)), "limit of 50,000 steps", "range(10**9)"),
+    (lambda x: x + len([0] * 10**9), "limit of 50,000 steps", "[0] * 10**9"),
     (lambda x: x + 10**10**10, "limit of 65,536 bits", "10**10**10"),
     (lambda x: 1 + x * ARRAY, "ndarray", "x * ARRAY"),
 ]
@@ -75,7 +76,7 @@ def test_the_caret_is_under_the_cause(fn, reason, code):
     with pytest.raises(evtc.EpilogueError) as caught:
         parsed(fn)
     origin = caught.value.origin
-    assert caught.match(reason)
+    assert re.search(reason, caught.value.reason + caught.value.advice)
     assert (origin.file, origin.line) == (__file__, fn.__code__.co_firstlineno)
     assert origin.text[origin.start : origin.end] == code
 
@@ -137,8 +138,9 @@ def branches_twice(x, n=40):
 )
 def test_refused_statements(fn, reason, either, monkeypatch):
     monkeypatch.setattr("evtc.frontend.limits.MAX_UNROLLING", 2000)
-    with pytest.raises(evtc.EpilogueError, match=reason) as caught:
+    with pytest.raises(evtc.EpilogueError) as caught:
         parsed(either(fn))
+    assert reason in caught.value.reason
     assert caught.value.origin.line >= fn.__code__.co_firstlineno
     assert (COUNT, vars(STATE)) == (0, {})
 
