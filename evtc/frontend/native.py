@@ -182,7 +182,7 @@ class _Globals(dict[str, Any]):
     def __init__(self, native: Native, place: Place) -> None:
         self.native, self.place = native, place
         self.super: tuple[Any, Any] | None = None  # what `super()` means here
-        own = place.function.__builtins__  # type: ignore[attr-defined]
+        own = place.function.__builtins__
         super().__init__(__builtins__={**own, "__import__": self._import, "__build_class__": self._refuse_class})
 
     def __missing__(self, name: str) -> Any:
