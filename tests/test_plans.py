@@ -109,6 +109,14 @@ def test_only_a_random_function_draws_from_the_generator():
     assert not torch.equal(state, torch.get_rng_state())
 
 
+def test_torch_compile_breaks_its_graph_around_a_call(device, parses):
+    compiled = torch.compile(lambda a, b, bias: evtc.gemm(-a, b, bias_relu, bias), backend="eager")
+    for _ in range(2):
+        a, b, bias = *operands(72, 40, 24, device), randn(40, device=device)
+        assert_accurate(compiled(a, b, bias), exact(bias_relu, -a, b, bias))
+    assert len(parses) <= 1
+
+
 def test_threads_share_a_plan(device):
     plan = evtc.Gemm(bias_relu)
     jobs = [(*operands(136 + 8 * (i % 3), 40, 24, device), randn(40, device=device)) for i in range(24)]
@@ -160,6 +168,11 @@ def ones(*shape, dtype=torch.bfloat16, **options):
     return torch.ones(shape, dtype=dtype, **options)
 
 
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 REFUSED = {
     "a list": (lambda: evtc.gemm([[1.0]], ones(8, 8)), "`a` must be a tensor, not list"),
     "no b": (lambda: evtc.gemm(ones(8, 8), None), "`b` must be a tensor, not NoneType"),
@@ -171,6 +184,12 @@ REFUSED = {
     "batches": (lambda: evtc.gemm(ones(2, 4, 8), ones(3, 8, 4)), "do not broadcast"),
     "two dtypes": (lambda: evtc.gemm(ones(8, 8), ones(8, 8).half()), "`a` is torch.bfloat16, but `b` is torch.float16"),
     "complex": (lambda: evtc.gemm(*[ones(8, 8, dtype=torch.complex64)] * 2), "`a` is torch.complex64"),
+    "a complex argument": (
+        lambda: evtc.gemm(ones(8, 8), ones(8, 8), scaled, ones(8, dtype=torch.complex64)),
+        "`scale` is torch.complex64",
+    ),
+    "freed memory": (lambda: evtc.gemm(ones(8, 8), freed(ones(8, 8))), "`b` has no memory"),
+    "no function": (lambda: evtc.linear(ones(8, 8), ones(8, 8), bias=ones(8)), "`bias` was given, but no function"),
     "two devices": (lambda: evtc.gemm(ones(8, 8), ones(8, 8, device="meta")), "`b` is on meta, but `a` is on cpu"),
     "an argument's device": (
         lambda: evtc.gemm(*[ones(8, 8, device="meta")] * 2, bias_relu, ones(8)),

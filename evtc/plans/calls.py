@@ -42,6 +42,11 @@ class Planner:
         self._calls: Memo[Call] = Memo(_CALLS)
 
     def run(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # a break in its graph, so that it does not trace the compiler
+            return torch.compiler.disable(self._run)(fn, a, b, args, kwargs, out)
+        return self._run(fn, a, b, args, kwargs, out)
+
+    def _run(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Any:
         operands = _operands(a, b)
         modes = _modes(operands, out)
         for binding in self._bindings.get(function_key(fn), ()):
@@ -79,11 +84,7 @@ class Planner:
         operands = self._name_operands(len(given) - 1)
         _, accumulator = operands.normalise(given)
         device = common_device(list(zip(operands.names, given, strict=True)), len(given))
-        if out is not None and "out" in parameter_names(fn)[len(args) :]:
-            raise OperandError(
-                "`out=` is ambiguous: it names the call's outputs, but the function has a parameter `out` too",
-                advice="Pass the function's own `out` by position.",
-            )
+        _check_arguments(fn, args, kwargs, out)
         parsed = parse(fn, accumulator, device, args, kwargs)
         runner = Runner(parsed.graph, operands, self.options, _function_name(fn))
         inputs = parsed.binding.read(fn, args, kwargs)
@@ -137,6 +138,20 @@ def _modes(operands: Sequence[Any], out: Any) -> tuple[Any, ...]:
 def _resolved(tensors: Sequence[Tensor]) -> list[Tensor]:
     """A lazily negated view holds the wrong sign in memory."""
     return [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors]
+
+
+def _check_arguments(fn: Any, args: Args, kwargs: Kwargs, out: Any) -> None:
+    if fn is None and (args or kwargs):
+        given = f"`{next(iter(kwargs))}`" if kwargs else "an argument"
+        raise OperandError(
+            f"{given} was given, but no function to take it",
+            advice="Pass the function by position, after the operands: evtc.linear(x, w, lambda y, b: y + b, bias).",
+        )
+    if out is not None and "out" in parameter_names(fn)[len(args) :]:
+        raise OperandError(
+            "`out=` is ambiguous: it names the call's outputs, but the function has a parameter `out` too",
+            advice="Pass the function's own `out` by position.",
+        )
 
 
 def _refuse_gradients(runner: Runner, tensors: Sequence[Tensor]) -> None:

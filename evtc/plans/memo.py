@@ -27,9 +27,11 @@ class Memo(dict[Hashable, Value]):
 
 def signature(tensors: Iterable[Any]) -> tuple[Any, ...]:
     """All that planning and its checks may depend on. It raises for what is not a dense tensor."""
-    return tuple(
-        [
-            t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.requires_grad, type(t))
-            for t in tensors
-        ]
-    )
+    facts: list[Any] = []
+    for t in tensors:
+        if t is None:
+            facts.append(None)
+        else:
+            address = t.data_ptr()
+            facts += t.shape, t.stride(), t.dtype, t.device, address & 15 if address else None, t.requires_grad, type(t)
+    return tuple(facts)

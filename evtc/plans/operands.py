@@ -1,6 +1,6 @@
 """Checks a call's tensors, and turns its operands into one product by the rules of `torch.matmul`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ ACCUMULATORS = {  # by the operands' dtype
     **dict.fromkeys(FP8, torch.float32),
     torch.int8: torch.int32,
 }
+ARGUMENT_DTYPES = (*ACCUMULATORS, torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,14 @@ def check_tensor(name: str, tensor: Any) -> None:
         )
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         raise OperandError(f"`{name}` comes from a torch.func transform, such as vmap, which evtc does not support")
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise OperandError(f"`{name}` has no memory: its storage was freed, as FSDP does between uses")
+
+
+def check_dtype(name: str, dtype: torch.dtype, supported: Collection[torch.dtype]) -> None:
+    if dtype not in supported:
+        names = ", ".join(str(each).removeprefix("torch.") for each in supported)
+        raise OperandError(f"`{name}` is {dtype}", advice=f"Cast it to one of {names}.")
 
 
 def common_device(tensors: Sequence[tuple[str, Tensor]], operands: int) -> torch.device:
@@ -117,9 +126,7 @@ def allows_tf32() -> bool:
 
 def _check_dtypes(a: Buffer, parts: Sequence[Buffer]) -> None:
     for operand in (a, *parts):
-        if operand.dtype not in ACCUMULATORS:
-            supported = ", ".join(str(dtype).removeprefix("torch.") for dtype in ACCUMULATORS)
-            raise OperandError(f"`{operand.name}` is {operand.dtype}", advice=f"Cast it to one of {supported}.")
+        check_dtype(operand.name, operand.dtype, ACCUMULATORS)
     for part in parts:
         like = parts[0] if a.dtype in FP8 and parts[0].dtype in FP8 else a  # tensor cores mix the two kinds of fp8
         if part.dtype != like.dtype:

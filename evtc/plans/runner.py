@@ -16,7 +16,15 @@ from evtc.ir.stage import Buffer, Product, Program
 from evtc.passes.lower import lower
 from evtc.passes.simplify import simplify
 from evtc.plans.memo import Memo, signature
-from evtc.plans.operands import Operands, allows_tf32, as_buffer, common_device, is_host_scalar
+from evtc.plans.operands import (
+    ARGUMENT_DTYPES,
+    Operands,
+    allows_tf32,
+    as_buffer,
+    check_dtype,
+    common_device,
+    is_host_scalar,
+)
 from evtc.plans.options import Options
 from evtc.plans.outputs import check_outputs, find_aliases, out_name
 
@@ -75,6 +83,9 @@ class Runner:
         self.inputs = [node for node in self.graph.inputs if node.op == "input" and node not in given]
         self.first_input = len(operands.names) if operands else 0
         self.names = [*(operands.names if operands else ()), *(node.attrs[0] for node in self.inputs)]
+        for node in self.inputs:
+            if node in self.used:
+                check_dtype(node.attrs[0], node.dtype, ARGUMENT_DTYPES)
         self._executables: Memo[Executable] = Memo(_LAYOUTS)
 
     def __call__(
