@@ -17,7 +17,6 @@ ACCUMULATORS = {  # by the operands' dtype
     **dict.fromkeys(FP8, torch.float32),
     torch.int8: torch.int32,
 }
-ARGUMENT_DTYPES = (*ACCUMULATORS, torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)

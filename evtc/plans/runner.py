@@ -10,21 +10,14 @@ from torch import Tensor
 
 from evtc import interpreter
 from evtc.frontend import TensorSpec
+from evtc.frontend.ops.operands import DTYPES
 from evtc.ir.graph import Graph
 from evtc.ir.shapes import Shapes
 from evtc.ir.stage import Buffer, Product, Program
 from evtc.passes.lower import lower
 from evtc.passes.simplify import simplify
 from evtc.plans.memo import Memo, signature
-from evtc.plans.operands import (
-    ARGUMENT_DTYPES,
-    Operands,
-    allows_tf32,
-    as_buffer,
-    check_dtype,
-    common_device,
-    is_host_scalar,
-)
+from evtc.plans.operands import Operands, allows_tf32, as_buffer, check_dtype, common_device, is_host_scalar
 from evtc.plans.options import Options
 from evtc.plans.outputs import check_outputs, find_aliases, out_name
 
@@ -85,7 +78,7 @@ class Runner:
         self.names = [*(operands.names if operands else ()), *(node.attrs[0] for node in self.inputs)]
         for node in self.inputs:
             if node in self.used:
-                check_dtype(node.attrs[0], node.dtype, ARGUMENT_DTYPES)
+                check_dtype(node.attrs[0], node.dtype, DTYPES)
         self._executables: Memo[Executable] = Memo(_LAYOUTS)
 
     def __call__(
