@@ -198,9 +198,8 @@ REFUSED = {
     "sparse": (lambda: evtc.gemm(ones(8, 8).to_sparse(), ones(8, 8)), "`a` is a sparse"),
     "a sparse argument": (lambda: evtc.gemm(ones(8, 8), ones(8, 8), bias_relu, ones(8).to_sparse()), "`bias` is a sp"),
     "vmap": (lambda: torch.vmap(lambda a: evtc.gemm(a, ones(8, 8)))(ones(2, 8, 8)), "torch.func"),
-    "a gradient": (lambda: evtc.gemm(ones(8, 8), ones(8, 8, requires_grad=True)), "`b` requires a gradient"),
-    "an argument's gradient": (
-        lambda: evtc.gemm(ones(8, 8), ones(8, 8), bias_relu, ones(8, requires_grad=True)),
+    "`out` with a gradient": (
+        lambda: evtc.gemm(ones(8, 8), ones(8, 8), bias_relu, ones(8, requires_grad=True), out=ones(8, 8)),
         "`bias` requires a gradient",
     ),
     "autotune": (lambda: evtc.Gemm(autotune=True), "autotuning is not available"),
@@ -221,10 +220,9 @@ def test_a_gradient_is_never_dropped_by_a_plan_made_without_one():
     a, b = ones(8, 8), ones(8, 8, requires_grad=True)
     with torch.no_grad():
         evtc.gemm(a, b)
-    with pytest.raises(evtc.OperandError, match="requires a gradient"):
-        evtc.gemm(a, b)
+    assert evtc.gemm(a, b).requires_grad
     evtc.gemm(a, a)
-    with forward_ad.dual_level(), pytest.raises(evtc.OperandError, match="`a` requires a gradient"):
+    with forward_ad.dual_level(), pytest.raises(evtc.OperandError, match="`a` has a tangent"):
         evtc.gemm(forward_ad.make_dual(a, a), a)
 
 

@@ -121,6 +121,8 @@ _TABLE = [
               grad=lambda g, y, a, b: (g * where(a.equals(0), 0, y / a), None)),
     Primitive("hypot", torch.hypot, "hypotf({0}, {1})", cost=25, grad=lambda g, y, a, b: (g * (a / y), g * (b / y))),
     Primitive("detach", torch.detach, "{0}", takes="fib", cost=0, grad=_flat),
+    # Marks an amax or amin whose gradient goes to the first of its ties, as that of `max(dim).values` does.
+    Primitive("first", torch.clone, "{0}", cost=0, grad=lambda g, y, x: g),
     # Rounding
     _math("floor", _flat, 2),
     _math("ceil", _flat, 2),
@@ -146,7 +148,7 @@ _TABLE = [
     Primitive("atan2", torch.atan2, "atan2f({0}, {1})", cost=50, grad=_atan2_grad),
     _math("sinh", lambda g, y, x: g * x.apply("cosh")),
     _math("cosh", lambda g, y, x: g * x.apply("sinh")),
-    _math("tanh", lambda g, y, x: g * (1 - y * y), 18, fast="fast::tanh", fast_cost=2),
+    _math("tanh", lambda g, y, x: g * (1 - y * y), 15, cuda="hyperbolic_tangent", fast="fast::tanh", fast_cost=7),
     _math("asinh", lambda g, y, x: g * (x * x + 1).apply("rsqrt"), 45),
     _math("acosh", lambda g, y, x: g * (x * x - 1).apply("rsqrt"), 45),
     _math("atanh", lambda g, y, x: g / (1 - x * x), 40),

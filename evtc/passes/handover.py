@@ -50,7 +50,7 @@ def _cheapest(
             frontier.update(arg for arg in operands if arg in fresh)
         elif node not in pull.in_memory and (node is problem.product or any(arg in fresh for arg in operands)):
             fresh[node] = [arg for arg in operands if arg in fresh]
-    candidates = [_nearest(fresh, frontier, costs), *([node] for node in reversed(_bottlenecks(fresh, frontier)))]
+    candidates = [_nearest(fresh, frontier, costs), *([node] for node in reversed(bottlenecks(fresh, frontier)))]
     return min(candidates, key=costs.total), late
 
 
@@ -74,7 +74,7 @@ def _nearest(fresh: dict[Node, list[Node]], frontier: set[Node], costs: "_Costs"
     return chosen
 
 
-def _bottlenecks(fresh: dict[Node, list[Node]], frontier: set[Node]) -> list[Node]:
+def bottlenecks(fresh: dict[Node, list[Node]], frontier: set[Node]) -> list[Node]:
     """The nodes through which every path from the product to the frontier goes, in order."""
     last_use: dict[Node, float] = dict.fromkeys(frontier, math.inf)
     for position, node in reversed(list(enumerate(fresh))):

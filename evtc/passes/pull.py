@@ -26,7 +26,7 @@ _MAX_PIECES = 16  # of one loop, after which a cat is stored rather than cut
 _MAX_CHAIN = 48  # of the weights below, along a path on which nothing is stored
 _CHAIN_WEIGHTS = {"reduce": 4, "cat": 6, "reshape": 1}
 
-_TRANSPARENT = VIEWS | {"cat", "detach", "input"}  # they pass on their operand's value; the input is the accumulator
+_TRANSPARENT = VIEWS | {"cat", "detach", "first", "input"}  # they pass a value on; the input is the accumulator
 
 
 @dataclass(frozen=True)

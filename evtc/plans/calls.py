@@ -16,8 +16,10 @@ from evtc.plans.memo import Memo, signature
 from evtc.plans.operands import Operands, allows_tf32, autocast, check_tensor, common_device
 from evtc.plans.options import Options
 from evtc.plans.outputs import as_outputs, find_aliases
-from evtc.plans.report import Compiled
+from evtc.plans.report import Compiled, Rehearsal, report
 from evtc.plans.runner import Executable, Runner
+from evtc.plans.training import Builder, Training, needed_gradients
+from evtc.torch_ops.autograd import EvtcGemm
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -31,6 +33,17 @@ class Call:
     runner: Runner
     pack: Callable[[Sequence[Tensor]], Any]
     executable: Executable | None  # for calls without `out`, whose layouts the signature settles
+    training: Training | None  # for calls that autograd records, whose `runner` gives what is saved too
+
+    def run(self, tensors: Sequence[Tensor], numbers: Mapping[str, Any], out: Any = None) -> Any:
+        if self.training is not None:
+            return self.pack(EvtcGemm.apply((self.training, self.executable, numbers), *tensors))
+        if self.executable is not None:
+            return self.pack(self.executable.run(tensors, numbers))
+        return self.pack(self.runner(tensors, numbers, as_outputs(out)))
+
+
+Planned = tuple[Call, list[Tensor], dict[str, Any]]
 
 
 class Planner:
@@ -47,6 +60,11 @@ class Planner:
         return self._run(fn, a, b, args, kwargs, out)
 
     def _run(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Any:
+        call, tensors, numbers = self.plan(fn, a, b, args, kwargs, out)
+        return call.run(tensors, numbers, out)
+
+    def plan(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Planned:
+        """The call, with the tensors and numbers to run it on."""
         operands = _operands(a, b)
         modes = _modes(operands, out)
         for binding in self._bindings.get(function_key(fn), ()):
@@ -59,23 +77,35 @@ class Planner:
             except (AttributeError, RuntimeError, TypeError):  # not a dense tensor: planning says which
                 break
             if call is not None:
-                return _finish(call, tensors, numbers, out)
+                return call, tensors, numbers
 
         binding, tensors, numbers, runner, pack = self._parse(fn, operands, args, kwargs, out)
-        call = Call(runner, pack, runner.build(tensors) if out is None else None)
+        training = _training(runner, tensors, out)
+        runner = training.runner if training else runner
+        call = Call(runner, pack, runner.build(tensors) if out is None else None, training)
         self._calls.store((self._remember(fn, binding).read, modes, signature(tensors)), call)
-        return _finish(call, tensors, numbers, out)
+        return call, tensors, numbers
 
     def compile(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Compiled:
-        _, tensors, _, runner, _ = self._parse(fn, _operands(a, b), args, kwargs, out)
+        call, tensors, compiled = self.build(fn, a, b, args, kwargs, out)
+        if call.training is None or call.executable is None:
+            return compiled
+        rehearsal, builder = Rehearsal(call.training, tensors, call.executable), Builder()
+        if rehearsal.has_kernels:
+            call.training.backward(rehearsal.saved, {}, rehearsal.outputs, launch=builder)
+        return compiled.with_backward(rehearsal.described, builder)
+
+    def build(
+        self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any
+    ) -> tuple[Call, list[Tensor], Compiled]:
+        """A call that is not to be run, its tensors, and the report of its forward."""
+        _, tensors, _, runner, pack = self._parse(fn, _operands(a, b), args, kwargs, out)
+        training, results = _training(runner, tensors, out), len(runner.graph.outputs)
+        runner = training.runner if training else runner
         outs = () if out is None else as_outputs(out)
         aliases = find_aliases(tensors, runner.names, runner.first_input, outs)
         executable = runner.build(tensors, outs, aliases, running=False)
-        operands = zip(runner.names[: runner.first_input], tensors, strict=False)
-        described = [f"{name} {_describe(tensor.dtype, tensor.shape)}" for name, tensor in operands]
-        results = [f"{buffer.name} {_describe(buffer.dtype, buffer.shape)}" for buffer in executable.outputs]
-        title = f"{runner.name}: {', '.join(described)} -> {', '.join(results)}"
-        return Compiled(title, list(executable.kernels), executable.report)
+        return Call(runner, pack, executable, training), tensors, report(runner, tensors, executable, results)
 
     def _parse(
         self, fn: Any, given: Sequence[Any], args: Args, kwargs: Kwargs, out: Any
@@ -93,7 +123,6 @@ class Planner:
         for name, tensor in zip(runner.names[len(given) :], inputs[0], strict=True):
             check_tensor(name, tensor)
         tensors = [*given, *inputs[0]]
-        _refuse_gradients(runner, tensors)
         return parsed.binding, _resolved(tensors), inputs[1], runner, parsed.pack
 
     def _name_operands(self, parts: int) -> Operands:
@@ -109,12 +138,6 @@ class Planner:
         binding = next((each for each in known if each == binding), binding)
         self._bindings.store(key, (binding, *(each for each in known if each is not binding))[:_BINDINGS])
         return binding
-
-
-def _finish(call: Call, tensors: Sequence[Tensor], numbers: Mapping[str, Any], out: Any) -> Any:
-    if call.executable is not None:
-        return call.pack(call.executable.run(tensors, numbers))
-    return call.pack(call.runner(tensors, numbers, as_outputs(out)))
 
 
 def _operands(a: Any, b: Any) -> Sequence[Any]:
@@ -154,19 +177,21 @@ def _check_arguments(fn: Any, args: Args, kwargs: Kwargs, out: Any) -> None:
         )
 
 
-def _refuse_gradients(runner: Runner, tensors: Sequence[Tensor]) -> None:
-    if not any(node.dtype.is_floating_point for node in runner.graph.outputs):
-        return
-    nodes = [*[runner.graph.accumulator] * runner.first_input, *runner.inputs]
-    for name, node, tensor in zip(runner.names, nodes, tensors, strict=True):
-        needed = (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(
-            tensor
-        ).tangent is not None
-        if needed and node in runner.used:
-            raise OperandError(
-                f"`{name}` requires a gradient, and evtc has no backward yet",
-                advice="Call under torch.no_grad(), or detach it.",
-            )
+def _training(runner: Runner, tensors: Sequence[Tensor], out: Any) -> Training | None:
+    """The plan of a call that autograd must record; None for any other."""
+    duals = needed_gradients(runner, [forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors])
+    if any(duals):
+        raise OperandError(
+            f"`{runner.names[duals.index(True)]}` has a tangent, and evtc does not support forward-mode AD",
+            advice="Use backward(), or call the function itself: fn(a @ b, ...).",
+        )
+    needs = needed_gradients(runner, [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors])
+    if any(needs) and out is not None:
+        raise OperandError(
+            f"`{runner.names[needs.index(True)]}` requires a gradient, and autograd cannot follow a write to `out`",
+            advice="Call under torch.no_grad(), or leave `out` out.",
+        )
+    return Training(runner, tensors, needs) if any(needs) else None
 
 
 def _function_name(fn: Any) -> str:
@@ -176,7 +201,3 @@ def _function_name(fn: Any) -> str:
     fn = getattr(fn, "function", fn)
     name = "gemm" if fn is None else str(getattr(fn, "__name__", type(fn).__name__))
     return "_".join(re.findall("[A-Za-z0-9]+", name))[:48].lstrip("0123456789_") or "epilogue"
-
-
-def _describe(dtype: torch.dtype, shape: Sequence[int]) -> str:
-    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"

@@ -136,8 +136,11 @@ def _extremes(name: str, kind: str, elementwise: str) -> None:
             return apply(elementwise, x, dim)
         if other is not None:
             return apply(elementwise, x, other)
-        values = _extreme(kind, x, dim, keepdim)
-        return values if dim is None else Extreme(values, index(x, dim, keepdim))
+        if dim is None:
+            return _extreme(kind, x, dim, keepdim)
+        values = _extreme(kind, x, dim, keepdim=True)
+        values = apply("first", values) if x.ndim and x.dtype.is_floating_point else values
+        return Extreme(values if keepdim else values.squeeze(dim), index(x, dim, keepdim))
 
 
 _extremes("max", "amax", "maximum")

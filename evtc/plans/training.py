@@ -1,0 +1,199 @@
+"""A call's forward and backward as plain functions of tensors, which know nothing of autograd."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evtc.ir.node import Node, walk
+from evtc.ir.shapes import Shapes
+from evtc.passes.autodiff import differentiable
+from evtc.passes.backward import backward_graph, forward_graph
+from evtc.passes.saving import Saving, choose_saving
+from evtc.plans.memo import Memo
+from evtc.plans.operands import Operands
+from evtc.plans.products import Launch, Multiplier, OperandGradients
+from evtc.plans.runner import Executable, Runner, draw_seed
+
+Gradients = Sequence[Tensor | None]
+_PATTERNS = 64  # of outputs that have gradients, kept for each call
+
+
+def needed_gradients(runner: Runner, requires_grad: Sequence[bool]) -> tuple[bool, ...]:
+    """Which of a call's tensors get a gradient: those that require one, and that an output passes one to."""
+    nodes = _nodes(runner)
+    active = differentiable(runner.graph, {node for node, asks in zip(nodes, requires_grad, strict=True) if asks})
+    reached = active.intersection(walk(runner.graph.outputs, stop=lambda node: node not in active))
+    return tuple(asks and node in reached for node, asks in zip(nodes, requires_grad, strict=True))
+
+
+def _nodes(runner: Runner) -> list[Any]:
+    """The input that each of a call's tensors goes to."""
+    return [*[runner.graph.accumulator] * runner.first_input, *runner.inputs]
+
+
+class Training:
+    """For one signature of a call's tensors, which may be meta tensors. `needs` is from `needed_gradients`.
+
+    A `saving` from another signature of the same graph and needs makes the two save the same list of tensors.
+    """
+
+    def __init__(
+        self, runner: Runner, tensors: Sequence[Tensor], needs: Sequence[bool], saving: Saving | None = None
+    ) -> None:
+        assert runner.operands is not None
+        self.graph, self.needs, self.operands = runner.graph, needs, runner.first_input
+        self.nodes = _nodes(runner)
+        self.wanted = {node for node, needed in zip(self.nodes, needs, strict=True) if needed}
+        self.shapes = Shapes({node: tuple(x.shape) for node, x in zip(self.nodes, tensors, strict=True)})
+        self.shapes[self.nodes[0]] = runner.operands.normalise(tensors)[1].shape
+        if self.graph.seed is not None:
+            self.shapes[self.graph.seed] = (2,)
+        self.saving = saving or choose_saving(self.graph, self.shapes, self.wanted, runner.options.recompute)
+        self.runner = Runner(forward_graph(self.graph, self.saving), runner.operands, runner.options, runner.name)
+
+        active = differentiable(self.graph, self.wanted)
+        self.results = len(self.graph.outputs)
+        self.constant = [i for i, node in enumerate(self.graph.outputs) if node not in active]  # these take no gradient
+        self.inputs = {self.graph.inputs[i] for i in self.saving.inputs}
+        self.recomputes = self.graph.accumulator in self.inputs
+        self.saved = self._saved_positions()
+        self._slots = {position: slot for slot, position in enumerate(self.saved)}
+        self._products = OperandGradients(tensors[: self.operands], runner.operands.transposed, needs[: self.operands])
+        self._multiplier = Multiplier(runner.options.arch)
+        self._steps: Memo[_Step] = Memo(_PATTERNS)
+
+    def _saved_positions(self) -> list[int]:
+        """Among the call's tensors, then the seed, then the outputs of `runner`."""
+        count, needs = len(self.nodes), self.needs
+        positions = [i for i, node in enumerate([*self.nodes, self.graph.seed]) if node in self.inputs]
+        positions += [0] * any(needs[1 : self.operands]) + [*range(1, self.operands)] * needs[0]
+        return sorted({*positions, *(count + 1 + kept.output for kept in self.saving.values)})
+
+    def forward(
+        self,
+        tensors: Sequence[Tensor],
+        numbers: Mapping[str, Any],
+        seed: Tensor | None = None,
+        executable: Executable | None = None,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs, and what `backward` needs. `executable`, if given, is `runner.build(tensors)`."""
+        if seed is None and self.graph.seed is not None:
+            seed = draw_seed(tensors[0].device)
+        outputs = (self.runner if executable is None else executable.run)(tensors, numbers, (), seed)
+        pool: list[Any] = [*tensors, seed, *outputs]
+        return outputs[: self.results], [pool[position] for position in self.saved]
+
+    def backward(
+        self,
+        saved: list[Tensor],
+        numbers: Mapping[str, Any],
+        gradients: Gradients,
+        *,
+        product: tuple[Tensor, Tensor] | None = None,
+        defer: bool = False,
+        launch: Launch | None = None,
+    ) -> list[Tensor | None]:
+        """A gradient or None for each of the call's tensors, from one or None for each output.
+
+        It empties `saved`, so that each tensor there is freed once it has served. A result may be a view of a given
+        gradient, or the same tensor as another result.
+
+        Args:
+            product: Two operands whose product is the only output's gradient, and is never stored.
+            defer: Give the accumulator's gradient in place of that of `a`.
+            launch: Called in place of each `Runner`.
+        """
+        given = (0,) if product else tuple([i for i, g in enumerate(gradients) if g is not None])
+        key = given, product is not None
+        step = self._steps.get(key) or self._steps.store(key, _Step(self, *key))
+        found: list[Tensor | None] = [None] * len(self.nodes)
+        step.run([*saved, *(product or gradients)], numbers, found, launch or Runner.__call__)
+        g, found[0] = found[0], None
+        slots = self._slots
+        operands: list[Any] = [saved[slots[i]] if i in slots else None for i in range(self.operands)]
+        saved.clear()
+        if g is None:
+            return found
+        products = self._products
+        multiplier = Multiplier(self._multiplier.arch, launch) if launch else self._multiplier
+        matrix = products.matrix(g)
+        if any(products.needs[1:]):
+            found[1 : self.operands] = products.of_b(matrix, operands[0], multiplier)
+        operands[0] = None
+        if self.needs[0]:
+            found[0] = matrix.view(g.shape) if defer else products.of_a(matrix, operands[1:], multiplier)
+        return found
+
+    def slot(self, position: int) -> int:
+        return self._slots[position]
+
+
+class _Step:
+    """The backward's epilogue, when certain outputs have gradients. It reads a pool: what was saved, then those."""
+
+    def __init__(self, training: Training, given: Sequence[int], multiplies: bool) -> None:
+        given = [i for i in given if i not in training.constant]
+        backward = backward_graph(training.graph, training.shapes, training.wanted, training.saving, given)
+        graph, count, first = backward.graph, len(training.nodes), len(training.saved)
+        positions = {node: i for i, node in reversed(list(enumerate([*training.nodes, training.graph.seed])))}
+        places = {
+            node: training.slot(positions[node]) for node in graph.inputs if node.op == "input" and node in positions
+        }
+        for node, kept in zip(backward.values, training.saving.values, strict=True):
+            places[node] = training.slot(count + 1 + kept.output)
+        passed = {} if multiplies else {node: first + i for i, node in backward.gradients.items()}
+        places.update(passed)
+
+        # An output's gradient that passes through unchanged is not copied.
+        self.views: list[tuple[int, int, tuple[int, ...]]] = []
+        self.results: list[tuple[int, int]] = []
+        outputs: dict[Node, int] = {}
+        labels: dict[Node, str] = {}
+        for target, node, label in zip(backward.targets, graph.outputs, graph.output_names, strict=True):
+            source = node.args[0] if node.op == "reshape" else node
+            if source in passed:
+                self.views.append((positions[target], passed[source], training.shapes[target]))
+            else:
+                self.results.append((positions[target], outputs.setdefault(node, len(outputs))))
+                labels.setdefault(node, label)
+
+        graph = replace(graph, outputs=tuple(outputs), output_names=tuple(labels.values()))
+        forward, operands, self.reads = training.runner, None, []
+        if multiplies:
+            graph, operands = replace(graph, accumulator=backward.gradients[0]), Operands(("grad", "weight"))
+            self.reads = [first, first + 1]
+        elif graph.accumulator is not None:
+            operands, self.reads = forward.operands, [training.slot(i) for i in range(training.operands)]
+        self.runner = Runner(graph, operands, forward.options, f"{forward.name}_backward")
+        self.reads += [places[node] for node in self.runner.inputs]
+        self.seed = None if self.runner.graph.seed is None else places[self.runner.graph.seed]
+
+    def run(self, pool: Sequence[Any], numbers: Mapping[str, Any], found: list[Tensor | None], launch: Launch) -> None:
+        for position, place, shape in self.views:
+            g = pool[place]
+            found[position] = g if g.shape == shape else g.reshape(shape)
+        if self.results:
+            seed = None if self.seed is None else pool[self.seed]
+            outputs = launch(self.runner, [pool[place] for place in self.reads], numbers, (), seed)
+            for position, output in self.results:
+                found[position] = outputs[output]
+
+
+class Builder:
+    """A `Launch` on meta tensors, which builds each graph's kernels and runs nothing."""
+
+    def __init__(self) -> None:
+        self.kernels: list[Any] = []
+        self.report: list[str] = []
+
+    def __call__(
+        self, runner: Runner, tensors: Sequence[Tensor], numbers: Any, outs: Gradients = (), seed: Any = None
+    ) -> list[Tensor]:
+        aliases = tuple((i, j) for i, out in enumerate(outs) for j, x in enumerate(tensors) if out is x)
+        executable = runner.build(tensors, outs, aliases, running=False)
+        self.kernels += executable.kernels
+        self.report += executable.report
+        return [torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta") for x in executable.outputs]

@@ -1,0 +1,1 @@
+"""What PyTorch sees of evtc."""
