@@ -4,9 +4,12 @@ from evtc import epilogues
 from evtc.errors import CompileError, EpilogueError, EvtcError, OperandError
 from evtc.frontend import TensorSpec, epilogue, trace
 from evtc.indices import cols, rows
+from evtc.losses import linear_cross_entropy
 from evtc.plans.gemm import Gemm, Linear, gemm, linear
+from evtc.plans.mlp import MLP, mlp
 
 __all__ = [
+    "MLP",
     "CompileError",
     "EpilogueError",
     "EvtcError",
@@ -19,6 +22,8 @@ __all__ = [
     "epilogues",
     "gemm",
     "linear",
+    "linear_cross_entropy",
+    "mlp",
     "rows",
     "trace",
 ]

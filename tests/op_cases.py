@@ -40,6 +40,9 @@ POINTWISE = APPROXIMATED + cases("""
     x.to(torch.bfloat16); x.half().float(); x.bfloat16().type_as(y); x.type(torch.float16); x.bool(); x.clone()
     x.contiguous(); x * math.sqrt(s) + max(s, 1) * math.cos(2 * s) - min(s, 0.5, 2) ** 2; x * round(3 * s) / len(x)
     x * x.size(0) / x.numel() + x.dim() + x.is_floating_point(); x.to(torch.result_type(x, 1))
+    torch.ops.aten.gelu_backward(y.tanh(), x.clamp(-9, 9))
+    torch.ops.aten.gelu_backward(y.tanh(), x.clamp(-9, 9), approximate="tanh")
+    torch.ops.aten.silu_backward(y.tanh().detach(), x.clamp(-9, 9).detach())
     x + x.element_size() // x.itemsize + (x.is_cuda == (x.device.type == "cuda"))
 """)
 

@@ -81,7 +81,7 @@ def _math(name: str, grad: Gradient, cost: int = 25, cuda: str = "", fast: str =
 
 
 def _activation(
-    name: str, function: Callable[..., Tensor], backward: Any, cost: int, fast_cost: int
+    name: str, function: Callable[..., Tensor], backward: Any, curve: Callable[[Term], Term], cost: int, fast_cost: int
 ) -> list[Primitive]:
     """An activation and its derivative, which is a primitive too since it has a much cheaper form than its formula."""
     slope = f"{name}_slope"
@@ -89,8 +89,26 @@ def _activation(
         Primitive(name, function, f"{name}({{0}})", f"fast::{name}({{0}})", cost=cost, fast_cost=fast_cost,
                   grad=lambda g, y, x: g * x.apply(slope)),
         Primitive(slope, lambda x: backward(torch.ones_like(x), x), f"{slope}({{0}})", f"fast::{slope}({{0}})",
-                  cost=cost + 10, fast_cost=fast_cost + 5),
+                  cost=cost + 10, fast_cost=fast_cost + 5, grad=lambda g, y, x: g * curve(x)),
     ]  # fmt: skip
+
+
+# Second derivatives.
+
+
+def _silu_curve(x: Term) -> Term:
+    s = x.apply("sigmoid")
+    return s * (1 - s) * (2 + x * (1 - 2 * s))
+
+
+def _gelu_curve(x: Term) -> Term:
+    return (x * x * -0.5).apply("exp") * (2 - x * x) * (2 * math.pi) ** -0.5
+
+
+def _gelu_tanh_curve(x: Term) -> Term:
+    k, c = math.sqrt(2 / math.pi), 0.044715
+    t, rate = (k * x * (1 + c * x * x)).apply("tanh"), k * (1 + 3 * c * x * x)
+    return (1 - t * t) * (rate + x * (3 * k * c * x - t * rate * rate))
 
 
 def _compare(name: str, symbol: str) -> Primitive:
@@ -160,10 +178,10 @@ _TABLE = [
     Primitive("softplus", lambda x: -F.logsigmoid(-x), "softplus({0})", "fast::softplus({0})", cost=35, fast_cost=17,
               grad=lambda g, y, x: g * x.apply("sigmoid")),
     Primitive("relu", torch.relu, "relu({0})", takes="fi", grad=lambda g, y, x: where(y <= 0, 0, g)),
-    *_activation("silu", F.silu, _aten.silu_backward, 21, 6),
-    *_activation("gelu", F.gelu, _aten.gelu_backward, 30, 13),
+    *_activation("silu", F.silu, _aten.silu_backward, _silu_curve, 21, 6),
+    *_activation("gelu", F.gelu, _aten.gelu_backward, _gelu_curve, 30, 13),
     *_activation("gelu_tanh", partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh"),
-                 25, 8),
+                 _gelu_tanh_curve, 25, 8),
     # Choices. A clamp differs from `maximum` and `minimum` only in who gets the gradient at a tie.
     Primitive("maximum", torch.maximum, "maximum({0}, {1})", takes="fib",
               grad=lambda g, y, a, b: (_share(g, a < b, a.equals(b)), _share(g, b < a, a.equals(b)))),

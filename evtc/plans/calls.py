@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from evtc.errors import EpilogueError, OperandError
-from evtc.frontend import Binding, function_key, parameter_names, parse
+from evtc.frontend import Binding, Parsed, TensorSpec, function_key, parameter_names, parse
+from evtc.frontend.autocast import autocast_dtype
 from evtc.plans.memo import Memo, signature
 from evtc.plans.operands import Operands, allows_tf32, autocast, check_tensor, common_device
 from evtc.plans.options import Options
@@ -115,7 +116,7 @@ class Planner:
         _, accumulator = operands.normalise(given)
         device = common_device(list(zip(operands.names, given, strict=True)), len(given))
         _check_arguments(fn, args, kwargs, out)
-        parsed = parse(fn, accumulator, device, args, kwargs)
+        parsed = self.parse(fn, accumulator, device, args, kwargs)
         runner = Runner(parsed.graph, operands, self.options, _function_name(fn))
         inputs = parsed.binding.read(fn, args, kwargs)
         if inputs is None:
@@ -124,6 +125,9 @@ class Planner:
             check_tensor(name, tensor)
         tensors = [*given, *inputs[0]]
         return parsed.binding, _resolved(tensors), inputs[1], runner, parsed.pack
+
+    def parse(self, fn: Any, accumulator: TensorSpec, device: torch.device, args: Args, kwargs: Kwargs) -> Parsed:
+        return parse(fn, accumulator, device, args, kwargs)
 
     def _name_operands(self, parts: int) -> Operands:
         a, b = self.names
@@ -152,6 +156,7 @@ def _modes(operands: Sequence[Any], out: Any) -> tuple[Any, ...]:
         out is None,
         torch.is_grad_enabled(),
         torch.get_default_dtype(),
+        torch._C._is_any_autocast_enabled() and (autocast_dtype("cpu"), autocast_dtype("cuda")),
         getattr(operands[0], "dtype", None) is torch.float32 and allows_tf32(),
         # A dual tensor looks like any other, so under forward-mode AD nothing is taken from an earlier call.
         forward_ad._current_level >= 0 and object(),

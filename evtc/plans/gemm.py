@@ -15,9 +15,8 @@ from evtc.plans.report import Compiled
 Weights = Tensor | Sequence[Tensor]
 
 
-class _Plan:
-    _names: ClassVar[tuple[str, str]]
-    _transposed: ClassVar[bool]
+class Plan:
+    """A function and its options."""
 
     def __init__(
         self,
@@ -46,6 +45,17 @@ class _Plan:
             cuda.check_config(config)
         self.fn = None if fn is None else epilogue(fn)
         self.options = Options(check_arch(arch), copy.deepcopy(config), bool(precise), recompute)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        raise NotImplementedError
+
+
+class _Plan(Plan):
+    _names: ClassVar[tuple[str, str]]
+    _transposed: ClassVar[bool]
+
+    def _prepare(self) -> None:
         self._planner = Planner(self.options, self._names, self._transposed)
 
     def __call__(self, a: Tensor, b: Weights, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:

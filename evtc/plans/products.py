@@ -56,11 +56,17 @@ def _sum_runner(arch: str | None, dtype: torch.dtype, rank: int, adds: bool, res
 
 
 def _is_slow_in_cublas(x: Tensor, y: Tensor) -> bool:
-    """It is several times slower on 16-bit matrices whose lines do not start on 16 bytes."""
-    lines = max(x.stride()[-2:]) | max(y.stride()[-2:]) | y.shape[-1]
-    if not (2 * lines | x.data_ptr() | y.data_ptr()) & 15:
+    """It is several times slower on 16-bit matrices whose lines do not start and end on 16 bytes."""
+    n = y.shape[-1]
+    if not (2 * n | _misalignment(x) | _misalignment(y)) & 15:
         return False
-    return not x.is_cpu and x.element_size() == 2 and x.numel() * y.shape[-1] >= _LARGE
+    return not x.is_cpu and x.element_size() == 2 and x.numel() * n >= _LARGE
+
+
+def _misalignment(x: Tensor) -> int:
+    """In its low bits: that of the address, the lines' pitch and their length."""
+    row, col = x.stride()[-2:]
+    return x.data_ptr() | 2 * (row | x.shape[-1] if col == 1 else col | x.shape[-2])
 
 
 def is_column_major(x: Tensor) -> bool:

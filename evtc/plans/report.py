@@ -43,7 +43,7 @@ class Rehearsal:
     """What a forward would give and save, as tensors without data on which its backward can be built."""
 
     def __init__(self, training: Training, tensors: Sequence[Tensor], executable: Executable) -> None:
-        runner = training.runner
+        self.training, runner = training, training.runner
         self.has_kernels = runner.options.machine(tensors[0].device, running=False) is not None
         seed = torch.empty(2, dtype=torch.int64, device="meta")
         outputs = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta") for x in executable.outputs]

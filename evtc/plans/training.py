@@ -131,6 +131,24 @@ class Training:
         return self._slots[position]
 
 
+Layer = tuple[Training, list[Tensor], Mapping[str, Any]]  # with what it saved, and its numbers
+
+
+def two_layer_backward(
+    first: Layer, second: Layer, gradients: Gradients, launch: Launch | None = None
+) -> list[Tensor | None]:
+    """The gradients of the first layer's tensors, then of the second's but its `a`, which is the first's output.
+
+    The second's weight is one matrix. Its gradient comes first, so that the hidden layer can be freed early.
+    """
+    (inner, inner_saved, inner_numbers), (outer, saved, numbers) = first, second
+    weight = saved[outer.slot(1)] if outer.needs[0] else None
+    g, *later = outer.backward(saved, numbers, gradients, defer=True, launch=launch)
+    if g is None or weight is None:
+        return [*[None] * len(inner.nodes), *later]
+    return [*inner.backward(inner_saved, inner_numbers, (), product=(g, weight), launch=launch), *later]
+
+
 class _Step:
     """The backward's epilogue, when certain outputs have gradients. It reads a pool: what was saved, then those."""
 

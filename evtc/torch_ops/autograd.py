@@ -9,7 +9,7 @@ from torch import Tensor
 from evtc.errors import OperandError
 from evtc.plans.operands import check_tensor
 from evtc.plans.runner import Executable
-from evtc.plans.training import Training
+from evtc.plans.training import Layer, Training, two_layer_backward
 
 Numbers = Mapping[str, Any]
 
@@ -26,6 +26,41 @@ class EvtcGemm(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         given = plain_gradients(gradients)
         return None, *ctx.training.backward(take_saved(ctx), ctx.numbers, given)
+
+
+class EvtcMLP(torch.autograd.Function):
+    """The first layer has already run, since the second cannot be planned without its result."""
+
+    @staticmethod
+    def forward(ctx: Any, layers: tuple[Layer, tuple[Any, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        (first, first_saved, first_numbers), (second, executable, second_tensors, numbers) = layers
+        outputs, saved = second.forward(second_tensors, numbers, None, executable)
+        ctx.layers = first, first_numbers, second, numbers
+        return record(ctx, outputs, [*first_saved, *saved], second.constant)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        given = plain_gradients(gradients)
+        first, first_numbers, second, numbers = ctx.layers
+        saved = take_saved(ctx)
+        later = saved[len(first.saved) :]
+        del saved[len(first.saved) :]
+        return None, *two_layer_backward((first, saved, first_numbers), (second, later, numbers), given)
+
+
+class EvtcCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
+        result, *statistics = loss.forward(x, weight, bias, target)
+        ctx.loss = loss
+        return record(ctx, [result], [x, weight, bias, target, *statistics], ())[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (g,), saved = plain_gradients(gradients), ctx.saved_tensors
+        if g is None:
+            return (None,) * 5
+        return None, *ctx.loss.backward(g, saved[:4], saved[4:], ctx.needs_input_grad[1:4]), None
 
 
 def record(ctx: Any, outputs: Sequence[Tensor], saved: Sequence[Any], constant: Sequence[int]) -> tuple[Tensor, ...]:
@@ -58,8 +93,8 @@ def _plain(g: Tensor) -> Tensor:
         return torch.zeros((), dtype=g.dtype, device=g.device).expand(g.shape)
     if g.is_sparse:  # as an embedding gives
         return g.to_dense()
-    if type(g) is not Tensor or not torch._C._has_storage(g):
-        if not torch._C._has_storage(g):
-            raise OperandError("a gradient comes from vmap, as with is_grads_batched, which evtc does not support")
+    if not torch._C._has_storage(g):
+        raise OperandError("a gradient comes from vmap, as with is_grads_batched, which evtc does not support")
+    if type(g) is not Tensor:
         check_tensor("an output's gradient", g)
     return g.resolve_neg()

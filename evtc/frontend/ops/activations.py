@@ -4,9 +4,11 @@ Each comparison is strict or not as PyTorch's derivative is. A branch that could
 its input masked, since its gradient would otherwise be 0 × inf.
 """
 
+import torch
+
 from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, floating, peek, select, typed, wrap
 from evtc.frontend.ops.random import uniform
-from evtc.frontend.ops.table import fail, op
+from evtc.frontend.ops.table import Op, fail, op, register
 from evtc.frontend.values import Value
 
 
@@ -20,11 +22,29 @@ def silu(x: Value, inplace: bool = False) -> Value:
     return apply("silu", floating(x))
 
 
-@op("gelu")
-def gelu(x: Value, approximate: str = "none") -> Value:
+def _gelu_primitive(approximate: str) -> str:
     if approximate not in ("none", "tanh"):
         raise fail(f"approximate must be 'none' or 'tanh', not {approximate!r}")
-    return apply("gelu" if approximate == "none" else "gelu_tanh", floating(x))
+    return "gelu" if approximate == "none" else "gelu_tanh"
+
+
+@op("gelu")
+def gelu(x: Value, approximate: str = "none") -> Value:
+    return apply(_gelu_primitive(approximate), floating(x))
+
+
+def gelu_backward(grad_output: Value, x: Value, *, approximate: str = "none") -> Value:
+    return grad_output * apply(f"{_gelu_primitive(approximate)}_slope", floating(x))
+
+
+def silu_backward(grad_output: Value, x: Value) -> Value:
+    return grad_output * apply("silu_slope", floating(x))
+
+
+# For a backward that is written by hand. PyTorch has no public name for these.
+for _backward in (gelu_backward, silu_backward):
+    _name = _backward.__name__
+    register(Op(_name, _backward), f"torch.ops.aten.{_name}", getattr(torch.ops.aten, _name))
 
 
 @op("glu")

@@ -1,0 +1,169 @@
+"""A linear layer and its cross-entropy, whose logits are never stored.
+
+The forward is one GEMM whose epilogue only reduces. The backward computes the logits again, a slice of the classes at
+a time, under the epilogue that gives their gradient. Both keep the target's logit apart from the logsumexp of the other
+classes, so nothing cancels when a prediction is confident.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from evtc.indices import cols
+from evtc.ir.node import held
+from evtc.plans.calls import Planner
+from evtc.plans.options import Options
+from evtc.plans.products import Multiplier, as_operand, is_column_major
+
+_ALIGNMENT = 256  # of slices, in classes: a whole number of any kernel's tiles
+_SHARE = 0.22  # of the logits' bytes, for a slice's gradient and the sum that becomes the input's
+_SMALL = 2**25  # bytes, under which a slice is not worth cutting
+
+_planner = Planner(Options(), ("input", "linear_weight"), transposed=True)
+_multiplier = Multiplier(None)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The options of one call. The methods take `x (M, K)`, `weight (N, K)`, `bias (N,)` or None, and `target (M,)`."""
+
+    reduction: str
+    ignore_index: int
+    smoothing: float
+    softcap: float | None
+    dtype: torch.dtype  # the result's
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss; and for each row its logsumexp and the probability of the wrong classes, in float32 or float64."""
+        with torch.no_grad():
+            return _planner.run(cross_entropy, x, weight, self.arguments(bias, target), {}, None)
+
+    def arguments(self, bias: Tensor | None, target: Tensor) -> tuple[Any, ...]:
+        return bias, target, self.softcap, self.smoothing or None, self.ignore_index, self.reduction, self.dtype
+
+    def backward(
+        self,
+        g: Tensor,
+        tensors: tuple[Tensor, Tensor, Tensor | None, Tensor],
+        statistics: tuple[Tensor, Tensor],
+        needs: tuple[bool, bool, bool],
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The gradients that are needed of `x`, `weight` and `bias`, from the tensors and results of `forward`."""
+        x, weight, bias, target = tensors
+        with torch.no_grad(), torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+            rows = (*statistics, self._scale(g.to(statistics[0].dtype), target, len(weight)), target)
+            return self._slices(as_operand(x), weight, bias, [each[:, None] for each in rows], needs)
+
+    def _scale(self, g: Tensor, target: Tensor, classes: int) -> Tensor:
+        """The gradient of each row's loss."""
+        counted = target != self.ignore_index
+        g = g / counted.sum() if self.reduction == "mean" else g
+        return torch.where(counted, torch.where(target.clamp(0, classes - 1) == target, g, math.nan), 0)
+
+    def _slices(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: list[Tensor], needs: tuple[bool, bool, bool]
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        classes, width = len(weight), slice_width(x, len(weight), needs[0])
+        grad_x = None
+        grad_weight = torch.empty_like(weight) if needs[1] else None
+        grad_bias = torch.empty_like(bias) if needs[2] and bias is not None else None
+        room = x.new_empty(len(x), width)
+        for start in range(0, classes, width):
+            part = slice(start, min(start + width, classes))
+            g = room[:, : part.stop - start]
+            smoothing = (self.smoothing, self.smoothing / classes) if self.smoothing else None
+            args = (None if bias is None else bias[part], *rows, start, self.softcap, smoothing, needs[2])
+            out = (g,) if grad_bias is None else (g, grad_bias[part])
+            _planner.run(cross_entropy_backward, x, weight[part], args, {}, out)
+            if grad_weight is not None:
+                _multiplier.product(g.mT, x, is_column_major(grad_weight), out=grad_weight[part])
+            if needs[0] and part.stop < classes:
+                grad_x = _multiplier.add(grad_x, g, weight[part], held(x.dtype), out=grad_x)
+            elif needs[0]:
+                last = g, weight[part]
+                grad_x = _multiplier.product(*last) if grad_x is None else _multiplier.add(grad_x, *last, x.dtype)
+        return grad_x, grad_weight, grad_bias
+
+
+def slice_width(x: Tensor, classes: int, sums: bool) -> int:
+    """The classes in each of the fewest slices that fit the memory allowed. `sums` says if `x` gets a gradient."""
+    column = max(len(x), 1) * x.itemsize
+    logits, total = column * classes, sums * x.numel() * held(x.dtype).itemsize
+    room = max(_SHARE * logits - total, logits / 16, _SMALL)
+    widest = max(int(room / column) // _ALIGNMENT, 1) * _ALIGNMENT
+    count = 1 if logits <= room + total else math.ceil(classes / widest)
+    unit = _ALIGNMENT if count > 1 else 64
+    return math.ceil(classes / count / unit) * unit
+
+
+# The epilogues. What is None costs nothing.
+
+
+def _logits(accum: Tensor, bias: Tensor | None, softcap: float | None) -> tuple[Tensor, Tensor | None]:
+    """The logits, and their slope."""
+    logits = accum if accum.dtype == torch.float64 else accum.float()
+    if bias is not None:
+        logits = logits + bias.to(logits.dtype)
+    if softcap is None:
+        return logits, None
+    squashed = torch.tanh(logits / softcap)
+    return softcap * squashed, 1 - squashed * squashed
+
+
+def cross_entropy(
+    accum: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    softcap: float | None,
+    smoothing: float | None,
+    ignore_index: int,
+    reduction: str,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor]:
+    logits, _ = _logits(accum, bias, softcap)
+    is_target = cols(accum).int() == target.int()[:, None]
+    others = torch.where(is_target, -math.inf, logits).logsumexp(-1)
+    chosen = torch.where(is_target, logits, 0).sum(-1)
+    loss, total = -F.logsigmoid(chosen - others), torch.logaddexp(others, chosen)
+    if smoothing is not None:
+        loss = (1 - smoothing) * loss + smoothing * (total - logits.mean(-1))
+    counted, is_class = target != ignore_index, (target >= 0) & (target < accum.shape[-1])
+    loss = torch.where(counted, torch.where(is_class, loss, math.nan), 0)
+    if reduction != "none":
+        loss = loss.sum() / counted.sum() if reduction == "mean" else loss.sum()
+    return loss.to(dtype), total, torch.sigmoid(others - chosen)
+
+
+def cross_entropy_backward(
+    accum: Tensor,
+    bias: Tensor | None,
+    total: Tensor,
+    wrong: Tensor,
+    scale: Tensor,
+    target: Tensor,
+    start: int,
+    softcap: float | None,
+    smoothing: tuple[float, float] | None,
+    sums: bool,
+) -> tuple[Tensor, ...]:
+    logits, slope = _logits(accum, bias, softcap)
+    is_target = cols(accum).int() == target.int() - start
+    excess = torch.where(is_target, -wrong if smoothing is None else smoothing[0] - wrong, torch.exp(logits - total))
+    grad = (excess if smoothing is None else excess - smoothing[1]) * scale
+    if slope is not None:
+        grad = grad * slope
+    if sums and bias is not None:
+        return grad.to(accum.dtype), grad.sum(0).to(bias.dtype)
+    return (grad.to(accum.dtype),)
+
+
+def general_cross_entropy(
+    accum: Tensor, bias: Tensor | None, target: Tensor, shape: tuple[int, ...], softcap: float | None, **options: Any
+) -> Tensor:
+    """For probabilities as targets, and for a weight with more dimensions. Its backward is the derived one."""
+    dtype = options.pop("dtype")
+    return F.cross_entropy(_logits(accum, bias, softcap)[0].unflatten(-1, shape), target, **options).to(dtype)
