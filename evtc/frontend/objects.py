@@ -78,7 +78,7 @@ class Objects:
             return self.reader.class_of(thing)
         if isinstance(thing, Size):
             return torch.Size
-        return type(thing.value if isinstance(thing, Number) else thing)
+        return thing.node.dtype if isinstance(thing, Number) else type(thing)
 
     def item(self, owner: Any, key: Any) -> Any:
         if isinstance(owner, Value):

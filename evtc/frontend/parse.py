@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from evtc.errors import EvtcError
+from evtc.frontend.autocast import autocast_dtype
 from evtc.frontend.binding import Binding
 from evtc.frontend.evaluator import Evaluator
 from evtc.frontend.parameters import innermost, signature_of
@@ -34,14 +35,20 @@ class Parsed:
 
 
 def parse(
-    fn: Any, accum: TensorSpec, device: torch.device | str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    fn: Any,
+    accum: TensorSpec,
+    device: torch.device | str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    new_reader: Callable[[Tracer, set[str]], Reader] = Reader,
 ) -> Parsed:
     """The graph of `fn(accum, *args, **kwargs)`. A `TensorSpec` may stand for a tensor, and None for the identity."""
     function = resolve(fn)
     check_callable(function)
     first, *names = _positional_names(function, 1 + len(args))
     tracer = Tracer(device)
-    reader = Reader(tracer, {first})
+    tracer.autocast = autocast_dtype(tracer.device.type)
+    reader = new_reader(tracer, {first})
     accumulator = tracer.input(first, accum.shape, accum.dtype, mutable=True)
     try:
         with ExitStack() as cleanup:

@@ -176,11 +176,14 @@ class Reader:
     def _tensor(self, index: int, found: Any) -> Value:
         self.guard("tensor", index, None)
         name = self._name(index)
-        value = self.tracer.input(name, tuple(found.shape), found.dtype)
+        value = self.tracer.input(name, self._shape(found), found.dtype)
         self._tensors[name] = index, value.node
         self.tracer.origins.setdefault(value.node, self.tracer.origin)
         self.inputs[id(value)] = index
         return value
+
+    def _shape(self, tensor: Any) -> tuple[int, ...]:
+        return tuple(tensor.shape)
 
     def _number(self, index: int, found: Any) -> Any:
         self.guard("type", index, type(found))

@@ -18,7 +18,7 @@ class TensorSpec:
 
     def __post_init__(self) -> None:
         try:
-            shape = tuple(map(operator.index, self.shape))
+            shape = tuple(n if isinstance(n, torch.SymInt) else operator.index(n) for n in self.shape)
         except TypeError:
             raise OperandError(f"a shape is a sequence of ints, not {self.shape!r}") from None
         if any(size < 0 for size in shape):

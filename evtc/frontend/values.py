@@ -10,7 +10,7 @@ import torch
 
 from evtc.errors import EpilogueError, EvtcError, Origin
 from evtc.frontend.aliases import Alias, AliasError
-from evtc.ir import build
+from evtc.ir import build, symbols
 from evtc.ir.host import FUNCTIONS
 from evtc.ir.node import Node
 from evtc.ir.shapes import Shapes
@@ -24,6 +24,7 @@ class Tracer:
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
+        self.autocast: torch.dtype | None = None  # the dtype that autocast narrows to, while it is on
         self.shapes = Shapes({})
         self.origin = Origin()  # the place that is being evaluated
         self.origins: dict[Node, Origin] = {}
@@ -66,8 +67,14 @@ class Tracer:
         operands = [
             arg if isinstance(arg, Number) else Number(self, build.const(plain(arg)), plain(arg)) for arg in args
         ]
+        values, nodes = [operand.value for operand in operands], [operand.node for operand in operands]
+        parameters = {name: v for operand in operands for name, v in operand.parameters.items()}
+        if symbols.is_open(values):
+            if (formula := symbols.exact(function, values)) is not None:
+                return Number(self, self._host_node(function, int, nodes), formula, parameters)
+            parameters.update(_open_parameters(function, values, bool(parameters)))
         try:
-            value = FUNCTIONS[function](*(operand.value for operand in operands))
+            value = FUNCTIONS[function](*map(symbols.example, values))
         except EvtcError as error:
             raise self.error(error.reason) from None
         except (ArithmeticError, TypeError, ValueError) as error:
@@ -78,15 +85,25 @@ class Tracer:
             value = float(value)  # whichever operand wins on a later call
         if function == "pow" and isinstance(value, int):
             static(operands[1])  # a negative exponent would give a float
-        node = build.host(function, type(value), *(operand.node for operand in operands))
+        return Number(self, self._host_node(function, type(value), nodes), value, parameters)
+
+    def _host_node(self, function: str, kind: type, numbers: Sequence[Node]) -> Node:
+        node = build.host(function, kind, *numbers)
         self.origins.setdefault(node, self.origin)
-        return Number(self, node, value, {name: v for operand in operands for name, v in operand.parameters.items()})
+        return node
 
     def error(self, reason: str, advice: str = "") -> EpilogueError:
         return EpilogueError(reason, self.origin, advice)
 
     def _refuse_tensor(self, tensor: torch.Tensor) -> NoReturn:
         raise self.error("this tensor is not one of the function's inputs", "Pass it as an argument.")
+
+
+def _open_parameters(function: str, values: Sequence[Any], inexact: bool) -> dict[str, Any]:
+    """The symbols to settle if a result worked out from examples is needed statically: of a comparison, its outcome."""
+    if function in ("eq", "ne", "lt", "le", "gt", "ge") and not inexact:
+        values = [FUNCTIONS[function](*values)]
+    return {f"<{value}>": value for value in values if isinstance(value, symbols.SYMBOLS)}
 
 
 def plain(value: Any) -> Plain:
@@ -99,8 +116,12 @@ def plain(value: Any) -> Plain:
 def static(value: Any) -> Any:
     """`value` with each `Number` in it, in tuples and lists too, replaced by its value, which is then assumed."""
     if isinstance(value, Number):
-        value.tracer.assumed.update(value.parameters)
-        return value.value
+        for name, parameter in value.parameters.items():
+            if isinstance(parameter, symbols.SYMBOLS):
+                symbols.settle(parameter)
+            else:
+                value.tracer.assumed[name] = parameter
+        return symbols.settle(value.value)
     if isinstance(value, tuple):
         return tuple(map(static, value))
     return list(map(static, value)) if isinstance(value, list) else value
@@ -151,7 +172,7 @@ class Number(_Symbol):
         return hash(static(self))
 
     def __bool__(self) -> bool:
-        return bool(static(self))
+        return bool(static(self) if self.parameters else self.value)
 
     def __int__(self) -> int:
         return int(static(self))

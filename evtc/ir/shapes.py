@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from evtc.ir import symbols
 from evtc.ir.host import FUNCTIONS
 from evtc.ir.node import Node, walk
 
@@ -42,6 +43,12 @@ def _pointwise(node: Node, *shapes: Shape) -> Shape:
     return broadcast(shapes)
 
 
+def _host(node: Node, *values: Any) -> Any:
+    if any(value is None for value in values):
+        return None
+    return symbols.exact(node.attrs[0], values) if symbols.is_open(values) else FUNCTIONS[node.attrs[0]](*values)
+
+
 def _resized(shape: Shape, dims: Iterable[int], size: int) -> Shape:
     return tuple(size if dim in dims else n for dim, n in enumerate(shape))
 
@@ -51,7 +58,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "known": lambda node: node.attrs[0],
     "number": lambda node: None,
     "size": lambda node, x: x[node.attrs[0]],
-    "host": lambda node, *values: None if any(v is None for v in values) else FUNCTIONS[node.attrs[0]](*values),
+    "host": _host,
     "scalar": lambda node, value: (),
     "iota": lambda node, n: (n,),
     "random": lambda node, seed, *sizes: sizes,

@@ -10,6 +10,7 @@ from torch import Tensor
 from evtc.errors import OperandError
 from evtc.frontend import TensorSpec
 from evtc.ir.stage import Buffer, Product
+from evtc.ir.symbols import sizes_of
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 ACCUMULATORS = {  # by the operands' dtype
@@ -30,7 +31,15 @@ class Operands:
         """The product, whose buffers are views from each tensor's first element, and the accumulator's type."""
         for name, tensor in zip(self.names, tensors, strict=False):
             check_tensor(name, tensor)
-        a, *parts = (as_buffer(name, tensor) for name, tensor in zip(self.names, tensors, strict=False))
+        return self._multiply(*(as_buffer(name, tensor) for name, tensor in zip(self.names, tensors, strict=False)))
+
+    def accumulator(self, specs: Sequence[Any]) -> TensorSpec:
+        """From the operands' shapes and dtypes alone. Sizes may be symbolic."""
+        named = zip(self.names, specs, strict=False)
+        return self._multiply(*(Buffer(name, x.dtype, sizes_of(x.shape), (0,) * len(x.shape)) for name, x in named))[1]
+
+    def _multiply(self, *operands: Buffer) -> tuple[Product, TensorSpec]:
+        a, *parts = operands
         _check_dtypes(a, parts)
         self._check_shapes(a, parts)
 

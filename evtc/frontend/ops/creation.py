@@ -130,7 +130,7 @@ def arange(start: Scalar | None = None, end: Scalar | None = None, step: Scalar 
     first, last = (0, start) if end is None else (0 if start is None else start, end)
     if last is None or not peek(step) or (peek(last) - peek(first)) * peek(step) < 0:
         raise fail("arange needs an end, and a step that leads to it")
-    whole = all(isinstance(peek(n), int) for n in (first, last, step))
+    whole = all(isinstance(peek(n), int | torch.SymInt) for n in (first, last, step))
     dtype = chosen_dtype(options, torch.int64 if whole else torch.get_default_dtype())
     from_zero, by_one = (type(n) is int and n == plain for n, plain in ((first, 0), (step, 1)))
     span = last if from_zero else last - first

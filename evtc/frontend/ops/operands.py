@@ -12,6 +12,7 @@ from evtc.ir import build
 from evtc.ir.node import Node
 from evtc.ir.primitives import PRIMITIVES, kind_of
 from evtc.ir.shapes import broadcast
+from evtc.ir.symbols import example
 
 Scalar = Number | int | float
 Operand = Value | Number | int | float
@@ -44,7 +45,7 @@ def dtype_of(x: Any) -> torch.dtype:
         return x.dtype
     if not isinstance(x, Scalar):
         raise fail(f"an operand cannot be {describe(x)}", "Give a tensor or a number.")
-    return {bool: torch.bool, int: torch.int64}.get(type(peek(x)), torch.get_default_dtype())
+    return {bool: torch.bool, int: torch.int64}.get(type(example(peek(x))), torch.get_default_dtype())
 
 
 def common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
@@ -78,7 +79,7 @@ def typed(x: Operand, dtype: torch.dtype) -> Node:
         node = x.node if x.node.dtype is kind else current().host(kind.__name__, x).node
     if kind is not int:
         return build.scalar(node, dtype)
-    if not -(2**63) <= peek(x) < 2**63:
+    if not -(2**63) <= example(peek(x)) < 2**63:
         raise fail(f"{peek(x)} does not fit in 64 bits")
     if not isinstance(x, Number) and torch.iinfo(dtype).min <= x <= torch.iinfo(dtype).max:
         return build.scalar(node, dtype)
@@ -153,7 +154,7 @@ def listed(args: Sequence[Any], keyword: Any = None) -> list[Any]:
 
 def extent(n: Any) -> Any:
     """A size or a position: an int, or a `Number` that depends on sizes alone."""
-    if not isinstance(peek(n), int) or isinstance(peek(n), bool):
+    if not isinstance(peek(n), int | torch.SymInt) or isinstance(peek(n), bool):
         raise fail(f"a size or an index cannot be {describe(n)}", "Give an int; // divides sizes.")
     return static(n) if isinstance(n, Number) and n.parameters else n
 
@@ -165,6 +166,6 @@ def size_node(n: Any) -> Node:
 
 def size_nodes(sizes: Sequence[Any]) -> list[Node]:
     nodes = [size_node(n) for n in sizes]
-    if any(not 0 <= peek(n) < 2**63 for n in sizes):
+    if any(peek(n) < 0 or example(peek(n)) >= 2**63 for n in sizes):
         raise fail(f"{tuple(sizes)} is not a valid shape")
     return nodes

@@ -139,7 +139,8 @@ def cat(tensors: Any, dim: int = 0) -> Value:
     dtype = common_dtype([x.dtype for x in _tensors(tensors)])
     parts = [x for x in tensors if x.sizes != (0,)] or tensors  # PyTorch skips empty vectors, whatever the rank
     dim = axis(dim, parts[0].ndim)
-    if not parts[0].ndim or len({(x.ndim, x.sizes[:dim], x.sizes[dim + 1 :]) for x in parts}) > 1:
+    others = [(x.ndim, x.sizes[:dim], x.sizes[dim + 1 :]) for x in parts]
+    if not parts[0].ndim or any(each != others[0] for each in others):
         raise fail(f"the shapes {', '.join(str(x.sizes) for x in parts)} cannot be joined along dimension {dim}")
     nodes = [build.convert(x.node, dtype) for x in [x for x in parts if x.sizes[dim]] or parts[:1]]
     return wrap(build.cat(nodes, dim) if len(nodes) > 1 else nodes[0])
@@ -147,7 +148,7 @@ def cat(tensors: Any, dim: int = 0) -> Value:
 
 @op("stack")
 def stack(tensors: Any, dim: int = 0) -> Value:
-    if len({x.sizes for x in _tensors(tensors)}) > 1:
+    if any(x.sizes != tensors[0].sizes for x in _tensors(tensors)):
         raise fail(f"stack needs equal shapes, not {', '.join(str(x.sizes) for x in tensors)}")
     return cat([x.unsqueeze(dim) for x in tensors], dim)
 

@@ -29,8 +29,9 @@ class _OnNumbers(Op):
 
 class _Length(Op):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        length = len(*args, **kwargs)
-        return args[0].shape[0] if isinstance(args[0], Value) else length
+        if len(args) == 1 and not kwargs and isinstance(args[0], Value) and args[0].ndim:
+            return args[0].shape[0]
+        return len(*args, **kwargs)
 
 
 class _IsTensor(Op):

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from evtc.errors import EpilogueError, Origin
 from evtc.frontend.aliases import AliasError
+from evtc.frontend.autocast import autocasting
 from evtc.frontend.values import Number, Tracer, Value, plain, static
 from evtc.ir import build
 
@@ -79,7 +80,8 @@ class Op:
         bound = self.signature.bind(*map(_symbolic, args), **kwargs)
         for name, value in bound.arguments.items():
             bound.arguments[name] = self._checked(self.signature.parameters[name], value)
-        result = self.function(*bound.args, **bound.kwargs)
+        with autocasting(current(), self.name if out is None else "", bound.arguments):
+            result = self.function(*bound.args, **bound.kwargs)
         if self.in_place or bound.arguments.get("inplace"):
             out = bound.args[0]
         return result if out is None or out is result else assign(out, result)
