@@ -13,10 +13,21 @@ REPEATS = 8  # calls in one CUDA graph
 REPLAY_MICROSECONDS = 6000  # a slow call is repeated less, to keep its graph near this
 
 
-def race(calls: Mapping[str, Call], device: str) -> dict[str, float]:
-    """The median microseconds a call, on the device: replay of a CUDA graph leaves the host's time out."""
-    timer = _graph_timer if device == "cuda" else _host_timer
+def race(calls: Mapping[str, Call], device: str, graphs: bool = True) -> dict[str, float]:
+    """The median microseconds a call, on the device. Replay of a CUDA graph leaves the host's time out."""
+    timer = _host_timer if device != "cuda" else _graph_timer if graphs else _event_timer
     return _medians({name: timer(call) for name, call in calls.items()})
+
+
+def peak_bytes(call: Call) -> tuple[int, int]:
+    """The most GPU memory that a call has at once beyond what was in use before it, and what its results keep."""
+    call()  # a library's workspace is allocated once, and then stays
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = call()
+    peak, kept = torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
+    del results
+    return peak, kept
 
 
 def race_on_host(calls: Mapping[str, Call], repeats: int = 100) -> dict[str, float]:
@@ -45,6 +56,18 @@ def _graph_timer(call: Call) -> Callable[[], float]:
         for _ in range(repeats):
             call()
     return lambda: _device_microseconds(graph.replay) / repeats
+
+
+def _event_timer(call: Call) -> Callable[[], float]:
+    """Calls follow each other with no wait, so the slower of the host and the device sets the time."""
+    call()
+    repeats = max(1, min(REPEATS, round(REPLAY_MICROSECONDS / _device_microseconds(call))))
+
+    def calls() -> None:
+        for _ in range(repeats):
+            call()
+
+    return lambda: _device_microseconds(calls) / repeats
 
 
 def _device_microseconds(call: Call) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.race import race
+from benchmarks.race import peak_bytes, race
 from benchmarks.workloads import Problem, Workload
 
 RIVALS = ("bare", "eager", "compile")
@@ -56,7 +56,9 @@ def measure(workload: Workload, device: str, rivals: Sequence[str], configs: Seq
         case = workload.make(Problem(*workload.shape, device))
         for name, config in entrants.items():
             with _recording(errors, name):
-                kernels[name] = [(k.name, k.registers, k.spill_bytes) for k in case.compile(config).kernels]
+                compiled = case.compile(config)
+                built = [*compiled.kernels, *compiled.backward_kernels]
+                kernels[name] = [(k.name, k.registers, k.spill_bytes) for k in built]
                 calls[name] = case.fused(config)
         for name in rivals:
             if calls and name in workload.rivals:
@@ -64,7 +66,10 @@ def measure(workload: Workload, device: str, rivals: Sequence[str], configs: Seq
                     call = case.rival(name)
                     call()
                     calls[name] = call
-        return {"microseconds": race(calls, device), "kernels": kernels, "errors": errors}
+        weighed = [name for name in calls if name != "bare"] if workload.memory and device == "cuda" else []
+        memory = {name: peak_bytes(calls[name]) for name in weighed}
+        times = race(calls, device, workload.graphs)
+        return {"microseconds": times, "kernels": kernels, "errors": errors, "bytes": memory}
 
 
 @contextlib.contextmanager
@@ -89,15 +94,30 @@ def format_row(key: str, workload: Workload, result: Mapping[str, Any]) -> str:
     def fused(name: str) -> str:
         kernels = result["kernels"][name]
         registers, spilled = "+".join(str(k[1]) for k in kernels) or "-", sum(k[2] for k in kernels)
-        return f"{ratio(name):>7}{times[name]:9.1f}  {_verdict(times, name, workload):31}{registers:11}{spilled}"
+        return f"{ratio(name):>7}{times[name]:9.1f}  {_verdict(times, name, workload):31}{registers:10} {spilled}"
 
     bare = f"{times['bare']:.1f}" if "bare" in times else "-"
     start = f"{key:9}{workload.title:33}{'×'.join(map(str, workload.shape)):18}{bare:>9}"
     start += f"{ratio('eager'):>7}{ratio('compile'):>8}"
     lines = [start + fused("evtc") if "evtc" in times else start]
     lines += [f"{'':9}{name:{len(start) - 9}}{fused(name)}" for name in times if name.startswith("evtc ")]
+    lines += [f"{'':9}{_memory(result['bytes'], workload)}"] if "evtc" in result.get("bytes", ()) else []
     lines += [f"{'':9}{name} FAILED: {error}" for name, error in result["errors"].items()]
     return "\n".join(lines)
+
+
+def _memory(found: Mapping[str, tuple[int, int]], workload: Workload) -> str:
+    """From each entrant's peak, and the bytes that its results keep."""
+    text = "peak MB: " + ", ".join(f"{name} {peak / 1e6:.1f}" for name, (peak, _) in found.items())
+    peak, results = found["evtc"]
+    if workload.memory == "logits":
+        m, n, _ = workload.shape
+        reached, limit, bound = peak - results, 2 * m * n / 4, "beside the gradients, of a quarter of the logits"
+    elif workload.memory in found:
+        reached, limit, bound = peak, found[workload.memory][0], f"of {workload.memory}"
+    else:
+        return text
+    return f"{text}; {reached / 1e6:.1f} / {limit / 1e6:.1f} {bound} {'ok' if reached <= limit else 'MISSED'}"
 
 
 def _verdict(times: Mapping[str, float], name: str, workload: Workload) -> str:

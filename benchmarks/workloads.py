@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from benchmarks import training
 from benchmarks.cases import Case, Forward
 from tests.support import assert_accurate, randn
 
@@ -38,6 +39,8 @@ class Workload:
     rivals: tuple[str, ...] = ("bare", "eager", "compile")
     config: str | None = None
     precision: str = "highest"  # for torch.set_float32_matmul_precision
+    graphs: bool = True  # whether calls are replayed from CUDA graphs, which leaves the host's time out
+    memory: str = ""  # what bounds evtc's peak: a rival's, or "logits", a quarter of theirs beside the results
 
 
 def plain(p):
@@ -157,6 +160,7 @@ def qkv_rotary(p):
 _UNCOMPILED = ("bare", "eager")
 _decode = partial(bias_then, F.silu, weights=4)
 _float32 = partial(bias_then, F.relu, dtype=torch.float32)
+_loss = partial(Workload, make=training.head_and_loss, target=(1.40, "bare"), graphs=False, memory="logits")
 
 WORKLOADS = {
     "W1": Workload("bias + tanh GELU", (16384, 3072, 768), partial(bias_then, gelu_tanh), (0.97, "bare")),
@@ -166,7 +170,18 @@ WORKLOADS = {
     "W5": Workload("SwiGLU", (8192, 28672, 4096), swiglu, (0.99, "bare")),
     "W6": Workload("bias + dropout + residual", (16384, 1024, 1024), dropout_residual, (1.60, "bare")),
     "W7": Workload("softcap + row logsumexp", (8192, 50304, 768), softcap_logsumexp, (1.30, "bare")),
+    "W8": Workload("× GELU′ and its column sum", (16384, 3072, 768), training.gelu_slope, (1.45, "bare")),
     "W10": Workload("plain (bare: N rounded up)", (16384, 50257, 768), plain, (1.50, "bare")),
+    "T1": Workload("GELU MLP step", (16384, 3072, 768), training.gelu_mlp, (1.12, "bare"), memory="compile"),
+    "T1-host": Workload(
+        "the same, without CUDA graphs", (16384, 3072, 768), training.gelu_mlp, (1.0, "eager"), graphs=False
+    ),
+    "T2": Workload("SwiGLU MLP step", (16384, 2816, 1024), training.swiglu_mlp, (1.15, "bare"), memory="compile"),
+    "T2-pair": Workload(
+        "the same, gate and up apart", (16384, 2816, 1024), training.llama_mlp, (1.15, "bare"), memory="compile"
+    ),
+    "T3": _loss("LM head + cross-entropy step", (16384, 50304, 768)),
+    "T3-large": _loss("the same, at Llama 3's size", (16384, 128256, 4096), rivals=("bare",)),
     "rms": Workload("residual + RMS norm", (16384, 4096, 4096), residual_rms_norm, (1.0, "compile")),
     "rotary": Workload("QKV + rotary", (16384, 6144, 4096), qkv_rotary, (1.0, "compile")),
     "int8": Workload("scales + bias (bare: _int_mm)", (8192, 8192, 8192), int8, (1.05, "bare"), _UNCOMPILED),

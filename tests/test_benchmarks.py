@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import costs, race, rows, workloads
+from benchmarks import costs, race, rows, training, workloads
 from benchmarks.__main__ import main
 from benchmarks.cases import Forward
 from evtc.runtime import cache
@@ -47,6 +47,22 @@ def test_a_row_is_held_to_its_own_rival():
     result = {"microseconds": times, "kernels": {"evtc": [("k", 168, 0), ("l", 32, 8)]}, "errors": {}}
     row = " ".join(rows.format_row("W3", workloads.WORKLOADS["W3"], result).split())
     assert row.endswith("100.0 - 2.00 1.80 180.0 0.90 / 0.85 of compile MISSED 168+32 8")
+
+
+def test_memory_is_held_to_its_bound():
+    result = {"microseconds": {}, "kernels": {}, "errors": {}, "bytes": {"evtc": (5e8, 1e8), "compile": (4e8, 1e8)}}
+    assert rows.format_row("T1", workloads.WORKLOADS["T1"], result).endswith("500.0 / 400.0 of compile MISSED")
+    assert "400.0 / 412.1 beside the gradients" in rows.format_row("T3", workloads.WORKLOADS["T3"], result)
+
+
+def test_a_step_is_checked_in_runs_of_rows(monkeypatch):
+    monkeypatch.setattr(training, "ORACLE_ROWS", 20)
+    monkeypatch.setattr(training, "COMPARED_ROWS", 40)
+    assert main(["T1", "T3", *SMALL]) == 0
+    monkeypatch.setattr(
+        training, "bias_gelu", lambda accum, bias: torch.nn.functional.gelu(accum + bias.detach()) + 0 * bias
+    )
+    assert main(["T1", *SMALL]) == 1
 
 
 def test_costs(monkeypatch):

@@ -286,3 +286,17 @@ def break_chains(problem: Problem) -> set[Node]:
             stored.add(node)
             depth[node] = 0
     return stored
+
+
+def compared_with_extremes(problem: Problem) -> set[Node]:
+    """The values to store so that they equal their own maximum: two kernels may compute one formula differently."""
+    stored = set()
+    for node in problem.position:
+        for x, extreme in (node.args, node.args[::-1]) if node.op == "eq" else ():
+            if extreme.op == "reduce" and extreme.args[0] is x and x.dtype.is_floating_point:
+                source = x
+                while source.op in VIEWS or source.op in ("convert", "detach"):
+                    source = source.args[0]
+                if source.op != "input":
+                    stored.add(x)
+    return stored

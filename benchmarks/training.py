@@ -1,0 +1,186 @@
+"""Workloads of a forward and a backward pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import evtc
+from benchmarks.cases import Forward
+from benchmarks.race import Call
+from evtc.plans import cross_entropy
+from tests.support import assert_accurate
+
+ORACLE_ROWS = 2048  # at a time, so that float64 logits fit
+COMPARED_ROWS = 4096  # of each result
+
+
+@dataclass
+class Step:
+    """`stock(x, *parameters, *target)` and the gradients of `x` and the parameters, given `g` for its result.
+
+    The result has a row for each of `x`, or is a mean over them.
+    """
+
+    stock: Callable[..., Tensor]
+    plan: Callable[..., Callable[..., Tensor]]  # from a plan's options to evtc's form of `stock`
+    build: Callable[..., Any]  # from a plan's options to its compiled kernels
+    bare: Callable[[], Call]
+    leaves: Sequence[Tensor]
+    g: Tensor
+    target: tuple[Tensor, ...] = ()
+
+    def __post_init__(self) -> None:
+        for leaf in self.leaves:
+            leaf.requires_grad_()
+
+    def compile(self, config: Any, arch: str | None = None) -> Any:
+        with torch.enable_grad():
+            return self.build(config=config, arch=arch)
+
+    def fused(self, config: Any) -> Call:
+        call = self._bind(self.plan(config=config))
+        rows = torch.randperm(max(len(leaf) for leaf in self.leaves), device=self.g.device)[:COMPARED_ROWS]
+
+        def sample(results: Sequence[Tensor]) -> list[Tensor]:
+            return [x[rows % len(x)] if x.dim() and len(x) > COMPARED_ROWS else x for x in results]
+
+        assert_accurate(sample(call()), sample(self._exact()), sample(self._bind(self.stock)()))
+        return call
+
+    def rival(self, name: str) -> Call:
+        if name == "compile":
+            torch.compiler.reset()
+            return self._bind(torch.compile(self.stock, dynamic=False))
+        return self.bare() if name == "bare" else self._bind(self.stock)
+
+    def _bind(self, forward: Callable[..., Tensor]) -> Call:
+        return partial(_step, forward, self.leaves, self.target, self.g)
+
+    def _exact(self) -> list[Tensor]:
+        x, *parameters = (leaf.detach().double().requires_grad_() for leaf in self.leaves)
+        results, of_x, sums = [], [], [torch.zeros_like(each) for each in parameters]
+        for start in range(0, len(x), ORACLE_ROWS):
+            rows = slice(start, start + ORACLE_ROWS)
+            part, target = x[rows].detach().requires_grad_(), [each[rows] for each in self.target]
+            share = len(part) / len(x)
+            g = self.g[rows].double() if self.g.dim() else self.g.double() * share
+            result, *gradients = _step(self.stock, [part, *parameters], target, g)
+            results.append(result if result.dim() else result * share)
+            of_x.append(gradients.pop(0))
+            sums = [total.add_(gradient) for total, gradient in zip(sums, gradients, strict=True)]
+        return [torch.cat(results) if self.g.dim() else sum(results), torch.cat(of_x), *sums]
+
+
+def _step(forward, leaves, target, g):
+    with torch.enable_grad():
+        result = forward(*leaves, *target)
+        return [result.detach(), *torch.autograd.grad(result, leaves, g)]
+
+
+def _bare(p, *layers):
+    """The three GEMMs of each layer, which is (N, K), on tensors of their own."""
+    triples = [(p.random(p.m, k), p.random(n, k, scale=k**-0.5), p.random(p.m, n)) for n, k in layers]
+
+    def call():
+        for x, weight, g in triples:
+            F.linear(x, weight), g @ weight, g.T @ x
+
+    return call
+
+
+def _weight(p, n, k):
+    return p.random(n, k, scale=k**-0.5)
+
+
+def bias_gelu(accum, bias):
+    return F.gelu(accum + bias)
+
+
+def add_bias(accum, bias):
+    return accum + bias
+
+
+def swiglu(accum):
+    gate, up = accum.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def _mlp(p, fn, stock, arrange, parameters, wide):
+    """`arrange(call, x, *parameters)` makes the call that `evtc.mlp` takes."""
+    leaves = [p.random(p.m, p.k), *parameters]
+    return Step(
+        stock,
+        lambda **options: partial(arrange, evtc.MLP(fn, **options)),
+        lambda **options: arrange(evtc.MLP(fn, **options).compile, *leaves),
+        partial(_bare, p, (wide * p.n, p.k), (p.k, p.n)),
+        leaves,
+        p.random(p.m, p.k),
+    )
+
+
+def gelu_mlp(p):
+    def stock(x, w1, b1, w2, b2):
+        return F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2)
+
+    def arrange(call, x, w1, b1, w2, b2):
+        return call(x, w1, w2, b1, then=partial(add_bias, bias=b2))
+
+    return _mlp(
+        p, bias_gelu, stock, arrange, [_weight(p, p.n, p.k), p.random(p.n), _weight(p, p.k, p.n), p.random(p.k)], 1
+    )
+
+
+def swiglu_mlp(p):
+    def stock(x, w1, w2):
+        return F.linear(swiglu(F.linear(x, w1)), w2)
+
+    return _mlp(
+        p, swiglu, stock, lambda call, *leaves: call(*leaves), [_weight(p, 2 * p.n, p.k), _weight(p, p.k, p.n)], 2
+    )
+
+
+def llama_mlp(p):
+    def stock(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+    def arrange(call, x, gate, up, down):
+        return call(x, (gate, up), down)
+
+    return _mlp(p, swiglu, stock, arrange, [_weight(p, p.n, p.k), _weight(p, p.n, p.k), _weight(p, p.k, p.n)], 2)
+
+
+def head_and_loss(p):
+    """It has no plan, so a config changes nothing. Its row shows the kernels of the forward."""
+    x, weight, target = p.random(p.m, p.k), _weight(p, p.n, p.k), torch.randint(p.n, (p.m,), device=p.device)
+
+    def stock(x, weight, target):
+        return F.cross_entropy(F.linear(x, weight), target)
+
+    def build(config, arch):
+        arguments = cross_entropy.Loss("mean", -100, 0.0, None, x.dtype).arguments(None, target)
+        return evtc.Linear(cross_entropy.cross_entropy, arch=arch).compile(x.detach(), weight.detach(), *arguments)
+
+    bare = partial(_bare, p, (p.n, p.k))
+    return Step(stock, lambda config: evtc.linear_cross_entropy, build, bare, [x, weight], x.new_ones(()), (target,))
+
+
+def gelu_slope(p):
+    def gelu_slope(accum, saved):
+        gradient = torch.ops.aten.gelu_backward(accum, saved)
+        return gradient, gradient.sum(0)
+
+    # The weight lies as (K, N), as it does in a backward pass.
+    return ColumnSums(gelu_slope, p.random(p.m, p.k), [p.random(p.k, p.n, scale=p.k**-0.5).T], (p.random(p.m, p.n),))
+
+
+class ColumnSums(Forward):
+    """Its results depend on every row, so no sample of rows will do."""
+
+    def _check(self, result: Any) -> None:
+        inputs = self.x, self.weights[0], *self.args
+        assert_accurate(result, self._unfused()(*(x.double() for x in inputs)), self._unfused()(*inputs))
