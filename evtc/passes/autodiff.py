@@ -14,7 +14,7 @@ import torch
 from evtc.ir import build
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node
-from evtc.ir.primitives import gradients
+from evtc.ir.primitives import PRIMITIVES, gradients
 from evtc.ir.shapes import Shape, Shapes
 from evtc.ir.terms import Term, where
 from evtc.passes.unslice import Piece, known_sizes, unslice, zeros
@@ -37,41 +37,47 @@ def differentiate(
 ) -> dict[Node, Node]:
     """The gradient of each wanted input, from those `given` for outputs by position. One with no path is left out."""
     active = differentiable(graph, wanted)
-    terms: dict[Node, list[Node]] = defaultdict(list)
+    # A node's terms, by the shape that it was broadcast to: those of one shape are added before they are reduced.
+    terms: dict[Node, dict[Shape, list[Node]]] = defaultdict(lambda: defaultdict(list))
     pieces: dict[Node, list[Piece]] = defaultdict(list)
     for position, gradient in given.items():
-        terms[graph.outputs[position]].append(gradient)
+        terms[graph.outputs[position]][shapes[graph.outputs[position]]].append(gradient)
     found = {}
     for node in reversed(list(graph.nodes())):
         if node not in active or node not in terms:
             continue
-        parts = [*terms[node], *unslice(pieces[node], shapes[node])]
-        g = reduce(partial(build.pointwise, "add"), parts) if parts else None
-        if node.op == "input":
-            found[node] = zeros(shapes[node], node.dtype) if g is None else g
-            continue
+        parts = [_summed(_total(each), shape, shapes[node]) for shape, each in terms[node].items()]
+        parts += unslice(pieces[node], shapes[node])
         for arg in node.args:  # it is reached, even if only by zeros
-            terms.setdefault(arg, [])
-        if g is not None and node.op == "slice":
+            terms.setdefault(arg, defaultdict(list))
+        if node.op == "input":
+            found[node] = _total(parts) if parts else zeros(shapes[node], node.dtype)
+        elif parts and node.op == "slice":
             start, length = map(shapes.value, node.args[1:])
-            pieces[node.args[0]].append(Piece(node.attrs[0], start, length, node.attrs[1], g))
-        elif g is not None:
-            for arg, share in _shares(node, g, shapes):
+            pieces[node.args[0]].append(Piece(node.attrs[0], start, length, node.attrs[1], _total(parts)))
+        elif parts:
+            broadcasts = node.op == "expand" or (node.op in PRIMITIVES and node.op != "first")
+            for arg, share in _shares(node, _total(parts), shapes):
                 if share is not None and arg in active:
-                    terms[arg].append(share)
+                    terms[arg][shapes[node if broadcasts else arg]].append(share)
     return found
 
 
+def _total(terms: Sequence[Node]) -> Node:
+    return reduce(partial(build.pointwise, "add"), terms)
+
+
 def _shares(node: Node, g: Node, shapes: Shapes) -> Shares:
+    """Before any sum over a broadcast."""
     x = node.args[0]
     if shortcut := _softmax(node, g) or _log_softmax(node, g):
         yield shortcut
-    elif node.op in ("convert", "cast"):
+    elif node.op == "cast" and node.dtype != x.dtype and g.op != "input":
+        yield x, build.convert(build.cast(g, node.dtype), x.dtype)  # it rounds on the way back too, as eager's does
+    elif node.op in ("convert", "cast", "expand"):
         yield x, build.convert(g, x.dtype)
     elif node.op == "reshape":
         yield x, _reshaped(g, shapes[node], shapes[x])
-    elif node.op == "expand":
-        yield x, _summed(g, shapes[node], shapes[x])
     elif node.op == "permute":
         yield x, build.permute(g, [node.attrs.index(dim) for dim in range(node.rank)])
     elif node.op == "cat":
@@ -81,8 +87,7 @@ def _shares(node: Node, g: Node, shapes: Shapes) -> Shares:
     elif node.op == "first" and x.op == "reduce":
         yield x.args[0], _first(Term(g), Term(x), Term(x.args[0]), shapes[x.args[0]]).node
     else:
-        for arg, share in zip(node.args, gradients(node, g), strict=True):
-            yield arg, share and _summed(share, shapes[node], shapes[arg])
+        yield from zip(node.args, gradients(node, g), strict=True)
 
 
 def _reshaped(g: Node, shape: Shape, to: Shape) -> Node:

@@ -117,6 +117,8 @@ def reciprocal(x: Value) -> Value:
 
 @op("sign sgn")
 def sign(x: Value) -> Value:
+    if x.dtype.is_floating_point:  # through copysign, the result requires grad as eager's does, and passes on zeros
+        return select(x.abs() > 0, apply("copysign", 1, x), 0, x.dtype)
     return select(x > 0, 1, select(x < 0, -1, 0, x.dtype), x.dtype)
 
 
