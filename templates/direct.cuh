@@ -112,7 +112,8 @@ struct DirectLoad : Node<F> {
       int col = min(tile.col_of(at.chunk, i % 8), tile.problem.cols - Width);
       auto run = read<Vector<T, Width>>(matrix + row * access.row + (Width > 1 ? col : col * access.col));
       CUTLASS_PRAGMA_UNROLL
-      for (int e = 0; e < Width; ++e) values[i + e] = widen(run[e]);
+      for (int e = 0; e < Width; ++e)
+        values[i + e] = widen(Pair<T>{run[e / 2 * 2], run[Width > 1 ? e | 1 : 0]})[e % 2];
     }
     CUTLASS_PRAGMA_UNROLL
     for (int i = kDistinct; i < 16; ++i) values[i] = values[i - 8];
@@ -138,7 +139,7 @@ struct DirectStore : Node<F> {
       CUTLASS_PRAGMA_UNROLL
       for (int e = 0; e < Width; ++e) run[e] = rounded[i + e];
       T* to = tile.template matrix<T>(access) + row * access.row + (Width > 1 ? col : col * access.col);
-      if (tile.has_row(row) && tile.has_col(col)) write(to, run);
+      write_if(tile.has_row(row) && tile.has_col(col), to, run);
     }
   }
 };

@@ -1,5 +1,6 @@
 // The types that memory holds, and their conversions to and from the types that values are computed in.
 #pragma once
+#include <cutlass/arch/memory.h>
 #include <cutlass/numeric_conversion.h>
 
 namespace evtc {
@@ -54,6 +55,13 @@ CUTLASS_DEVICE T read(void const* from) { return bit_cast<T>(Bits<T>(*static_cas
 template <class T>
 CUTLASS_DEVICE void write(void* to, T const& value) { *static_cast<Bits<T>*>(to) = bit_cast<Bits<T>>(value); }
 
+// To global memory. Written as an assignment, some of a run of 16-byte stores come out as four of 4 bytes.
+template <class T>
+CUTLASS_DEVICE void write_if(bool wanted, void* to, T const& value) {
+  if constexpr (sizeof(T) >= 8) cutlass::arch::global_store<Bits<T>, sizeof(T)>(bit_cast<Bits<T>>(value), to, wanted);
+  else if (wanted) write(to, value);
+}
+
 // Between held types. Floats reach the short integers through a wider one, so they wrap as in PyTorch.
 template <class To, class From>
 CUTLASS_DEVICE To convert(From x) {
@@ -67,7 +75,14 @@ CUTLASS_DEVICE Held<T> widen(T x) {
   else return Held<T>(x);
 }
 template <class T>
-CUTLASS_DEVICE Pair<Held<T>> widen(Pair<T> x) { return {widen(x[0]), widen(x[1])}; }
+CUTLASS_DEVICE Pair<Held<T>> widen(Pair<T> x) {
+  if constexpr (same<T, bf16>) {
+    uint32_t bits = bit_cast<uint32_t>(x);
+    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+  } else {
+    return {widen(x[0]), widen(x[1])};
+  }
+}
 
 // Two at a time, as the hardware rounds them.
 template <class T>

@@ -37,11 +37,14 @@ struct Hopper {
   using Role = typename Pipeline::ThreadCategory;
   static constexpr int kProducer = 256;
 
-  static CUTLASS_DEVICE char* stage(int index) { return shared_memory() + 8 * Scratch + index * StageBytes; }
+  char* shared = shared_memory();
+  int warp = warp_index(), group = warp / 4;
+
+  CUTLASS_DEVICE char* stage(int index) const { return shared + 8 * Scratch + index * StageBytes; }
   static CUTLASS_DEVICE int rank() { return blockIdx.x % Cluster; }
 
   template <class Initialise, class Signal>
-  static CUTLASS_DEVICE Pipeline pipeline(Role role, uint32_t bytes = 0) {
+  CUTLASS_DEVICE Pipeline pipeline(Role role, uint32_t bytes = 0) {
     typename Pipeline::Params params;
     params.transaction_bytes = bytes;
     params.role = role;
@@ -53,12 +56,13 @@ struct Hopper {
 
   // In both roles `index` is the cluster's next tile, and runs on from one segment into the next.
   template <class Tree>
-  static CUTLASS_DEVICE void produce(typename Tree::Params const& params, State& state, unsigned& index) {
+  CUTLASS_DEVICE void produce(typename Tree::Params const& params, State& state, unsigned& index) {
     using A = typename Tree::A;
     using B = typename Tree::B;
-    constexpr int kOperands = sizeof(params.b) / sizeof(Mapped), kBytes = A::kBytes + kOperands * B::kBytes;
-    static_assert(kBytes <= StageBytes);
-    auto pipe = pipeline<cute::false_type, cute::false_type>(Role::Producer, kBytes);
+    constexpr int kOperands = sizeof(params.b) / sizeof(Mapped);
+    static_assert(A::kBytes + kOperands * B::kBytes <= StageBytes);
+    unsigned bytes = A::arriving(params.a) + kOperands * B::arriving(params.b[0]);
+    auto pipe = pipeline<cute::false_type, cute::false_type>(Role::Producer, bytes);
     Tile<typename Tree::F> tile{params.problem};
     for (; index < params.problem.tiles; index += gridDim.x / Cluster) {
       tile.template move_to<Cluster>(index, rank());
@@ -78,7 +82,7 @@ struct Hopper {
 
   // One stage's MMAs for one block of rows. A block is 64 rows of this warpgroup's, or 128 shared between the two.
   template <class Tree, class T, int N>
-  static CUTLASS_DEVICE void multiply(T (&acc)[N], State state, int group, int block, int slice, bool add) {
+  CUTLASS_DEVICE void multiply(T (&acc)[N], State state, int block, int slice, bool add) {
     using A = typename Tree::A;
     using B = typename Tree::B;
     char* memory = stage(state.index());
@@ -88,7 +92,7 @@ struct Hopper {
   }
 
   template <class Tree, class T, int Blocks, int N>
-  static CUTLASS_DEVICE void mainloop(T (&acc)[Blocks][N], Pipeline& pipe, State& state, int steps, int group) {
+  CUTLASS_DEVICE void mainloop(T (&acc)[Blocks][N], Pipeline& pipe, State& state, int steps) {
     State previous = state;
     __builtin_assume(steps > 0);  // a path round the loop would make ptxas run the MMAs one at a time
     CUTLASS_PRAGMA_NO_UNROLL
@@ -98,7 +102,7 @@ struct Hopper {
       for (auto& block : acc) fence(block);
       cute::warpgroup_arrive();
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 4 * Blocks; ++i) multiply<Tree>(acc[i % Blocks], state, group, i % Blocks, i / Blocks, true);
+      for (int i = 0; i < 4 * Blocks; ++i) multiply<Tree>(acc[i % Blocks], state, i % Blocks, i / Blocks, true);
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
       if (step) pipe.consumer_release(previous);
@@ -113,21 +117,26 @@ struct Hopper {
 
   // The fp8 MMA keeps only about 14 bits of its sum, so each stage's products are added up in float32.
   template <class Tree, int Blocks, int N>
-  static CUTLASS_DEVICE void promoting_mainloop(float (&acc)[Blocks][N], Pipeline& pipe, State& state, int steps, int group) {
+  CUTLASS_DEVICE void promoting_mainloop(float (&acc)[Blocks][N], Pipeline& pipe, State& state, int steps) {
     float partial[N] = {};
+    pipe.consumer_wait(state);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int step = 0; step < steps; ++step, ++state) {
-      pipe.consumer_wait(state);
+    for (int step = 0; step < steps; ++step) {
+      State current = state;
       CUTLASS_PRAGMA_UNROLL
       for (int block = 0; block < Blocks; ++block) {
         fence(partial);
         cute::warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
-        for (int slice = 0; slice < 4; ++slice) multiply<Tree>(partial, state, group, block, slice, slice > 0);
+        for (int slice = 0; slice < 4; ++slice) multiply<Tree>(partial, current, block, slice, slice > 0);
         cute::warpgroup_commit_batch();
+        if (block == Blocks - 1) {  // waiting here, under the MMAs, is worth a tenth of the time
+          ++state;
+          if (step + 1 < steps) pipe.consumer_wait(state);
+        }
         cute::warpgroup_wait<0>();
         fence(partial);
-        if (block == Blocks - 1) pipe.consumer_release(state);
+        if (block == Blocks - 1) pipe.consumer_release(current);
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < N; ++i) acc[block][i] += partial[i];
       }
@@ -136,11 +145,10 @@ struct Hopper {
   }
 
   template <class Tree>
-  static CUTLASS_DEVICE void consume(typename Tree::Params const& params, Pipeline& pipe, State& state, unsigned& index,
-                                     bool& mine, int warp) {
+  CUTLASS_DEVICE void consume(typename Tree::Params const& params, Pipeline& pipe, State& state, unsigned& index, bool& mine) {
     using Element = typename Tree::A::Element;
-    Tile<typename Tree::F> tile{params.problem, warp};
-    int group = warp / 4, steps = params.problem.steps;
+    Tile<typename Tree::F> tile{params.problem, shared, warp};
+    int steps = params.problem.steps;
     for (; index < params.problem.tiles; index += gridDim.x / Cluster, mine = !mine) {
       if (PingPong && !mine) {
         state.advance(steps);
@@ -152,9 +160,9 @@ struct Hopper {
       typename Tree::Product product;
       if (PingPong) NamedBarrier::sync(256, uint32_t(group));
       if constexpr (same<Element, e4m3> || same<Element, e5m2>)
-        promoting_mainloop<Tree>(product.registers, pipe, state, steps, group);
+        promoting_mainloop<Tree>(product.registers, pipe, state, steps);
       else
-        mainloop<Tree>(product.registers, pipe, state, steps, group);
+        mainloop<Tree>(product.registers, pipe, state, steps);
       visit_tile(tree, tile, product);
     }
     index -= params.problem.tiles;
@@ -166,14 +174,15 @@ struct Hopper {
 template <class Kernel, class... Trees>
 CUTLASS_DEVICE void run(typename Trees::Params const&... params) {
   using Role = typename Kernel::Role;
-  int warp = warp_index();
+  Kernel kernel;
+  int warp = kernel.warp;
   if (threadIdx.x == Kernel::kProducer) {
     auto prefetch = [](Mapped const& operand) {
       cute::prefetch_tma_descriptor(reinterpret_cast<cute::TmaDescriptor const*>(operand.map));
     };
     ((prefetch(params.a), prefetch(params.b[0])), ...);
   }
-  auto pipe = Kernel::template pipeline<cute::true_type, cute::true_type>(Role::Consumer);
+  auto pipe = kernel.template pipeline<cute::true_type, cute::true_type>(Role::Consumer);
   cute::cluster_sync();
   follow_previous_kernel();
 
@@ -182,15 +191,15 @@ CUTLASS_DEVICE void run(typename Trees::Params const&... params) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == Kernel::kProducer / 32 && cute::elect_one_sync()) {
       auto state = cutlass::make_producer_start_state<typename Kernel::Pipeline>();
-      (Kernel::template produce<Trees>(params, state, index), ...);
-      Kernel::template pipeline<cute::false_type, cute::false_type>(Role::Producer).producer_tail(state);
+      (kernel.template produce<Trees>(params, state, index), ...);
+      kernel.template pipeline<cute::false_type, cute::false_type>(Role::Producer).producer_tail(state);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
     typename Kernel::State state;
     bool mine = warp < 4;
     if (!mine) NamedBarrier::arrive(256, 0u);
-    (Kernel::template consume<Trees>(params, pipe, state, index, mine, warp), ...);
+    (kernel.template consume<Trees>(params, pipe, state, index, mine), ...);
   }
 }
 

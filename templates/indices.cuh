@@ -34,33 +34,46 @@ CUTLASS_DEVICE uint2 philox(uint64_t counter, uint32_t key) {
   return x;
 }
 
-// Uniform in [0, 1). `Paired` says that each even column has an even index, and the next column the next index.
+// A number in [0, 1), made of the first 24 bits. Dropout only compares it with a scalar, which needs no conversion.
+struct Random {
+  uint32_t bits;
+
+  CUTLASS_DEVICE operator float() const { return float(bits >> 8) * 0x1p-24f; }
+  CUTLASS_DEVICE bool below(float limit) const {
+    return limit > 1.f - 0x1p-24f || bits < __float2uint_ru(limit * 0x1p24f) << 8;
+  }
+};
+
+// `Paired` says that each even column has an even index, and the next column the next index.
 template <class F, int Site, bool Paired>
 struct Uniform : Node<F> {
   typename F::Access const& access;
-  uint64_t first;
+  uint64_t first, start;
   uint32_t key;
 
   CUTLASS_DEVICE void begin_tile(Tile<F> const&) {
     auto seed = reinterpret_cast<uint64_t const*>(access.data);
     first = seed[0], key = uint32_t(seed[access.step]);
   }
-  static CUTLASS_DEVICE float unit(uint32_t bits) { return float(bits >> 8) * 0x1p-24f; }
 
-  CUTLASS_DEVICE Fragment<float> visit(Tile<F> const& tile, Spot at) const {
-    uint64_t start = first + (uint64_t(Site) << 48);
-    Fragment<float> values;
+  CUTLASS_DEVICE void begin_pass(Tile<F> const& tile) {
+    key = shuffle(key, 0);  // so that the round keys are uniform registers
+    start = first + (uint64_t(Site) << 48);
+    if constexpr (Paired) start = opaque(start + uint64_t(row_index(tile, access, 0, 0) + tile.col_of(0, 0)) / 2);
+  }
+
+  CUTLASS_DEVICE Fragment<Random> visit(Tile<F> const& tile, Spot at) const {
+    Fragment<Random> values;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 16; i += Paired ? 2 : 1) {
-      uint64_t row = row_index(tile, access, at.block, i / 8);
       if constexpr (Paired) {
-        unsigned col = tile.col_of(at.chunk, 0), further = tile.col_of(0, i % 8) - tile.col_of(0, 0);
-        uint2 bits = philox(start + row / 2 + col / 2 + further / 2, key);
-        values[i] = unit(bits.x), values[i + 1] = unit(bits.y);
+        int rows = at.block * F::kBlockRows + i / 8 * F::kHalfRows, cols = F::slot_col(i % 8);
+        uint2 bits = philox(start + (rows * (access.row >> 1) + at.chunk * (F::kChunkCols / 2)) + cols / 2, key);
+        values[i] = {bits.x}, values[i + 1] = {bits.y};
       } else {
-        uint64_t index = row + tile.col_of(at.chunk, i % 8) * access.col;
+        uint64_t index = row_index(tile, access, at.block, i / 8) + tile.col_of(at.chunk, i % 8) * access.col;
         uint2 bits = philox(start + index / 2, key);
-        values[i] = unit(index % 2 ? bits.y : bits.x);
+        values[i] = {index % 2 ? bits.y : bits.x};
       }
     }
     return values;

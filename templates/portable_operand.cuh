@@ -4,58 +4,92 @@
 
 namespace evtc {
 
+// Reads only the first `bytes` of the 16; the rest become zeros. CUTLASS's atoms read all or none.
+CUTLASS_DEVICE void copy_async(void* to, void const* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(to)),
+               "l"(from), "r"(bytes) : "memory");
+}
+
+enum class Lines { kWhole, kRagged, kAny };
+
 // `Extent` rows of A or columns of B, by `Depth` along K. Shared memory has the same axis contiguous as global memory,
-// with lines padded so that no read below has a bank conflict. `Wide` operands have aligned lines of stride 1.
-template <class T, bool KMajor, bool Wide, int Extent, int Depth>
-struct PaddedTile {
+// with each line's units swizzled against bank conflicts; padding would split `cp.async`'s requests.
+// The lines in global memory are aligned and a whole
+// number of 16 bytes long, or only aligned, or have any strides.
+template <class T, bool KMajor, Lines Kind, int Extent, int Depth>
+struct OperandTile {
   using Element = T;
   static constexpr int kThreads = 128, kUnit = 16 / sizeof(T);
   static constexpr int kLines = KMajor ? Extent : Depth, kLength = KMajor ? Depth : Extent;
-  static constexpr int kPitch = kLength + (!KMajor && sizeof(T) == 4 ? 8 : kUnit), kBytes = kLines * kPitch * sizeof(T);
+  static constexpr int kLineBytes = kLength * sizeof(T), kBytes = kLines * kLineBytes;
+  static constexpr unsigned kUnits = kLength / kUnit;
+  static constexpr bool kRegular = Kind != Lines::kAny && kThreads % kUnits == 0;  // a thread keeps its place in a line
   char* memory;
 
-  CUTLASS_DEVICE T* at(int index, int k) const {
-    return reinterpret_cast<T*>(memory) + (KMajor ? index * kPitch + k : k * kPitch + index);
+  CUTLASS_DEVICE T* in_line(unsigned line, unsigned inner) const {
+    unsigned key = kLineBytes % 128 == 0 ? line % 8 : kLineBytes % 64 == 0 ? line / 2 % 4 : 0;
+    return reinterpret_cast<T*>(memory + line * kLineBytes + (inner * unsigned(sizeof(T)) ^ key * 16));
   }
+  CUTLASS_DEVICE T* at(int index, int k) const { return KMajor ? in_line(index, k) : in_line(k, index); }
 
-  // `from` is the tile's first element. What lies past `left` indices or `k_left` along K becomes zero.
-  CUTLASS_DEVICE void fill(T const* from, int64_t stride, int64_t k_stride, int left, int k_left) const {
-    int64_t line_stride = KMajor ? stride : k_stride, inner_stride = KMajor ? k_stride : stride;
-    int lines_left = KMajor ? left : k_left, length_left = KMajor ? k_left : left;
-    T* to = reinterpret_cast<T*>(memory);
-    if constexpr (Wide) {
-      constexpr unsigned kUnits = kLength / kUnit, kCount = kLines * kUnits;
-      constexpr bool kRegular = kThreads % kUnits == 0;  // a thread then keeps its place in the line
+  // A thread's place in global memory, at the first step of a tile whose first element is `origin`.
+  struct Cursor {
+    char const* at;
+    int64_t line_bytes, inner_bytes;
+    int left;  // indices
+
+    CUTLASS_DEVICE void start(T const* origin, int64_t stride, int64_t k_stride, int indices) {
+      line_bytes = (KMajor ? stride : k_stride) * sizeof(T);
+      inner_bytes = (Kind != Lines::kAny ? 1 : KMajor ? k_stride : stride) * sizeof(T);
+      at = reinterpret_cast<char const*>(origin), left = indices;
+      if (kRegular) at += threadIdx.x / kUnits * line_bytes + threadIdx.x % kUnits * 16;
+    }
+    CUTLASS_DEVICE void advance() { at = opaque(at + Depth * (KMajor ? inner_bytes : line_bytes)); }
+  };
+
+  // Fills one of `Slices` slices. What lies past the last index, or `k_left` along K, becomes zero.
+  template <int Slices>
+  CUTLASS_DEVICE void fill(int slice, Cursor const& from, int k_left) const {
+    int lines_left = KMajor ? from.left : k_left, length_left = KMajor ? k_left : from.left;
+    if constexpr (Kind != Lines::kAny) {
+      constexpr unsigned kCount = kLines * kUnits, kTurns = (kCount - 1) / kThreads + 1;
       CUTLASS_PRAGMA_UNROLL
-      for (unsigned first = 0; first < kCount; first += kThreads) {
-        unsigned i = threadIdx.x + (kRegular ? 0 : first), skipped = kRegular ? first / kUnits : 0;
-        int line = i / kUnits, inner = i % kUnits * kUnit;
-        int bytes = line + int(skipped) < lines_left ? min(max(length_left - inner, 0), kUnit) * sizeof(T) : 0;
-        if (kCount % kThreads == 0 || first + threadIdx.x < kCount)
-          copy_async(to + (line + skipped) * kPitch + inner, from + line * line_stride + inner + skipped * line_stride, bytes);
+      for (unsigned turn = 0; turn < kTurns; ++turn) {
+        unsigned first = turn * kThreads, i = threadIdx.x + (kRegular ? 0 : first);
+        if (turn * Slices / kTurns != slice || (kCount % kThreads && first + threadIdx.x >= kCount)) continue;
+        int line = i / kUnits, inner = i % kUnits * kUnit, further = kRegular ? first / kUnits : 0;
+        int64_t offset = kRegular ? further * from.line_bytes : line * from.line_bytes + inner * sizeof(T);
+        T* to = in_line(line + further, inner);
+        char const* source = from.at + offset;
+        bool inside = further < (inner < length_left ? lines_left - line : 0);
+        if constexpr (Kind == Lines::kWhole) copy_async_if(inside, to, source);
+        else copy_async(to, source, inside ? min(length_left - inner, kUnit) * sizeof(T) : 0);
       }
-    } else {
+    } else if (slice == 0) {
 #pragma unroll 8
       for (unsigned first = 0; first < kLines * kLength; first += kThreads) {
         int line = (first + threadIdx.x) / kLength, inner = (first + threadIdx.x) % kLength;
         Bits<T> bits = {};
         if (line < lines_left && inner < length_left)
-          bits = __ldg(reinterpret_cast<Bits<T> const*>(from + line * line_stride + inner * inner_stride));
-        write(to + line * kPitch + inner, bits);
+          bits = __ldg(reinterpret_cast<Bits<T> const*>(from.at + line * from.line_bytes + inner * from.inner_bytes));
+        write(in_line(line, inner), bits);
       }
     }
   }
 
-  // 16 indices by 32 bytes of K, in the order of the MMA's A: register i has index + 8 * (i % 2) + lane / 4, and
-  // 4 bytes of half i / 2 of K. For B, registers i and i + 2 make one operand.
+  // 16 indices by 32 bytes of K, as four registers of 8 by 16. The MMA takes A's with the index changing first, and
+  // B's, which are two operands, with K changing first.
+  template <bool IsA>
   CUTLASS_DEVICE Vector<uint32_t, 4> fragment(int index, int k) const {
     int lane = threadIdx.x % 32;
+    auto index_of = [&](int i) { return index + (IsA ? i % 2 : i / 2) * 8; };
+    auto k_of = [&](int i) { return k + (IsA ? i / 2 : i % 2) * kUnit; };
     Vector<uint32_t, 4> r;
     auto row = [](T const* first) -> auto& { return *reinterpret_cast<cute::uint128_t const*>(first); };
     if constexpr (KMajor) {
-      cute::SM75_U32x4_LDSM_N::copy(row(at(index + lane % 16, k + lane / 16 * kUnit)), r[0], r[1], r[2], r[3]);
+      cute::SM75_U32x4_LDSM_N::copy(row(at(index_of(lane / 8) + lane % 8, k_of(lane / 8))), r[0], r[1], r[2], r[3]);
     } else if constexpr (sizeof(T) == 2) {
-      T const* first = at(index + lane / 8 % 2 * 8, k + lane / 16 * 8 + lane % 8);
+      T const* first = at(index_of(lane / 8), k_of(lane / 8) + lane % 8);
       cute::SM75_U16x8_LDSM_T::copy(row(first), r[0], r[1], r[2], r[3]);
     } else {
       constexpr int kPacked = 4 / sizeof(T);
@@ -64,7 +98,7 @@ struct PaddedTile {
         Vector<Bits<T>, kPacked> packed;
         CUTLASS_PRAGMA_UNROLL
         for (int e = 0; e < kPacked; ++e)
-          packed[e] = read<Bits<T>>(at(index + i % 2 * 8 + lane / 4, k + i / 2 * kUnit + lane % 4 * kPacked + e));
+          packed[e] = read<Bits<T>>(at(index_of(i) + lane / 4, k_of(i) + lane % 4 * kPacked + e));
         r[i] = bit_cast<uint32_t>(packed);
       }
     }

@@ -56,13 +56,13 @@ struct Least {
 };
 
 // In one pass. `peak` is the maximum so far, kept finite so that infinities and NaN show in `total` alone.
-template <bool Fast>
 struct LogSumExp {
   using Value = float;
   static constexpr int kOutputs = 1;
   float peak, total;
 
-  static CUTLASS_DEVICE float exp(float x) { return Fast ? fast::exp(x) : expf(x); }
+  // This is `expf` without its range reduction, which only terms too small to count would need.
+  static CUTLASS_DEVICE float exp(float x) { return hardware::exp2(x * kLog2e); }
   static CUTLASS_DEVICE LogSumExp empty() { return {-kLargest, 0.f}; }
   CUTLASS_DEVICE LogSumExp merge(LogSumExp other) const {
     float top = fmaxf(peak, other.peak);

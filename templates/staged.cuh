@@ -11,10 +11,10 @@ namespace evtc {
 
 constexpr bool kHasStmatrix = __CUDA_ARCH__ == 900;
 
-// Copies 16 bytes, of which only the first `bytes` are read; the rest become zeros. CUTLASS's atom reads all or none.
-CUTLASS_DEVICE void copy_async(void* to, void const* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(to)),
-               "l"(from), "r"(bytes) : "memory");
+// Copies 16 bytes, or writes zeros.
+CUTLASS_DEVICE void copy_async_if(bool wanted, void* to, void const* from) {
+  using Unit = cute::uint128_t;
+  cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Unit>::copy(*static_cast<Unit const*>(from), *static_cast<Unit*>(to), wanted);
 }
 
 // One warp's fragment, 16 rows by 32 columns, swizzled as TMA swizzles rows of this length.
@@ -49,7 +49,7 @@ struct Slot {
     }
     Fragment<Held<T>> values;
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 16; ++i) values[i] = widen(bit_cast<Pair<T>>(pairs[i / 2])[i % 2]);
+    for (int i = 0; i < 16; ++i) values[i] = widen(bit_cast<Pair<T>>(pairs[i / 2]))[i % 2];
     return values;
   }
 
@@ -74,34 +74,35 @@ struct Slot {
   }
 };
 
-// A full tensor with aligned, contiguous rows. `Depth` fragments are in flight, the first of them during the mainloop.
+// A full tensor whose rows are whole, aligned units. `Depth` fragments are in flight, the first of them during the mainloop.
 // The tree has `Peers` such nodes, all in one pass, and `cp.async` counts their copies together.
 template <class F, class T, int Offset, int Depth, int Peers>
 struct StagedLoad : Node<F> {
   using S = Slot<T>;
-  static constexpr int kFragments = F::kChunks * F::kBlocks;
   typename F::Access const& access;
+  T const* mine;  // this lane's first unit
+  int rows_left, cols_left;
 
-  CUTLASS_DEVICE S slot(Tile<F> const& tile, int fragment) const {
-    return {tile.scratch() + Offset + unsigned(fragment) % Depth * S::kBytes};
+  CUTLASS_DEVICE S slot(Tile<F> const& tile, unsigned fragment) const {
+    return {tile.scratch() + Offset + fragment % Depth * S::kBytes};
   }
-  CUTLASS_DEVICE void fetch(Tile<F> const& tile, int fragment) const {
-    if (fragment < kFragments) {
-      int c = tile.lane() % S::kUnits * S::kUnitCols, col = tile.chunk_col(fragment / F::kBlocks) + c;
-      int bytes = min(max(tile.problem.cols - col, 0), S::kUnitCols) * sizeof(T);
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 16; i += 32 / S::kUnits) {
-        int r = i + tile.lane() / S::kUnits, row = min(tile.warp_row(fragment % F::kBlocks) + r, tile.problem.rows - 1);
-        copy_async(slot(tile, fragment).at(r, c), tile.template matrix<T>(access) + row * access.row + col, bytes);
-      }
+  CUTLASS_DEVICE void fetch(Tile<F> const& tile, unsigned fragment) const {
+    int col = fragment / F::kBlocks * 32;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 16; i += 32 / S::kUnits) {
+      int row = fragment % F::kBlocks * F::kBlockRows + i;
+      char* to = slot(tile, fragment).at(i + tile.lane() / S::kUnits, tile.lane() % S::kUnits * S::kUnitCols);
+      copy_async_if(row < rows_left && col < cols_left, to, mine + row * access.row + col);
     }
     cute::cp_async_fence();
   }
 
-  CUTLASS_DEVICE void begin_tile(Tile<F> const& tile) const {
+  CUTLASS_DEVICE void begin_tile(Tile<F> const& tile) {
+    int row = tile.warp_row(0) + tile.lane() / S::kUnits, col = tile.col + tile.lane() % S::kUnits * S::kUnitCols;
+    mine = opaque(tile.template matrix<T>(access) + row * access.row + col);
+    rows_left = tile.problem.rows - row, cols_left = min(tile.problem.cols, tile.col + F::kCols) - col;
     CUTLASS_PRAGMA_UNROLL
     for (int fragment = 0; fragment < Depth; ++fragment) fetch(tile, fragment);
-    if constexpr (Depth < kFragments) prefetch_tile<T>(tile, access);
   }
   CUTLASS_DEVICE void begin_pass(Tile<F> const&) const { cute::cp_async_wait<0>(); }
   CUTLASS_DEVICE Fragment<Held<T>> visit(Tile<F> const& tile, Spot at) const {
@@ -113,7 +114,7 @@ struct StagedLoad : Node<F> {
     fetch(tile, fragment + Depth);
     return values;
   }
-  // A tile at the edge may end early, with copies still on their way to slots that the next tile will use.
+  // Zeros for fragments past the end are still on their way, to slots that the next tile will use.
   CUTLASS_DEVICE void end_pass(Tile<F> const&) const {
     cute::cp_async_wait<0>();
     __syncwarp();
@@ -140,7 +141,7 @@ struct StagedStore : Node<F> {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 16; i += kWidth, to += kWidth * access.row) {
       auto run = read<Bits<Vector<T, kWidth>>>(slot.at(r + i, c));
-      if (i < rows_left) write(to, run);
+      write_if(i < rows_left, to, run);
     }
   }
 };

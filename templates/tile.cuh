@@ -21,6 +21,9 @@ struct Frame {
   static constexpr int kBlockRows = 2 * Threads / Lanes, kChunkCols = 8 * Lanes;
   static constexpr int kRows = Blocks * kBlockRows, kCols = Chunks * kChunkCols;
 
+  // How far a thread's column slot c lies from its first.
+  static CUTLASS_DEVICE int slot_col(int c) { return c / Run * Lanes * Run + c % Run; }
+
   // The records below are filled by codegen/record.py.
   struct Problem {
     int rows, cols, depth, steps, split_depth;
@@ -39,11 +42,6 @@ struct Frame {
 template <int Threads>
 CUTLASS_DEVICE void sync_tile();
 
-CUTLASS_DEVICE char* shared_memory() {
-  extern __shared__ __align__(1024) char memory[];
-  return memory;
-}
-
 // Lets the next kernel in the stream start its set-up, and waits until the last one's results are visible.
 // Nothing may touch global memory before this.
 CUTLASS_DEVICE void follow_previous_kernel() {
@@ -55,6 +53,7 @@ CUTLASS_DEVICE void follow_previous_kernel() {
 template <class F>
 struct Tile {
   typename F::Problem const& problem;
+  char* shared = nullptr;  // the thread block's memory, which starts with the warps' scratch
   int warp = 0;  // in the thread block, and known to the compiler to be uniform
   int turn = 0;  // the next slot of the warp's ring of outgoing fragments
   int row = 0, col = 0, batch[F::kBatch ? F::kBatch : 1] = {};
@@ -105,7 +104,7 @@ struct Tile {
   }
   CUTLASS_DEVICE int chunk_col(int chunk) const { return col + chunk * F::kChunkCols; }
   CUTLASS_DEVICE int col_of(int chunk, int c) const {
-    return chunk_col(chunk) + threadIdx.x % F::kLanes * F::kRun + c / F::kRun * F::kLanes * F::kRun + c % F::kRun;
+    return chunk_col(chunk) + threadIdx.x % F::kLanes * F::kRun + F::slot_col(c);
   }
   CUTLASS_DEVICE bool has_row(int r) const { return r < problem.rows; }
   CUTLASS_DEVICE bool has_col(int c) const { return c < problem.cols; }
@@ -122,7 +121,7 @@ struct Tile {
   }
 
   // This warp's scratch, or that of warp `other` of the tile.
-  CUTLASS_DEVICE char* scratch() const { return shared_memory() + warp * F::kScratch; }
+  CUTLASS_DEVICE char* scratch() const { return shared + warp * F::kScratch; }
   CUTLASS_DEVICE char* scratch(int other) const { return scratch() + (other - warp_in_tile()) * F::kScratch; }
 };
 
@@ -155,6 +154,13 @@ CUTLASS_DEVICE void put(T (&array)[N], int index, T value) {
   }
 }
 
+// Hides where a pointer or an index came from, or the compiler would multiply out each one near it afresh.
+template <class T>
+CUTLASS_DEVICE T opaque(T value) {
+  asm("" : "+l"(value));
+  return value;
+}
+
 // The value that lane `source` holds.
 template <class T>
 CUTLASS_DEVICE T shuffle(T value, int source) {
@@ -166,6 +172,12 @@ CUTLASS_DEVICE T shuffle(T value, int source) {
     for (uint32_t& word : words.at) word = __shfl_sync(0xffffffff, word, source);
     return bit_cast<T>(words);
   }
+}
+
+// Through a shuffle, or in a cluster each use would read a slow special register to find the address again.
+CUTLASS_DEVICE char* shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return static_cast<char*>(__cvta_shared_to_generic(shuffle(uint32_t(__cvta_generic_to_shared(memory)), 0)));
 }
 
 CUTLASS_DEVICE int warp_index() { return shuffle(int(threadIdx.x / 32), 0); }

@@ -10,7 +10,7 @@ namespace evtc {
 // A tensor map over (inner, outer, *batch). Batch axes that the tensor is broadcast along have size 1 and no bit.
 struct alignas(64) Mapped {
   char map[128];
-  unsigned batch_mask;
+  unsigned batch_mask, box_bytes;
 
   // Calls `copy` with all of the map's coordinates.
   template <class F, class Copy>
@@ -33,6 +33,9 @@ struct SwizzledTile {
   static constexpr int kBoxWidth = KMajor ? Extent : Extent % 64 ? 32 : 64;
   static constexpr int kLineBytes = KMajor ? 128 : kBoxWidth * sizeof(T);
   static constexpr int kSlice = (KMajor ? 32 : 16 * kLineBytes) / 16;  // moves a descriptor on by one MMA's K
+
+  // TMA is slow to fill rows with zeros, so a lone K-major box ends with the operand. The rest of the tile is stale.
+  static CUTLASS_DEVICE unsigned arriving(Mapped const& from) { return from.box_bytes * Sharers * (Extent / kBoxWidth); }
 
   template <class F>
   static CUTLASS_DEVICE void load(Mapped const& from, Tile<F> const& tile, int index, int k, int rank, char* to,

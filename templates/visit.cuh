@@ -2,7 +2,7 @@
 //   F, Params       its Frame, and its record of parameters
 //   kPasses         one pass over the tile for each level of row reduction, and a last one that writes
 //   kRowsOnly       whether that last pass writes only each row's first value
-//   kRolled         whether fragments are visited in a loop, which keeps a heavy epilogue's code small
+//   kUnroll         how many fragments one turn of the loop visits: the code has to fit the instruction cache
 //   each(pass, f)   calls f on the nodes that act in a pass; each(f), on all
 //   visit(pass, tile, at, parts)
 #pragma once
@@ -18,8 +18,9 @@ struct Pass {};
 
 // The accumulator of a kernel that has none.
 struct NoProduct {
-  template <bool Rolled>
-  CUTLASS_DEVICE int parts(Spot) const { return 0; }
+  CUTLASS_DEVICE int parts(int) const { return 0; }
+  template <int Count>
+  CUTLASS_DEVICE void bring_forward(NoProduct const&, int) {}
 };
 
 // An MMA's results. Register 4j + 2h + e of a block is at row h and column 8j + 2 * (lane % 4) + e. The parts lie side
@@ -29,31 +30,38 @@ struct Accumulator {
   static constexpr int kRegisters = Parts * F::kChunks * 16;
   T registers[F::kBlocks][kRegisters] = {};  // left undefined, ptxas spills them
 
-  static CUTLASS_DEVICE int place(int chunk, int part, int i) {
-    return 16 * (Interleaved ? 2 * chunk + part : part * F::kChunks + chunk) + i % 8 / 2 * 4 + i / 8 * 2 + i % 2;
-  }
-
-  template <bool Rolled>
-  CUTLASS_DEVICE Vector<Fragment<T>, Parts> parts(Spot at) const {
+  CUTLASS_DEVICE Vector<Fragment<T>, Parts> parts(int fragment) const {
     Vector<Fragment<T>, Parts> parts;
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < Parts * 16; ++i)
-      parts[i / 16][i % 16] = registers[Rolled ? 0 : at.block][place(Rolled ? 0 : at.chunk, i / 16, i % 16)];
-    if constexpr (Rolled) {
-      CUTLASS_PRAGMA_UNROLL
-      for (int other = 1; other < F::kChunks * F::kBlocks; ++other) {
-        if (at.chunk * F::kBlocks + at.block != other) continue;
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < Parts * 16; ++i)
-          parts[i / 16][i % 16] = pinned(registers[other % F::kBlocks][place(other / F::kBlocks, i / 16, i % 16)]);
-      }
-    }
+    for (int i = 0; i < Parts * 16; ++i) parts[i / 16][i % 16] = registers[fragment % F::kBlocks][place(fragment, i)];
     if constexpr (Interleaved) return separate(parts);
     else return parts;
   }
 
+  // Registers have no run-time index, so a loop moves each turn's `Count` fragments to where the first ones were.
+  template <int Count>
+  CUTLASS_DEVICE void bring_forward(Accumulator const& all, int turn) {
+    unsigned one_hot = 1u << turn;
+    asm("" : "+r"(one_hot));  // from `turn == other` the compiler would make an array in local memory
+    CUTLASS_PRAGMA_UNROLL
+    for (int other = 1; other < F::kChunks * F::kBlocks / Count; ++other) {
+      if (!(one_hot >> other & 1)) continue;
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < Count * Parts * 16; ++j) {
+        int to = j / (Parts * 16), from = other * Count + to, i = j % (Parts * 16);
+        registers[to % F::kBlocks][place(to, i)] = pinned(all.registers[from % F::kBlocks][place(from, i)]);
+      }
+    }
+  }
+
  private:
-  // Keeps the compiler from turning the branches above into an array in local memory.
+  // Of value i % 16 of part i / 16.
+  static CUTLASS_DEVICE int place(int fragment, int i) {
+    int chunk = fragment / F::kBlocks, part = i / 16;
+    return 16 * (Interleaved ? 2 * chunk + part : part * F::kChunks + chunk) + i % 8 / 2 * 4 + i / 8 % 2 * 2 + i % 2;
+  }
+
+  // Keeps a move under its branch, where it would otherwise become a select on every turn.
   static CUTLASS_DEVICE T pinned(T value) {
     uint32_t bits = bit_cast<uint32_t>(value);
     asm volatile("" : "+r"(bits));
@@ -83,27 +91,26 @@ CUTLASS_DEVICE void begin_tile(Tree& tree, Tile<typename Tree::F> const& tile) {
   tree.each([&](auto& node) { node.begin_tile(tile); });
 }
 
-template <int P, class Tree, class Product>
-CUTLASS_DEVICE void visit_fragment(Tree& tree, Tile<typename Tree::F>& tile, Product const& product, int index) {
-  constexpr unsigned kBlocks = Tree::F::kBlocks;
-  Spot at = {int(index / kBlocks), int(index % kBlocks)};
-  tree.visit(Pass<P>{}, tile, at, product.template parts<Tree::kRolled>(at));
-  if (at.block == kBlocks - 1) tree.each(Pass<P>{}, [&](auto& node) { node.end_chunk(tile, at.chunk); });
-}
-
 template <int P = 0, class Tree, class Product>
 CUTLASS_DEVICE void visit_tile(Tree& tree, Tile<typename Tree::F>& tile, Product const& product) {
   using F = typename Tree::F;
   constexpr bool kLast = P == Tree::kPasses - 1, kOneChunk = kLast && Tree::kRowsOnly;
+  constexpr int kBlocks = F::kBlocks, kUnroll = kOneChunk && Tree::kUnroll > kBlocks ? kBlocks : Tree::kUnroll;
+  constexpr bool kLoops = kUnroll != (kOneChunk ? 1 : F::kChunks) * kBlocks;
   tree.each(Pass<P>{}, [&](auto& node) { node.begin_pass(tile); });
-  if constexpr (Tree::kRolled) {
-    int count = (kOneChunk ? 1 : tile.chunks()) * F::kBlocks;
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int index = 0; index < count; ++index) visit_fragment<P>(tree, tile, product, index);
-  } else {
+  Product front = product;
+  int count = (kOneChunk ? 1 : tile.chunks()) * kBlocks;
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (unsigned turn = 0;;) {
     CUTLASS_PRAGMA_UNROLL
-    for (int index = 0; index < (kOneChunk ? 1 : F::kChunks) * F::kBlocks; ++index)
-      visit_fragment<P>(tree, tile, product, index);
+    for (int i = 0; i < kUnroll; ++i) {
+      Spot at = {int(turn * (kUnroll / kBlocks) + i / kBlocks), i % kBlocks};
+      if constexpr (kUnroll < kBlocks) at = {int(turn / kBlocks), int(turn % kBlocks)};
+      tree.visit(Pass<P>{}, tile, at, front.parts(i));
+      if (at.block == kBlocks - 1) tree.each(Pass<P>{}, [&](auto& node) { node.end_chunk(tile, at.chunk); });
+    }
+    if (!kLoops || int(++turn * kUnroll) >= count) break;
+    front.template bring_forward<kUnroll>(product, turn);
   }
   tree.each(Pass<P>{}, [&](auto& node) { node.end_pass(tile); });
   if constexpr (!kLast) visit_tile<P + 1>(tree, tile, product);
@@ -116,7 +123,7 @@ CUTLASS_DEVICE void run_one_tile(unsigned index, typename Tree::Params const& pa
   if constexpr (sizeof...(Rest) > 0) {
     if (index >= params.problem.tiles) return run_one_tile<Body, Rest...>(index - params.problem.tiles, rest...);
   }
-  Tile<typename Tree::F> tile{params.problem, warp_index()};
+  Tile<typename Tree::F> tile{params.problem, shared_memory(), warp_index()};
   tile.move_to(index);
   follow_previous_kernel();
   Tree tree{params};

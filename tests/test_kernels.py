@@ -9,7 +9,7 @@ from tests.support import check, operands, randn
 
 HOPPER = [
     {"tile_m": 128, "tile_n": 192, "pingpong": True, "cluster": 2},
-    {"tile_m": 128, "tile_n": 128, "pingpong": True, "cluster": 1, "rolled": True},
+    {"tile_m": 128, "tile_n": 128, "pingpong": True, "cluster": 1, "unroll": 1},
     {"tile_m": 128, "tile_n": 256, "pingpong": False, "cluster": 2},
     {"tile_m": 256, "tile_n": 128, "pingpong": False, "cluster": 1},
     {"tile_m": 64, "tile_n": 64, "pingpong": True, "cluster": 2, "stages": 2},
@@ -17,7 +17,7 @@ HOPPER = [
 ]
 PORTABLE = [
     {"tile_m": 128, "tile_n": 128},
-    {"tile_m": 256, "tile_n": 64, "rolled": True, "stages": 2},
+    {"tile_m": 256, "tile_n": 64, "unroll": 4, "stages": 2},
     {"tile_m": 64, "tile_n": 192, "splits": 2},
 ]
 CONFIGS = [{"kernel": "hopper", **c} for c in HOPPER] + [{"kernel": "portable", **c} for c in PORTABLE]

@@ -8,7 +8,7 @@ from evtc.ir.stage import Buffer, PartialReduce, Program, Segment, Store
 
 # An error in the last bit of these ops' arguments can move the result by a whole step.
 _STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floordiv", "truncdiv", "fmod", "remainder"})
-_LEAF_COSTS = {"load": 1, "index": 2, "uniform": 18, "cast": 2, "row_reduce": 3}
+_LEAF_COSTS = {"load": 1, "index": 2, "uniform": 14, "cast": 2, "row_reduce": 3}
 
 
 def body(segment: Segment) -> Iterator[Node]:
@@ -46,7 +46,7 @@ def weight(segment: Segment, exact: frozenset[Node]) -> int:
     """Roughly, the instructions that a point takes."""
     passes = [[node.args[0] for node in reductions] for reductions in reduction_passes(segment)]
     total = sum(
-        2 if isinstance(write, Store) else 3 if write.kind in ("sum", "amax") else 7 for write in segment.writes
+        2 if isinstance(write, Store) else 3 if write.kind in ("sum", "amax") else 9 for write in segment.writes
     )
     for roots in [*passes, [write.value for write in segment.writes]]:
         for node in pass_nodes(roots):

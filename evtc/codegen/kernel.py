@@ -18,7 +18,7 @@ from evtc.ir.node import Node
 from evtc.ir.stage import Segment
 
 _MAX_RECORD = 32764  # CUDA's limit on a kernel's parameters
-_MAX_UNROLLED = 6000  # instructions; more would not stay in the instruction cache
+MAX_UNROLLED = 2400  # instructions: past about 32 KiB of code, warps wait for the instruction cache
 _BAND_ROWS = 2048
 
 
@@ -61,11 +61,11 @@ class KernelWriter:
         """Stage as many tensors as fit beside a good pipeline, and deeper where that is free."""
         mainloop, kernel = self.mainloop, self.tiling.kernel
         budget = mainloop.scratch_beside(self.tiling.stages or mainloop.good_stages)
-        triples = list(zip(self.segments, self.frames, self.exact, strict=True))
-        shallow = [Chooser(s, frame, kernel, exact, budget, 2).choose() for s, frame, exact in triples]
+        pairs = list(zip(self.segments, self.frames, strict=True))
+        shallow = [Chooser(s, frame, kernel, budget, 2).choose() for s, frame in pairs]
         if not any(visitor.type.startswith("StagedLoad") for chosen in shallow for visitor in chosen.sources):
             return shallow
-        deep = [Chooser(s, frame, kernel, exact, 1 << 20, 4).choose() for s, frame, exact in triples]
+        deep = [Chooser(s, frame, kernel, 1 << 20, 4).choose() for s, frame in pairs]
         stages = min(mainloop.stages_beside(self._scratch(shallow)), self.tiling.stages or 5)
         return deep if mainloop.stages_beside(self._scratch(deep)) >= stages else shallow
 
@@ -107,7 +107,7 @@ class KernelWriter:
         problem = record.problem(self._problem(segment, frame), batch)
         types, fields = self.mainloop.operands(segment, frame, record)
         writer = TreeWriter(segment, self.visitors[number], exact, record)
-        tree = writer.write(self._is_rolled(segment, frame, exact))
+        tree = writer.write(self._unroll(segment, frame, exact))
         record.align(64)
         return [
             f"using F = {template('Frame', *geometry)};",
@@ -120,12 +120,14 @@ class KernelWriter:
             *tree,
         ]
 
-    def _is_rolled(self, segment: Segment, frame: Frame, exact: frozenset[Node]) -> bool:
+    def _unroll(self, segment: Segment, frame: Frame, exact: frozenset[Node]) -> int:
+        """The whole tile if that fits the instruction cache. Else two fragments: more only take registers."""
         if segment.a is None:
-            return True
-        if self.tiling.rolled is not None:
-            return self.tiling.rolled
-        return 16 * frame.blocks * frame.chunks * analysis.weight(segment, exact) > _MAX_UNROLLED
+            return 1
+        fitting = MAX_UNROLLED // (16 * max(analysis.weight(segment, exact), 1))
+        most = self.tiling.unroll or (fitting if fitting >= frame.blocks * frame.chunks else min(fitting, 2))
+        counts = (chunks * frame.blocks for chunks in range(1, frame.chunks + 1) if frame.chunks % chunks == 0)
+        return max((count for count in counts if count <= most), default=1)
 
     def _tiles(self, segment: Segment, frame: Frame) -> tuple[int, int, int]:
         """In all, down and across. A cluster's tiles count as one."""

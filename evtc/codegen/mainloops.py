@@ -7,11 +7,12 @@ import torch
 from evtc.codegen.access import Operand, Side, side_a, side_b
 from evtc.codegen.cpp import TYPES, template
 from evtc.codegen.record import Record
-from evtc.codegen.tiling import STREAM_THREADS, Frame, Tiling, round_up
+from evtc.codegen.tiling import STREAM_THREADS, Frame, Tiling
 from evtc.ir.stage import Segment
 
 SHARED_LIMITS = {"sm_80": 163 << 10, "sm_87": 163 << 10, "sm_90a": 227 << 10, "sm_100": 227 << 10, "sm_103": 227 << 10}
 _LEAST_SHARED = 99 << 10
+STEPS = (128, 64)
 _WGMMA_TYPES = {
     torch.float16: "F16",
     torch.bfloat16: "BF16",
@@ -35,7 +36,6 @@ class Stream:
     threads = STREAM_THREADS
     warps = STREAM_THREADS // 32  # that have scratch
     step_bytes = 0  # of K
-    stage_bytes = 0
     least_stages, good_stages, most_stages = 0, 0, 0
     scratch_unit = 128
     fixed_bytes = 0
@@ -43,6 +43,12 @@ class Stream:
     def __init__(self, segments: Sequence[Segment], frames: Sequence[Frame], tiling: Tiling, arch: str, tf32: bool):
         self.tiling, self.tf32 = tiling, tf32
         self.limit = SHARED_LIMITS.get(arch, _LEAST_SHARED)
+        widest = max(frame.cols * len(segment.b) for segment, frame in zip(segments, frames, strict=True))
+        self._lines = tiling.tile_m + widest
+
+    @property
+    def stage_bytes(self) -> int:
+        return self._lines * self.step_bytes
 
     def scratch_beside(self, stages: int) -> int:
         """The most that a warp can have."""
@@ -83,11 +89,6 @@ class Hopper(Stream):
     scratch_unit = 1024  # the period of TMA's swizzle
     fixed_bytes = 16 * most_stages
 
-    def __init__(self, segments: Sequence[Segment], frames: Sequence[Frame], tiling: Tiling, arch: str, tf32: bool):
-        super().__init__(segments, frames, tiling, arch, tf32)
-        widest = max(frame.cols * len(segment.b) for segment, frame in zip(segments, frames, strict=True))
-        self.stage_bytes = (tiling.tile_m + widest) * self.step_bytes
-
     def kernel_type(self, stages: int, scratch: int) -> str:
         return template("Hopper", self.tiling.pingpong, self.tiling.cluster, stages, self.stage_bytes, scratch)
 
@@ -108,7 +109,8 @@ class Hopper(Stream):
             for operand in side.operands:
                 self._map(operand, side, extent, sharers, record)
         size, result = a.dtype.itemsize, "S32" if a.dtype == torch.int8 else "F32"
-        mma = f"MMA_64x{frame.cols * len(segment.b)}x{32 // size}_{result}{_WGMMA_TYPES[a.dtype]}{_WGMMA_TYPES[b.dtype]}_SS"
+        shape = f"64x{frame.cols * len(segment.b)}x{32 // size}"
+        mma = f"MMA_{shape}_{result}{_WGMMA_TYPES[a.dtype]}{_WGMMA_TYPES[b.dtype]}_SS"
         mma += "<A::kMajor, B::kMajor>" if size == 2 else "_TN" if a.dtype == torch.int8 else "_TN<>"
         types.append(f"using Mma = gmma::{mma};")
         return types + _product_types(segment, a, b), [f"Mapped a, b[{len(b.operands)}];"]
@@ -117,11 +119,18 @@ class Hopper(Stream):
         """The boxes are those that `SwizzledTile` asks for."""
         depth = self.step_bytes // side.dtype.itemsize
         if side.k_major:
-            sizes, stride, box = (operand.depth, operand.extent), operand.stride, (depth, extent // sharers)
+            sizes, stride = (operand.depth, operand.extent), operand.stride
+            box = (depth, extent // sharers if sharers > 1 else min(extent, operand.extent))
         else:
             sizes, stride = (operand.extent, operand.depth), operand.k_stride
             box = (32 if extent % 64 else 64, depth // sharers)
         record.tensor_map(operand.access, operand.batch, sizes, stride, box, tf32=side.dtype == torch.float32)
+
+
+def _line_kind(side: Side) -> str:
+    operand = side.operands[0]
+    length = (operand.depth if side.k_major else operand.extent) * side.dtype.itemsize
+    return "Lines::kAny" if not side.wide else "Lines::kRagged" if length % 16 else "Lines::kWhole"
 
 
 class Portable(Stream):
@@ -133,20 +142,13 @@ class Portable(Stream):
     def __init__(self, segments: Sequence[Segment], frames: Sequence[Frame], tiling: Tiling, arch: str, tf32: bool):
         super().__init__(segments, frames, tiling, arch, tf32)
         self.dtype = side_a(segments[0]).dtype
-        self.stage_bytes = max(map(self._stage_bytes, segments, frames))
-        if 2 * (self.good_stages * self.stage_bytes + (16 << 10)) <= self.limit:
-            self.limit = self.limit // 2 - 1024  # two thread blocks on an SM hide each other's barriers
-
-    def _stage_bytes(self, segment: Segment, frame: Frame) -> int:
-        a, b = side_a(segment), side_b(segment)
-        return self._bytes(a, frame.rows) + len(b.operands) * self._bytes(b, _extent_b(segment, frame, b))
-
-    def _bytes(self, side: Side, extent: int) -> int:
-        """`PaddedTile::kBytes`."""
-        size = side.dtype.itemsize
-        if side.k_major:
-            return extent * (self.step_bytes + 16)
-        return round_up(self.step_bytes // size * (extent * size + (32 if size == 4 else 16)), 16)
+        # Two thread blocks on an SM hide each other's barriers. Each costs 1 KiB more than it asks for.
+        half = (self.limit - 1024) // 2
+        for step_bytes in STEPS:
+            self.step_bytes = step_bytes
+            if self.good_stages * self.stage_bytes + 8192 <= half:
+                self.limit = half
+                break
 
     def kernel_type(self, stages: int, scratch: int) -> str:
         if self.dtype == torch.float32 and not self.tf32:
@@ -163,7 +165,7 @@ class Portable(Stream):
         types = []
         for name, side, extent in (("A", a, frame.rows), ("B", b, _extent_b(segment, frame, b))):
             depth = self.step_bytes // side.dtype.itemsize
-            tile = template("PaddedTile", TYPES[side.dtype], side.k_major, side.wide, extent, depth)
+            tile = template("OperandTile", TYPES[side.dtype], side.k_major, _line_kind(side), extent, depth)
             types.append(f"using {name} = {tile};")
             for operand in side.operands:
                 record.access(operand.access, len(segment.sizes))

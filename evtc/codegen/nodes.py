@@ -66,8 +66,8 @@ class _Tensor:
 class Chooser:
     """`budget` is the scratch that a warp may use to stage tensors, with `depth` fragments of each load in flight."""
 
-    def __init__(self, segment: Segment, frame: Frame, kernel: str, exact: frozenset[Node], budget: int, depth: int):
-        self.segment, self.frame, self.kernel, self.exact, self.budget = segment, frame, kernel, exact, budget
+    def __init__(self, segment: Segment, frame: Frame, kernel: str, budget: int, depth: int):
+        self.segment, self.frame, self.kernel, self.budget = segment, frame, kernel, budget
         self.depth = min(depth, frame.blocks * frame.chunks)
         self.rank = len(segment.sizes)
         self.chosen = Visitors()
@@ -112,6 +112,10 @@ class Chooser:
         strides = [*outer_strides(access, self.segment.sizes), *access.strides[self.rank :]]
         return tensor.strides[self.rank - 1] == 1 and starts_on(access, strides, unit)
 
+    def _has_whole_units(self, tensor: _Tensor) -> bool:
+        """Whether each row is a whole number of aligned units of 16 bytes."""
+        return self._is_wide(tensor, 16 // tensor.itemsize) and self.segment.sizes[-1] * tensor.itemsize % 16 == 0
+
     def _width(self, tensor: _Tensor) -> int:
         run = self.frame.run
         return run if self.segment.sizes[-1] % run == 0 and self._is_wide(tensor, run) else 1
@@ -137,7 +141,7 @@ class Chooser:
             if (
                 self._can_stage(tensor)
                 and tensor.strides[self.rank - 2]
-                and self._is_wide(tensor, 16 // tensor.itemsize)
+                and self._has_whole_units(tensor)
                 and earlier.isdisjoint(tensor.values)
                 and self.chosen.scratch + size <= self.budget
             ):
@@ -166,9 +170,7 @@ class Chooser:
     def _stores(self, stores: list[tuple[Access, Node]]) -> None:
         tensors = list(self._paired(stores))
         staged = [tensor for tensor in tensors if self._can_stage(tensor)]
-        wide = [
-            t for t in staged if self._is_wide(t, 16 // t.itemsize) and self.segment.sizes[-1] * t.itemsize % 16 == 0
-        ]
+        wide = [tensor for tensor in staged if self._has_whole_units(tensor)]
         mapped = [tensor for tensor in wide if self.kernel == "hopper" and self._has_map(tensor)]
         ring = _SLOT_POINTS * max((tensor.itemsize for tensor in mapped), default=0)
         self.chosen.reserve(2 * ring)
@@ -213,7 +215,7 @@ class Chooser:
     def _reducer(self, kind: str, value: Node) -> tuple[str, int]:
         """Its type, and at least its size."""
         if kind == "logsumexp":
-            return template("LogSumExp", value not in self.exact), 8
+            return "LogSumExp", 8
         if kind == "m2":
             return "Deviations", 12
         return template("Fold", held_type(value.dtype), _FOLDS[kind]), max(value.dtype.itemsize, 4)

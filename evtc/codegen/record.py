@@ -92,7 +92,8 @@ class Record:
         counts, steps = zip(*outer, strict=True)
         at = Pointer(self.align(64), access.buffer, access.offset * itemsize)
         self.maps.append(TensorMap(at, (sizes[0], *counts), steps, (*box, *[1] * len(batch)), packed * itemsize, tf32))
-        self.data += struct.pack("128xI60x", sum(1 << axis for axis, size in enumerate(counts[1:]) if size > 1))
+        batch_mask = sum(1 << axis for axis, size in enumerate(counts[1:]) if size > 1)
+        self.data += struct.pack("128x2I56x", batch_mask, box[0] * box[1] * packed * itemsize)
         return "Mapped"
 
     def scalar(self, source: Node | Buffer, dtype: torch.dtype) -> str:

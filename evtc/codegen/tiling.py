@@ -12,7 +12,7 @@ STREAM_THREADS = 256
 
 @dataclass(frozen=True)
 class Tiling:
-    """`tile_n` counts the columns of all parts together. 0 or None leaves a choice to the code generator."""
+    """`tile_n` counts the columns of all parts together. 0 leaves a choice to the code generator."""
 
     kernel: str = "stream"  # or "hopper", "portable"
     tile_m: int = 0
@@ -22,7 +22,7 @@ class Tiling:
     splits: int = 1
     stages: int = 0
     band: int = 0  # rows of clusters that are walked together
-    rolled: bool | None = None
+    unroll: int = 0  # the most fragments that one turn of the epilogue's loop visits
 
     def __str__(self) -> str:
         if self.kernel == "stream":

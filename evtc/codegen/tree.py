@@ -23,15 +23,15 @@ class TreeWriter:
         self.sources = {value: visitor for visitor in visitors.sources for value in visitor.values}
         self.rounded = _separately_rounded(segment)
 
-    def write(self, rolled: bool) -> list[str]:
+    def write(self, unroll: int) -> list[str]:
         visitors = self.visitors
         lines = [self._declare(v) for v in (*visitors.sources, *visitors.reductions.values(), *visitors.sinks)]
         passes = [[visitors.reductions[node] for node in nodes] for nodes in analysis.reduction_passes(self.segment)]
         passes.append(visitors.sinks)
         rows_only = all(isinstance(write, Store) and write.to.strides[-1] == 0 for write in self.segment.writes)
         lines += [
-            f"static constexpr int kPasses = {len(passes)};",
-            f"static constexpr bool kRowsOnly = {boolean(rows_only)}, kRolled = {boolean(rolled)};",
+            f"static constexpr int kPasses = {len(passes)}, kUnroll = {unroll};",
+            f"static constexpr bool kRowsOnly = {boolean(rows_only)};",
             self._each("", list(self.members)),
         ]
         for number, sinks in enumerate(passes):
@@ -75,6 +75,7 @@ class TreeWriter:
         before: list[str] = []
         loop: list[str] = []
         self.text: dict[Node, str] = {}
+        self.randoms: dict[Node, str] = {}
         varying: set[Node] = set()
 
         def fetch(visitor: Visitor, values: tuple[Node, ...]) -> None:
@@ -82,6 +83,8 @@ class TreeWriter:
             before.append(f"auto {name} = {self.members[visitor]}.visit(tile, at);")
             for position, value in enumerate(values):
                 self.text[value] = name + "[i]" * (not visitor.uniform) + f"[{position}]" * (len(values) > 1)
+                if value.op == "uniform":
+                    self.randoms[value], self.text[value] = self.text[value], f"float({self.text[value]})"
             varying.update(() if visitor.uniform else values)
 
         for visitor in sources:
@@ -121,6 +124,8 @@ class TreeWriter:
             return
         if node.op in ("convert", "cast"):
             expression = f"{node.op}<{kind if node.op == 'convert' else TYPES[node.dtype]}>({args[0]})"
+        elif node.op == "lt" and node.args[0].op == "uniform" and node.args[1].op == "scalar":
+            expression = f"{self.randoms[node.args[0]]}.below({args[1]})"
         elif node in self.rounded:
             expression = f"__fmul_rn({args[0]}, {args[1]})"
         else:

@@ -166,7 +166,7 @@ _TABLE = [
     Primitive("atan2", torch.atan2, "atan2f({0}, {1})", cost=50, grad=_atan2_grad),
     _math("sinh", lambda g, y, x: g * x.apply("cosh")),
     _math("cosh", lambda g, y, x: g * x.apply("sinh")),
-    _math("tanh", lambda g, y, x: g * (1 - y * y), 15, cuda="hyperbolic_tangent", fast="fast::tanh", fast_cost=7),
+    _math("tanh", lambda g, y, x: g * (1 - y * y), 15, cuda="hyperbolic_tangent", fast="fast::tanh", fast_cost=2),
     _math("asinh", lambda g, y, x: g * (x * x + 1).apply("rsqrt"), 45),
     _math("acosh", lambda g, y, x: g * (x * x - 1).apply("rsqrt"), 45),
     _math("atanh", lambda g, y, x: g / (1 - x * x), 40),

@@ -9,6 +9,7 @@ primitives, `convert`, `cast`, `scalar`, and these, which hold no sizes, so that
 | `load` | | i | the element at `segment.reads[i]`; the node has its buffer's dtype |
 | `index` | | i | the int64 `offset + strides · point` of `segment.reads[i]`, which has no buffer |
 | `uniform` | | i, site | `ir.philox.uniform` at that same index of `segment.reads[i]`, whose buffer is the seed |
+| `bound` | | 0 or 1 | the int64 start or end of this point's group: see `Groups` |
 | `row_reduce` | value | kind | the value reduced over all of the segment's columns, within the kernel |
 """
 
@@ -73,6 +74,25 @@ class PartialReduce:
 
 
 @dataclass(frozen=True)
+class Groups:
+    """Makes a segment's first batch axis count groups. Group g spans from the end of group g - 1, or 0, to `offs[g]`,
+    which is clamped between that and `total`. The points of group g are those whose `axis` lies in its span:
+
+    - "rows": no `PartialReduce` is over rows.
+    - "cols": there is no product and no `PartialReduce`. A `row_reduce` covers the span, which may be empty.
+    - "depth": the span of K. An empty one gives a product of 0.
+    - "rest": the rows past the last group. The first batch axis has size 1, and there is no product.
+    - "none": all points, for a segment that only reads its `bound`s.
+
+    That axis has size `total`, and its coordinates do not restart in each group.
+    """
+
+    offs: Buffer  # one dimension, int32 or int64
+    total: int
+    axis: str
+
+
+@dataclass(frozen=True)
 class Segment:
     """One loop nest. No size is 0 or past `MAX_AXIS`. Every read of a point comes before every write of it."""
 
@@ -85,6 +105,7 @@ class Segment:
     split_depth: int = 0  # if not 0, point s of the first axis multiplies only K's range [s, s + 1) * split_depth
     tile: tuple[int, int] = (0, 0)  # the rows and columns that one partial result covers
     origins: Mapping[Node, Origin] = field(default_factory=dict, compare=False)
+    groups: Groups | None = None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 
 from evtc.codegen import analysis
 from evtc.codegen.access import side_a, side_b
-from evtc.codegen.kernel import Machine
+from evtc.codegen.kernel import MAX_UNROLLED, Machine
 from evtc.codegen.tiling import MMA_WIDTHS, Tiling, ceil_div, frame_of, part_width
 from evtc.errors import OperandError
 from evtc.ir.stage import Segment, Store
@@ -27,7 +27,7 @@ _ALLOWED: dict[str, Sequence[Any]] = {
     "splits": range(1, 257),
     "stages": range(2, 13),
     "band": range(1, 1025),
-    "rolled": (False, True),
+    "unroll": range(1, 17),
 }
 # In order of preference: (tile_m, tile_n, pingpong).
 _HOPPER_TILES = [
@@ -35,7 +35,7 @@ _HOPPER_TILES = [
     (128, 192, False), (64, 128, True), (128, 64, True), (128, 64, False), (64, 64, True), (64, 32, True),
 ]  # fmt: skip
 _PORTABLE_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 64), (64, 192), (64, 256), (64, 32)]
-_L2_BYTES = 44  # that an SM gets in a cycle
+_L2_BYTES = 64  # that an SM gets in a cycle
 _MEMORY_BYTES = 13  # that memory gives in a cycle, for each SM
 _LAUNCH = 5000  # cycles that one more kernel adds
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -66,6 +66,7 @@ class _Work:
     weight: int
     registers: int  # beside the accumulator's, roughly
     whole_rows: bool
+    row_reductions: int
 
 
 def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> list[Tiling]:
@@ -114,7 +115,9 @@ def _work(segment: Segment, precise: bool) -> _Work:
             row, col = segment.reads[node.attrs[0]].strides[-2:]
             registers += 14 if col else 4 if row else 1
         registers += {"row_reduce": 12, "uniform": 16, "index": 4}.get(node.op, 0)
-    return _Work(segment, analysis.weight(segment, exact), registers, analysis.takes_whole_rows(segment))
+    whole_rows = sum(node.op == "row_reduce" for node in analysis.body(segment))
+    across_tiles = sum(not write.over_rows for write in analysis.partials(segment))
+    return _Work(segment, analysis.weight(segment, exact), registers, whole_rows > 0, whole_rows + across_tiles)
 
 
 def _tilings(kernel: str, wanted: Mapping[str, Any]) -> Iterator[Tiling]:
@@ -183,7 +186,7 @@ def _cycles(tiling: Tiling, work: Sequence[_Work], machine: Machine) -> float:
     bandwidth = _MEMORY_BYTES * machine.multiprocessors
     memory = weights * side_b(work[0].segment).dtype.itemsize / bandwidth
     finishing = _LAUNCH + 8 * points * tiling.splits / bandwidth if tiling.splits > 1 else 0
-    return max(busy, memory) + 0.1 * min(busy, memory) + finishing
+    return max(busy, memory) + 0.2 * min(busy, memory) + finishing
 
 
 def _tile_cycles(tiling: Tiling, work: _Work, machine: Machine) -> tuple[float, float]:
@@ -194,15 +197,17 @@ def _tile_cycles(tiling: Tiling, work: _Work, machine: Machine) -> tuple[float, 
     fetched = 128 * (min(m, segment.sizes[-2]) + n / tiling.cluster) / _L2_BYTES
     if tiling.kernel == "hopper":
         step = max(m / 64 * max(2 * n, 64 + n), 160)
-        if dtype in _FP8 and tiling.pingpong:
-            step *= 1.5  # no other warpgroup's MMAs run while this one adds up
+        if dtype in _FP8:  # adding up a block's products takes time, which only the other warpgroup's MMAs can fill
+            step = max(step * 1.7 if tiling.pingpong else step, m / tiling.tile_threads * 2 * (3 * n + 200) + 100)
     elif dtype == torch.float32 and not machine.tf32:
-        step = max(m * n / 4, 2 * m + 20 * n) + 300  # arithmetic, or reads of shared memory
+        step = max(m * n / 4, 2 * m + 36 * n) + 300  # arithmetic, or reads of shared memory
     else:
         step = max(m * n / 20, m + 4 * n) + 100
     steps = ceil_div(ceil_div(segment.depth * dtype.itemsize, 128), tiling.splits)
     weight = 3 if tiling.splits > 1 else work.weight + 2
-    epilogue = m * cols / 128 * weight * (1.4 if tiling.tile_threads == 128 else 1.1) + 500
-    if tiling.splits == 1 and _accumulator_registers(tiling, segment) > 128 and (work.registers > 24 or weight > 30):
+    epilogue = m * cols / 128 * weight * (3 if tiling.pingpong else 2) + 1500
+    epilogue += 1000 * work.row_reductions * m / tiling.tile_threads
+    is_heavy = work.registers > 24 or m * cols // tiling.tile_threads * work.weight > MAX_UNROLLED
+    if tiling.splits == 1 and m * n > 128 * tiling.tile_threads and is_heavy:
         return 2 * steps * step, 2 * epilogue  # it would spill
     return steps * (max(step, fetched) + 0.1 * min(step, fetched)), epilogue
