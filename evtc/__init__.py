@@ -1,12 +1,13 @@
 """Compiles a plain PyTorch function into the epilogue of a CUTLASS GEMM."""
 
-from evtc import epilogues
+from evtc import epilogues, nn
 from evtc.errors import CompileError, EpilogueError, EvtcError, OperandError
 from evtc.frontend import TensorSpec, epilogue, trace
 from evtc.indices import cols, rows
 from evtc.losses import linear_cross_entropy
 from evtc.plans.gemm import Gemm, Linear, gemm, linear
 from evtc.plans.mlp import MLP, mlp
+from evtc.torch_ops import layers as _layers  # noqa: F401  (an exported program may need any kind of call)
 
 __all__ = [
     "MLP",
@@ -24,6 +25,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "mlp",
+    "nn",
     "rows",
     "trace",
 ]

@@ -1,5 +1,6 @@
 """`linear_cross_entropy`: its checks, and the shapes that it takes."""
 
+import functools
 import math
 import numbers
 from typing import Any
@@ -12,6 +13,8 @@ from evtc.plans.cross_entropy import Loss, general_cross_entropy
 from evtc.plans.gemm import Linear
 from evtc.plans.operands import autocast
 from evtc.torch_ops.autograd import EvtcCrossEntropy
+from evtc.torch_ops.capture import is_traced, traced_call
+from evtc.torch_ops.loss import loss_numbers
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _general = Linear(general_cross_entropy, recompute=True)
@@ -43,15 +46,18 @@ def linear_cross_entropy(
     rows, x = x.shape[:-1], x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     shape = rows + weight.shape[1:-1]
     if target.is_floating_point() or weight.dim() > 2:
-        result = _general_loss(loss, x, weight, bias, target.reshape(len(x), *target.shape[len(rows) :]))
+        result = _general_loss(loss, x, weight, bias, target.reshape(x.shape[0], *target.shape[len(rows) :]))
     else:
-        result = _class_loss(loss, x, weight, bias, target.reshape(len(x)))
+        result = _class_loss(loss, x, weight, bias, target.reshape(x.shape[0]))
     return result.reshape(shape) if reduction == "none" and result.shape != shape else result
 
 
 def _class_loss(loss: Loss, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():  # a break in its graph, so that it does not trace the compiler
-        return torch.compiler.disable(_class_loss)(loss, x, weight, bias, target)
+    if is_traced(x):
+        tensors = [x, weight, target.long()] + ([] if bias is None else [bias])
+        functions = [(loss_numbers, (loss.ignore_index, loss.smoothing, loss.softcap), {})]
+        eager = functools.partial(_class_loss, loss, x, weight, bias, target)
+        return traced_call("cross_entropy", (loss.reduction, loss.dtype), tensors, functions, None, eager)
     return EvtcCrossEntropy.apply(loss, x, weight, bias, target.long())
 
 

@@ -21,6 +21,7 @@ from evtc.plans.report import Compiled, Rehearsal, report
 from evtc.plans.runner import Executable, Runner
 from evtc.plans.training import Builder, Training, needed_gradients
 from evtc.torch_ops.autograd import EvtcGemm
+from evtc.torch_ops.capture import is_traced, traced_call
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -52,12 +53,16 @@ class Planner:
 
     def __init__(self, options: Options, names: tuple[str, str], transposed: bool) -> None:
         self.options, self.names, self.transposed = options, names, transposed
+        self._options_text = options.text()
         self._bindings: Memo[tuple[Binding, ...]] = Memo(_FUNCTIONS)
         self._calls: Memo[Call] = Memo(_CALLS)
 
     def run(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # a break in its graph, so that it does not trace the compiler
-            return torch.compiler.disable(self._run)(fn, a, b, args, kwargs, out)
+        if is_traced(a):
+            operands = [autocast(each) for each in (a, *as_parts(b))]
+            settings = self._options_text, self.names, self.transposed, out is not None
+            eager = functools.partial(self._run, fn, a, b, args, kwargs, out)
+            return traced_call("gemm", settings, operands, [(fn, args, kwargs)], out, eager)
         return self._run(fn, a, b, args, kwargs, out)
 
     def _run(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Any:
@@ -112,12 +117,12 @@ class Planner:
         self, fn: Any, given: Sequence[Any], args: Args, kwargs: Kwargs, out: Any
     ) -> tuple[Binding, list[Tensor], dict[str, Any], Runner, Callable[[Sequence[Tensor]], Any]]:
         """Check the call and make its graph. `Runner` goes on from there: simplify, lower, build."""
-        operands = self._name_operands(len(given) - 1)
+        operands = name_operands(self.names, len(given) - 1, self.transposed)
         _, accumulator = operands.normalise(given)
         device = common_device(list(zip(operands.names, given, strict=True)), len(given))
-        _check_arguments(fn, args, kwargs, out)
+        check_arguments(fn, args, kwargs, out)
         parsed = self.parse(fn, accumulator, device, args, kwargs)
-        runner = Runner(parsed.graph, operands, self.options, _function_name(fn))
+        runner = Runner(parsed.graph, operands, self.options, function_name(fn))
         inputs = parsed.binding.read(fn, args, kwargs)
         if inputs is None:
             raise EpilogueError("something that the function reads changes each time that it is read")
@@ -129,12 +134,6 @@ class Planner:
     def parse(self, fn: Any, accumulator: TensorSpec, device: torch.device, args: Args, kwargs: Kwargs) -> Parsed:
         return parse(fn, accumulator, device, args, kwargs)
 
-    def _name_operands(self, parts: int) -> Operands:
-        a, b = self.names
-        if not parts:
-            raise OperandError(f"`{b}` is empty; it needs at least one tensor")
-        return Operands((a, b) if parts == 1 else (a, *(f"{b}[{i}]" for i in range(parts))), self.transposed)
-
     def _remember(self, fn: Any, binding: Binding) -> Binding:
         """The known binding that equals this one, or else this one, which is then tried first."""
         key = function_key(fn)
@@ -142,6 +141,17 @@ class Planner:
         binding = next((each for each in known if each == binding), binding)
         self._bindings.store(key, (binding, *(each for each in known if each is not binding))[:_BINDINGS])
         return binding
+
+
+def name_operands(names: Sequence[str], parts: int, transposed: bool) -> Operands:
+    a, b = names
+    if not parts:
+        raise OperandError(f"`{b}` is empty; it needs at least one tensor")
+    return Operands((a, b) if parts == 1 else (a, *(f"{b}[{i}]" for i in range(parts))), transposed)
+
+
+def as_parts(b: Any) -> Sequence[Any]:
+    return b if isinstance(b, (tuple, list)) else (b,)
 
 
 def _operands(a: Any, b: Any) -> Sequence[Any]:
@@ -168,7 +178,7 @@ def _resolved(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors]
 
 
-def _check_arguments(fn: Any, args: Args, kwargs: Kwargs, out: Any) -> None:
+def check_arguments(fn: Any, args: Args, kwargs: Kwargs, out: Any) -> None:
     if fn is None and (args or kwargs):
         given = f"`{next(iter(kwargs))}`" if kwargs else "an argument"
         raise OperandError(
@@ -199,7 +209,7 @@ def _training(runner: Runner, tensors: Sequence[Tensor], out: Any) -> Training |
     return Training(runner, tensors, needs) if any(needs) else None
 
 
-def _function_name(fn: Any) -> str:
+def function_name(fn: Any) -> str:
     """A plain identifier, for kernels and reports."""
     while isinstance(fn, functools.partial):
         fn = fn.func

@@ -1,5 +1,6 @@
 """Two linear layers, in whose backward the first one's function is the epilogue of the second one's GEMM."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,13 +12,14 @@ from evtc.errors import EpilogueError, OperandError
 from evtc.frontend import Parsed, TensorSpec, parameter_names
 from evtc.ir import build
 from evtc.ir.node import Node
-from evtc.plans.calls import Args, Call, Kwargs, Planner
+from evtc.plans.calls import Args, Call, Kwargs, Planner, as_parts
 from evtc.plans.gemm import Plan, Weights
 from evtc.plans.operands import ACCUMULATORS, autocast, check_dtype
 from evtc.plans.options import Options
 from evtc.plans.report import Compiled, Rehearsal
 from evtc.plans.training import Builder, Training, two_layer_backward
 from evtc.torch_ops.autograd import EvtcMLP
+from evtc.torch_ops.capture import is_traced, traced_call
 
 
 class FirstLayer(Planner):
@@ -28,28 +30,37 @@ class FirstLayer(Planner):
         self.dtype, self.has_then = dtype, has_then
 
     def parse(self, fn: Any, accumulator: TensorSpec, device: torch.device, args: Args, kwargs: Kwargs) -> Parsed:
-        if self.has_then and "then" in parameter_names(fn)[len(args) :]:
-            raise OperandError(
-                "`then=` is ambiguous: it names the second layer's function, but the first has a parameter `then` too",
-                advice="Pass the function's own `then` by position.",
-            )
-        parsed = super().parse(fn, accumulator, device, args, kwargs)
-        hidden = parsed.pack(parsed.graph.outputs)
-        if not isinstance(hidden, Node):
-            raise EpilogueError(
-                f"the function between two layers must return one tensor, not a {type(hidden).__name__}",
-                advice="For more outputs, call evtc.linear for each layer.",
-            )
-        check_dtype("w2", self.dtype, ACCUMULATORS)
-        outputs = (hidden if hidden.dtype == self.dtype else build.cast(hidden, self.dtype),)
-        return replace(parsed, graph=replace(parsed.graph, outputs=outputs, output_names=("hidden",)))
+        if self.has_then:
+            check_then(fn, args)
+        return with_hidden(super().parse(fn, accumulator, device, args, kwargs), self.dtype)
+
+
+def check_then(fn: Any, args: Args) -> None:
+    if "then" in parameter_names(fn)[len(args) :]:
+        raise OperandError(
+            "`then=` is ambiguous: it names the second layer's function, but the first has a parameter `then` too",
+            advice="Pass the function's own `then` by position.",
+        )
+
+
+def with_hidden(parsed: Parsed, dtype: torch.dtype) -> Parsed:
+    """The first layer's function, with its one result cast to `dtype`."""
+    hidden = parsed.pack(parsed.graph.outputs)
+    if not isinstance(hidden, Node):
+        raise EpilogueError(
+            f"the function between two layers must return one tensor, not a {type(hidden).__name__}",
+            advice="For more outputs, call evtc.linear for each layer.",
+        )
+    check_dtype("w2", dtype, ACCUMULATORS)
+    outputs = (hidden if hidden.dtype == dtype else build.cast(hidden, dtype),)
+    return replace(parsed, graph=replace(parsed.graph, outputs=outputs, output_names=("hidden",)))
 
 
 class TwoLayers:
     """Runs `linear(linear(x, w1, fn, ...).to(w2.dtype), w2, then)` under one set of options."""
 
     def __init__(self, options: Options) -> None:
-        self.options = options
+        self.options, self._options_text = options, options.text()
         self.second = Planner(options, ("hidden", "w2"), transposed=True)
         self._first: dict[tuple[torch.dtype, bool], FirstLayer] = {}
 
@@ -61,8 +72,11 @@ class TwoLayers:
         return self._first.get(key) or self._first.setdefault(key, FirstLayer(self.options, *key))
 
     def run(self, fn: Any, x: Any, w1: Any, w2: Any, args: Args, kwargs: Kwargs, then: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # a break in its graph, so that it does not trace the compiler
-            return torch.compiler.disable(self._run)(fn, x, w1, w2, args, kwargs, then)
+        if is_traced(x):
+            operands = [autocast(each) for each in (x, *as_parts(w1), *as_parts(w2))]
+            settings, functions = (self._options_text, 1 + len(as_parts(w1))), [(fn, args, kwargs), (then, (), {})]
+            eager = functools.partial(self._run, fn, x, w1, w2, args, kwargs, then)
+            return traced_call("mlp", settings, operands, functions, None, eager)
         return self._run(fn, x, w1, w2, args, kwargs, then)
 
     def _run(self, fn: Any, x: Any, w1: Any, w2: Any, args: Args, kwargs: Kwargs, then: Any) -> Any:

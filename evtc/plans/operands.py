@@ -80,12 +80,24 @@ def check_tensor(name: str, tensor: Any) -> None:
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise OperandError(
             f"`{name}` is a {type(tensor).__name__}, whose memory a kernel cannot read",
-            advice="Pass the plain tensor that it holds, such as a DTensor's .to_local().",
+            advice="Pass the plain tensor that it holds, such as a DTensor's .to_local(), and wrap the result with "
+            "DTensor.from_local(). A collective's pending result has .wait().",
+        )
+    if overrides_functions(type(tensor)):
+        raise OperandError(
+            f"`{name}` is a {type(tensor).__name__}, which gives PyTorch's functions meanings of its own",
+            advice="Pass the plain tensor that it stands for. If that is what its memory holds: .as_subclass(torch.Tensor).",
         )
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         raise OperandError(f"`{name}` comes from a torch.func transform, such as vmap, which evtc does not support")
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise OperandError(f"`{name}` has no memory: its storage was freed, as FSDP does between uses")
+
+
+def overrides_functions(kind: Any) -> bool:
+    """Whether a subclass of `Tensor` has a `__torch_function__` of its own, which a kernel would pass over."""
+    owner = next((each for each in kind.__mro__ if "__torch_function__" in vars(each)), Tensor)
+    return owner is not Tensor and owner.__torch_function__ is not torch._C._disabled_torch_function_impl
 
 
 def check_dtype(name: str, dtype: torch.dtype, supported: Collection[torch.dtype]) -> None:

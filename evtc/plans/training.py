@@ -37,11 +37,17 @@ def _nodes(runner: Runner) -> list[Any]:
 class Training:
     """For one signature of a call's tensors, which may be meta tensors. `needs` is from `needed_gradients`.
 
-    A `saving` from another signature of the same graph and needs makes the two save the same list of tensors.
+    A `saving` from another signature of the same graph and needs makes the two save the same list of tensors. With
+    `separate`, no two weights' gradients are views of one tensor.
     """
 
     def __init__(
-        self, runner: Runner, tensors: Sequence[Tensor], needs: Sequence[bool], saving: Saving | None = None
+        self,
+        runner: Runner,
+        tensors: Sequence[Tensor],
+        needs: Sequence[bool],
+        saving: Saving | None = None,
+        separate: bool = False,
     ) -> None:
         assert runner.operands is not None
         self.graph, self.needs, self.operands = runner.graph, needs, runner.first_input
@@ -62,6 +68,7 @@ class Training:
         self.saved = self._saved_positions()
         self._slots = {position: slot for slot, position in enumerate(self.saved)}
         self._products = OperandGradients(tensors[: self.operands], runner.operands.transposed, needs[: self.operands])
+        self._products.joined &= not separate
         self._multiplier = Multiplier(runner.options.arch)
         self._steps: Memo[_Step] = Memo(_PATTERNS)
 
@@ -126,6 +133,12 @@ class Training:
         if self.needs[0]:
             found[0] = matrix.view(g.shape) if defer else products.of_a(matrix, operands[1:], multiplier)
         return found
+
+    def passed(self, given: Sequence[int]) -> dict[int, int]:
+        """The arguments whose gradient is just that of an output, and which, when the outputs `given` have one."""
+        key = tuple(given), False
+        step = self._steps.get(key) or self._steps.store(key, _Step(self, *key))
+        return {position: place - len(self.saved) for position, place, _ in step.views if position >= self.operands}
 
     def slot(self, position: int) -> int:
         return self._slots[position]

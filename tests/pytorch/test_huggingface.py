@@ -1,0 +1,53 @@
+"""examples/huggingface.py, against the stock models."""
+
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+TEXT = "A fused kernel reads its operands once, keeps the product in registers, and writes only the result."
+
+
+@pytest.fixture(scope="module")
+def example():
+    from examples import huggingface  # importing transformers takes seconds, so not while tests are collected
+
+    return huggingface
+
+
+def assert_like_stock(example, stock, tokens):
+    fused = example.fuse_mlps(copy.deepcopy(stock))
+    assert list(fused.state_dict()) == list(stock.state_dict())
+    want, loss = stock(tokens, labels=tokens), example.next_token_loss(fused, tokens)
+    with torch.no_grad():
+        assert_close(fused(tokens).logits, want.logits, rtol=1e-4, atol=1e-4)
+        assert_close(example.next_token_loss(stock, tokens, example.stock_loss), want.loss)
+    assert_close(loss, want.loss, rtol=1e-5, atol=0)
+    loss.backward()
+    want.loss.backward()
+    for (name, got), expected in zip(fused.named_parameters(), stock.parameters(), strict=True):
+        assert (got.grad - expected.grad).norm() <= 2e-4 * expected.grad.norm(), name
+
+
+@pytest.mark.timeout(400)
+def test_pretrained_distilgpt2(example):
+    transformers, name = example.transformers, "distilbert/distilgpt2"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    assert_like_stock(example, model.eval(), tokenizer(TEXT, return_tensors="pt").input_ids)
+
+
+def test_llama(example):
+    model = example.transformers.AutoModelForCausalLM.from_config(example.make_config("llama", 2, toy=True))
+    assert_like_stock(example, model, torch.randint(203, (3, 17)))
+
+
+def test_training_follows_the_stock_loss(example, capsys):
+    example.main(["--device", "cpu", "--steps", "20", "--variants", "eager", "evtc"])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("evtc")]
+    assert len(rows) == 2
+    assert all(float(last) < float(first) - 0.3 for _, _, _, first, last, *_ in rows)
