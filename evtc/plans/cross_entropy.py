@@ -20,7 +20,7 @@ from evtc.plans.options import Options
 from evtc.plans.products import Multiplier, as_operand, is_column_major
 
 _ALIGNMENT = 256  # of slices, in classes: a whole number of any kernel's tiles
-_SHARE = 0.22  # of the logits' bytes, for a slice's gradient and the sum that becomes the input's
+_SHARE = 0.24  # of the logits' bytes, for a slice's gradient and the sum that becomes the input's
 _SMALL = 2**25  # bytes, under which a slice is not worth cutting
 
 _planner = Planner(Options(), ("input", "linear_weight"), transposed=True)

@@ -1,8 +1,10 @@
 """How a call behaves under PyTorch's autograd."""
 
 import gc
+import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -124,8 +126,11 @@ def test_a_tuple_of_weights(still, device):
 def test_tuples_of_batches_and_a_tensor_given_twice():
     a, first, second = doubles((3, 5), (2, 5, 4), (2, 5, 2))
     assert_agrees(evtc.Gemm(torch.tanh), lambda *t: eager(torch.tanh, *t), a, (first, second))
-    assert_agrees(lambda x: evtc.gemm(x, (x, x), lambda y, z: y[:, 2:5] * z, x), lambda x: (x @ x.repeat(1, 2))[:, 2:5] * x,
-                  *doubles((3, 3)))  # fmt: skip
+
+    def fn(accum, x):
+        return accum[:, 2:5] * x
+
+    assert_agrees(lambda x: evtc.gemm(x, (x, x), fn, x), lambda x: eager(fn, x, (x, x), x), *doubles((3, 3)))
 
 
 def several(accum, bias, other):
@@ -350,3 +355,11 @@ def test_a_whole_step_in_one_cuda_graph():
     x.detach().normal_()
     graph.replay()
     assert_close(got, step())
+
+
+def test_the_manuals_example():
+    manual, scope = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], scope)
+    x, w1, bias, w2 = (scope[name] for name in ("x", "w1", "bias", "w2"))
+    assert_close(scope["hidden"], F.linear(F.gelu(F.linear(x, w1, bias)), w2))
+    assert all(scope[name].grad.any() for name in ("x", "w1", "bias", "w2", "head"))

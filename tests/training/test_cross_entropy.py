@@ -124,7 +124,7 @@ def test_masked_classes_ignored_rows_and_targets_that_are_no_class():
 @pytest.mark.parametrize(("m", "n", "k"), [(16384, 128256, 4096), (16384, 50304, 768), (8192, 256000, 2304)])
 def test_slices_fit_a_quarter_of_the_logits(m, n, k):
     width = cross_entropy.slice_width(torch.empty(m, k, dtype=torch.bfloat16, device="meta"), n, True)
-    assert 2 * m * width + 4 * m * k < 0.24 * 2 * m * n and math.ceil(n / width) <= 7
+    assert 2 * m * width + 4 * m * k < 0.245 * 2 * m * n and math.ceil(n / width) <= 6
 
 
 @pytest.mark.parametrize(
