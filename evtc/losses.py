@@ -55,7 +55,7 @@ def linear_cross_entropy(
 def _class_loss(loss: Loss, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
     if is_traced(x):
         tensors = [x, weight, target.long()] + ([] if bias is None else [bias])
-        functions = [(loss_numbers, (loss.ignore_index, loss.smoothing, loss.softcap), {})]
+        functions: Any = [(loss_numbers, (loss.ignore_index, loss.smoothing, loss.softcap), {})]
         eager = functools.partial(_class_loss, loss, x, weight, bias, target)
         return traced_call("cross_entropy", (loss.reduction, loss.dtype), tensors, functions, None, eager)
     return EvtcCrossEntropy.apply(loss, x, weight, bias, target.long())

@@ -109,14 +109,6 @@ def test_only_a_random_function_draws_from_the_generator():
     assert not torch.equal(state, torch.get_rng_state())
 
 
-def test_torch_compile_breaks_its_graph_around_a_call(device, parses):
-    compiled = torch.compile(lambda a, b, bias: evtc.gemm(-a, b, bias_relu, bias), backend="eager")
-    for _ in range(2):
-        a, b, bias = *operands(72, 40, 24, device), randn(40, device=device)
-        assert_accurate(compiled(a, b, bias), exact(bias_relu, -a, b, bias))
-    assert len(parses) <= 1
-
-
 def test_threads_share_a_plan(device):
     plan = evtc.Gemm(bias_relu)
     jobs = [(*operands(136 + 8 * (i % 3), 40, 24, device), randn(40, device=device)) for i in range(24)]

@@ -114,6 +114,7 @@ class Native:
             for things in alike.values():
                 for one, other in itertools.combinations(things, 2):
                     reader.keep_apart(one, other)
+            reader.keep_tensors_apart()
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         if not isinstance(frame.f_globals, _Globals):
@@ -182,7 +183,8 @@ class _Globals(dict[str, Any]):
     def __init__(self, native: Native, place: Place) -> None:
         self.native, self.place = native, place
         self.super: tuple[Any, Any] | None = None  # what `super()` means here
-        own = place.function.__builtins__
+        function: Any = place.function  # whose `__builtins__` the type stubs leave out
+        own = function.__builtins__
         super().__init__(__builtins__={**own, "__import__": self._import, "__build_class__": self._refuse_class})
 
     def __missing__(self, name: str) -> Any:

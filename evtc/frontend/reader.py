@@ -5,6 +5,7 @@ else stays itself, an *outside object*: it is guarded by its type, and each use 
 """
 
 import enum
+import itertools
 import numbers
 import re
 from collections.abc import Iterator
@@ -13,11 +14,13 @@ from typing import Any
 
 import torch
 
+from evtc.errors import OperandError
 from evtc.frontend import ops
 from evtc.frontend.binding import Binding, Guard, Read, Same
-from evtc.frontend.spec import TensorSpec
+from evtc.frontend.spec import PerGroup, TensorSpec
 from evtc.frontend.values import Number, Tracer, Value, static
 from evtc.ir.node import Node
+from evtc.ir.shapes import ROWS
 
 CONSTANTS = (
     *(NoneType, EllipsisType, bool, str, bytes, range, enum.Enum),
@@ -128,6 +131,17 @@ class Reader:
         if first != second:
             self.guard("distinct", second, first)
 
+    def keep_tensors_apart(self) -> None:
+        """Each read gives a tensor of its own, which `is` would tell from the others even if they were the same."""
+        reads = [index for index in self.inputs.values() if isinstance(self._found[index], torch.Tensor)]
+        for first, second in itertools.combinations(sorted(reads), 2):
+            if self._found[first] is self._found[second]:
+                raise self.tracer.error(
+                    "the function uses `is`, and two of its arguments are one tensor, which it would not see",
+                    "Test that outside, and pass the answer as a bool.",
+                )
+            self.guard("distinct", second, first)
+
     def class_of(self, value: Value) -> type:
         """The exact class of a tensor, such as `nn.Parameter`."""
         index = self.inputs.get(id(value))
@@ -151,6 +165,8 @@ class Reader:
     def _convert(self, index: int, found: Any) -> Any:
         if isinstance(found, torch.Tensor | TensorSpec):
             return self._tensor(index, found)
+        if type(found) is PerGroup:
+            return self._per_group(index, found)
         if found is None or isinstance(found, bool):
             self.guard("is", index, found)
             return found
@@ -173,10 +189,24 @@ class Reader:
             return self._copy(index)
         return self._object(index, found)
 
-    def _tensor(self, index: int, found: Any) -> Value:
+    def _per_group(self, index: int, found: PerGroup) -> Value:
+        if self.tracer.group is None:
+            raise OperandError(
+                f"`{self._labels[index]}` comes from evtc.per_group, which is for a grouped_gemm with `offs`",
+                advice="With lists of operands, pass a list that has an entry for each group.",
+            )
+        self.guard("type", index, PerGroup)
+        index = self.record("item", index, 0, found.tensor)
+        return self._tensor(index, self._found[index], stacked=True)
+
+    def _tensor(self, index: int, found: Any, stacked: bool = False) -> Value:
         self.guard("tensor", index, None)
-        name = self._name(index)
-        value = self.tracer.input(name, self._shape(found), found.dtype)
+        name, shape, group = self._name(index), self._shape(found), self.tracer.group
+        if stacked:
+            shape = shape[1:]
+        elif group and group.total is not None and len(shape) == 2 and found.shape[0] == group.total:
+            shape = ROWS, shape[1]
+        value = self.tracer.input(name, shape, found.dtype)
         self._tensors[name] = index, value.node
         self.tracer.origins.setdefault(value.node, self.tracer.origin)
         self.inputs[id(value)] = index

@@ -2,7 +2,7 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,19 @@ class TensorSpec:
         if not isinstance(self.dtype, torch.dtype):
             raise OperandError(f"a TensorSpec takes a torch dtype, such as torch.float32, not {self.dtype!r}")
         object.__setattr__(self, "shape", shape)
+
+
+@dataclass(frozen=True)
+class GroupSpec(TensorSpec):
+    """One group's accumulator in a ragged call. If it is the rows that are ragged, `total` counts them all."""
+
+    total: int | None = None
+
+
+class PerGroup(NamedTuple):
+    """What `evtc.per_group` gives: the function sees `tensor[g]` in group g."""
+
+    tensor: torch.Tensor
 
 
 # The members of CUTLASS's DataType, which is matched by name because its package cannot always be imported.

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+from evtc.frontend import limits
 from evtc.frontend.expressions import OPERATORS, Expressions
 from evtc.frontend.source import Function
 from evtc.frontend.values import Value
@@ -76,7 +77,17 @@ class Frame(Expressions):
         return self._repeat(node, self.each(node.target, node.iter, self.value(node.iter)))
 
     def While(self, node: ast.While) -> Jump | None:
-        return self._repeat(node, self.at(node.test).iterate(iter(lambda: self.test(node.test), False)))
+        return self._repeat(node, self.at(node.test).iterate(self._turns(node)))
+
+    def _turns(self, node: ast.While) -> Iterator[None]:
+        for _ in range(limits.MAX_WHILE + 1):
+            if not self.test(node.test):
+                return
+            yield None
+        raise self.at(node.test).tracer.error(
+            f"loops are unrolled, and this `while` passes the limit of {limits.MAX_WHILE:,} iterations",
+            "Its condition must become false on static values alone. A longer loop can be a `for`.",
+        )
 
     def _repeat(self, node: ast.For | ast.While, turns: Iterable[Any]) -> Jump | None:
         for _ in turns:

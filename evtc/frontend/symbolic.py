@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -68,7 +68,7 @@ def parse_symbolic(
         readers.append(reader(tracer, names, left_open))
         return readers[-1]
 
-    examples = TensorSpec(tuple(map(example, accum.shape)), accum.dtype)
+    examples = replace(accum, shape=tuple(map(example, accum.shape)))
     parsed = run(examples, new_reader=functools.partial(new_reader, False))
     tensors = [readers[0].found(read) for _, read in parsed.binding.tensors]
     _guard_numbers(parsed, {name: readers[0].found(read) for name, read in parsed.binding.numbers})

@@ -10,10 +10,11 @@ import torch
 
 from evtc.errors import EpilogueError, EvtcError, Origin
 from evtc.frontend.aliases import Alias, AliasError
+from evtc.frontend.spec import GroupSpec
 from evtc.ir import build, symbols
 from evtc.ir.host import FUNCTIONS
-from evtc.ir.node import Node
-from evtc.ir.shapes import Shapes
+from evtc.ir.node import Node, walk
+from evtc.ir.shapes import ROWS, Shapes
 
 Plain = bool | int | float
 SEED = "<seed>"  # no parameter can have this name
@@ -25,6 +26,7 @@ class Tracer:
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
         self.autocast: torch.dtype | None = None  # the dtype that autocast narrows to, while it is on
+        self.group: GroupSpec | None = None  # in a ragged call
         self.shapes = Shapes({})
         self.origin = Origin()  # the place that is being evaluated
         self.origins: dict[Node, Origin] = {}
@@ -92,6 +94,15 @@ class Tracer:
         self.origins.setdefault(node, self.origin)
         return node
 
+    def check_static(self, number: Node) -> None:
+        """Refuse to give Python a number that depends on how many rows a group has."""
+        for node in walk([number], stop=lambda node: node.op == "size") if self.group else ():
+            if node.op == "size" and self.shapes.value(node) == ROWS:
+                raise self.error(
+                    "the number of a group's rows is known only on the device, so Python cannot depend on it",
+                    "Use it in arithmetic with tensors, or in torch.where. Or pass lists of operands.",
+                )
+
     def error(self, reason: str, advice: str = "") -> EpilogueError:
         return EpilogueError(reason, self.origin, advice)
 
@@ -116,6 +127,7 @@ def plain(value: Any) -> Plain:
 def static(value: Any) -> Any:
     """`value` with each `Number` in it, in tuples and lists too, replaced by its value, which is then assumed."""
     if isinstance(value, Number):
+        value.tracer.check_static(value.node)
         for name, parameter in value.parameters.items():
             if isinstance(parameter, symbols.SYMBOLS):
                 symbols.settle(parameter)
@@ -172,6 +184,7 @@ class Number(_Symbol):
         return hash(static(self))
 
     def __bool__(self) -> bool:
+        self.tracer.check_static(self.node)
         return bool(static(self) if self.parameters else self.value)
 
     def __int__(self) -> int:
@@ -259,6 +272,7 @@ class Value(_Symbol):
     def __len__(self) -> int:
         if not self.ndim:
             raise self.tracer.error("a 0-dim tensor has no length")
+        self.tracer.check_static(self.shape[0].node)
         return self.sizes[0]
 
     def __iter__(self) -> Iterator["Value"]:

@@ -9,12 +9,16 @@ from evtc.ir.node import Node, walk
 
 Shape = tuple[int, ...]
 
+# Stands for the number of a group's rows, which only the device knows. It is a prime just short of a kernel's longest
+# axis, so lowering never factors, cuts or merges such an axis, and can tell it by its size.
+ROWS = 2_147_418_083
+
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
     """The common shape of shapes that broadcast. The frontend has checked that they do."""
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    return tuple(next((n for n in sizes if n != 1), 1) for sizes in zip(*padded, strict=True))
+    return tuple(next((n for n in sizes if not symbols.is_one(n)), 1) for sizes in zip(*padded, strict=True))
 
 
 class Shapes:
@@ -60,6 +64,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "size": lambda node, x: x[node.attrs[0]],
     "host": _host,
     "scalar": lambda node, value: (),
+    "bound": lambda node: (),
     "iota": lambda node, n: (n,),
     "random": lambda node, seed, *sizes: sizes,
     "reshape": lambda node, x, *sizes: sizes,

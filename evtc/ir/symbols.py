@@ -18,6 +18,11 @@ def is_open(values: Iterable[Any]) -> bool:
     return any(isinstance(value, SYMBOLS) for value in values)
 
 
+def is_one(size: Any) -> bool:
+    """A size that depends on a tensor's values is taken not to broadcast, as in PyTorch."""
+    return not (isinstance(size, torch.SymInt) and size.node.hint is None) and bool(size == 1)
+
+
 def example(value: Any) -> Any:
     """What `value` is in the call that is being traced. This adds no guard."""
     if not isinstance(value, SYMBOLS):

@@ -77,8 +77,7 @@ class _Weights(nn.Module):
     def __init__(self, in_features: int, out_features: int, bias: bool, device: Any, dtype: torch.dtype | None) -> None:
         super().__init__()
         layer = nn.Linear(in_features, out_features, bias, device, dtype)
-        self.in_features = in_features
-        self.register_parameter("weight", layer.weight)
+        self.in_features, self.weight = in_features, layer.weight
         self.register_parameter("bias", layer.bias)
 
     def reset_parameters(self) -> None:
@@ -154,7 +153,7 @@ class FusedMLP(nn.Module):
 
 
 class LinearCrossEntropyLoss(_Weights):
-    """An `nn.Linear` head and its cross-entropy, through `evtc.linear_cross_entropy`. It loads the head's state dict."""
+    """An `nn.Linear` head and its cross-entropy, as `evtc.linear_cross_entropy`. It loads the head's state dict."""
 
     def __init__(
         self,

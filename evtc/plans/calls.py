@@ -51,16 +51,17 @@ Planned = tuple[Call, list[Tensor], dict[str, Any]]
 class Planner:
     """Runs `fn(a @ b, *args, **kwargs)` under one set of options, and remembers the calls that it has planned."""
 
+    training_class = Training
+
     def __init__(self, options: Options, names: tuple[str, str], transposed: bool) -> None:
         self.options, self.names, self.transposed = options, names, transposed
-        self._options_text = options.text()
         self._bindings: Memo[tuple[Binding, ...]] = Memo(_FUNCTIONS)
         self._calls: Memo[Call] = Memo(_CALLS)
 
     def run(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Any:
         if is_traced(a):
             operands = [autocast(each) for each in (a, *as_parts(b))]
-            settings = self._options_text, self.names, self.transposed, out is not None
+            settings = self.options.constants(), self.names, self.transposed, out is not None
             eager = functools.partial(self._run, fn, a, b, args, kwargs, out)
             return traced_call("gemm", settings, operands, [(fn, args, kwargs)], out, eager)
         return self._run(fn, a, b, args, kwargs, out)
@@ -86,7 +87,7 @@ class Planner:
                 return call, tensors, numbers
 
         binding, tensors, numbers, runner, pack = self._parse(fn, operands, args, kwargs, out)
-        training = _training(runner, tensors, out)
+        training = self.training(runner, tensors, out)
         runner = training.runner if training else runner
         call = Call(runner, pack, runner.build(tensors) if out is None else None, training)
         self._calls.store((self._remember(fn, binding).read, modes, signature(tensors)), call)
@@ -106,7 +107,7 @@ class Planner:
     ) -> tuple[Call, list[Tensor], Compiled]:
         """A call that is not to be run, its tensors, and the report of its forward."""
         _, tensors, _, runner, pack = self._parse(fn, _operands(a, b), args, kwargs, out)
-        training, results = _training(runner, tensors, out), len(runner.graph.outputs)
+        training, results = self.training(runner, tensors, out), len(runner.graph.outputs)
         runner = training.runner if training else runner
         outs = () if out is None else as_outputs(out)
         aliases = find_aliases(tensors, runner.names, runner.first_input, outs)
@@ -117,22 +118,33 @@ class Planner:
         self, fn: Any, given: Sequence[Any], args: Args, kwargs: Kwargs, out: Any
     ) -> tuple[Binding, list[Tensor], dict[str, Any], Runner, Callable[[Sequence[Tensor]], Any]]:
         """Check the call and make its graph. `Runner` goes on from there: simplify, lower, build."""
-        operands = name_operands(self.names, len(given) - 1, self.transposed)
+        operands = self.operands(given)
         _, accumulator = operands.normalise(given)
         device = common_device(list(zip(operands.names, given, strict=True)), len(given))
         check_arguments(fn, args, kwargs, out)
         parsed = self.parse(fn, accumulator, device, args, kwargs)
-        runner = Runner(parsed.graph, operands, self.options, function_name(fn))
         inputs = parsed.binding.read(fn, args, kwargs)
         if inputs is None:
             raise EpilogueError("something that the function reads changes each time that it is read")
-        for name, tensor in zip(runner.names[len(given) :], inputs[0], strict=True):
+        for (name, _), tensor in zip(parsed.binding.tensors, inputs[0], strict=True):
             check_tensor(name, tensor)
         tensors = [*given, *inputs[0]]
+        runner = self.runner(parsed, operands, tensors, function_name(fn))
         return parsed.binding, _resolved(tensors), inputs[1], runner, parsed.pack
 
     def parse(self, fn: Any, accumulator: TensorSpec, device: torch.device, args: Args, kwargs: Kwargs) -> Parsed:
         return parse(fn, accumulator, device, args, kwargs)
+
+    def operands(self, given: Sequence[Any]) -> Operands:
+        return name_operands(self.names, len(given) - 1, self.transposed)
+
+    def runner(self, parsed: Parsed, operands: Any, tensors: Sequence[Tensor], name: str) -> Runner:
+        return Runner(parsed.graph, operands, self.options, name)
+
+    def training(self, runner: Runner, tensors: Sequence[Tensor], out: Any) -> Training | None:
+        """The plan of a call that autograd must record; None for any other."""
+        needs = _needs(runner, tensors, out)
+        return self.training_class(runner, tensors, needs) if any(needs) else None
 
     def _remember(self, fn: Any, binding: Binding) -> Binding:
         """The known binding that equals this one, or else this one, which is then tried first."""
@@ -192,8 +204,8 @@ def check_arguments(fn: Any, args: Args, kwargs: Kwargs, out: Any) -> None:
         )
 
 
-def _training(runner: Runner, tensors: Sequence[Tensor], out: Any) -> Training | None:
-    """The plan of a call that autograd must record; None for any other."""
+def _needs(runner: Runner, tensors: Sequence[Tensor], out: Any) -> tuple[bool, ...]:
+    """Which tensors get a gradient."""
     duals = needed_gradients(runner, [forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors])
     if any(duals):
         raise OperandError(
@@ -206,7 +218,7 @@ def _training(runner: Runner, tensors: Sequence[Tensor], out: Any) -> Training |
             f"`{runner.names[needs.index(True)]}` requires a gradient, and autograd cannot follow a write to `out`",
             advice="Call under torch.no_grad(), or leave `out` out.",
         )
-    return Training(runner, tensors, needs) if any(needs) else None
+    return needs
 
 
 def function_name(fn: Any) -> str:

@@ -60,7 +60,7 @@ class TwoLayers:
     """Runs `linear(linear(x, w1, fn, ...).to(w2.dtype), w2, then)` under one set of options."""
 
     def __init__(self, options: Options) -> None:
-        self.options, self._options_text = options, options.text()
+        self.options = options
         self.second = Planner(options, ("hidden", "w2"), transposed=True)
         self._first: dict[tuple[torch.dtype, bool], FirstLayer] = {}
 
@@ -74,7 +74,10 @@ class TwoLayers:
     def run(self, fn: Any, x: Any, w1: Any, w2: Any, args: Args, kwargs: Kwargs, then: Any) -> Any:
         if is_traced(x):
             operands = [autocast(each) for each in (x, *as_parts(w1), *as_parts(w2))]
-            settings, functions = (self._options_text, 1 + len(as_parts(w1))), [(fn, args, kwargs), (then, (), {})]
+            settings, functions = (
+                (self.options.constants(), 1 + len(as_parts(w1))),
+                [(fn, args, kwargs), (then, (), {})],
+            )
             eager = functools.partial(self._run, fn, x, w1, w2, args, kwargs, then)
             return traced_call("mlp", settings, operands, functions, None, eager)
         return self._run(fn, x, w1, w2, args, kwargs, then)

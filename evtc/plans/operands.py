@@ -86,7 +86,7 @@ def check_tensor(name: str, tensor: Any) -> None:
     if overrides_functions(type(tensor)):
         raise OperandError(
             f"`{name}` is a {type(tensor).__name__}, which gives PyTorch's functions meanings of its own",
-            advice="Pass the plain tensor that it stands for. If that is what its memory holds: .as_subclass(torch.Tensor).",
+            advice="Pass the plain tensor that it stands for: .as_subclass(torch.Tensor), if its memory holds that.",
         )
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         raise OperandError(f"`{name}` comes from a torch.func transform, such as vmap, which evtc does not support")

@@ -1,6 +1,5 @@
 """A plan's options, and the machine that they have it built for."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,10 +20,10 @@ class Options:
     precise: bool = False
     recompute: bool | None = None
 
-    def text(self) -> str:
-        """As JSON, which Dynamo can guard by value."""
-        config = dict(self.config) if isinstance(self.config, Mapping) else self.config
-        return json.dumps({**vars(self), "config": config})
+    def constants(self) -> tuple[Any, ...]:
+        """The fields as nested tuples, which Dynamo guards by value."""
+        config = tuple(self.config.items()) if isinstance(self.config, Mapping) else self.config
+        return self.arch, config, self.precise, self.recompute
 
     def machine(self, device: torch.device, running: bool) -> tuple[str, int] | None:
         """The architecture and multiprocessors to build for, or None where the CPU is to run the call."""

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from evtc.ir.node import Node, walk
-from evtc.ir.shapes import Shapes
 from evtc.passes.autodiff import differentiable
-from evtc.passes.backward import backward_graph, forward_graph
+from evtc.passes.backward import Backward, backward_graph, forward_graph
 from evtc.passes.saving import Saving, choose_saving
 from evtc.plans.memo import Memo
 from evtc.plans.operands import Operands
@@ -53,12 +52,9 @@ class Training:
         self.graph, self.needs, self.operands = runner.graph, needs, runner.first_input
         self.nodes = _nodes(runner)
         self.wanted = {node for node, needed in zip(self.nodes, needs, strict=True) if needed}
-        self.shapes = Shapes({node: tuple(x.shape) for node, x in zip(self.nodes, tensors, strict=True)})
-        self.shapes[self.nodes[0]] = runner.operands.normalise(tensors)[1].shape
-        if self.graph.seed is not None:
-            self.shapes[self.graph.seed] = (2,)
+        self.shapes = runner.shapes(tensors)
         self.saving = saving or choose_saving(self.graph, self.shapes, self.wanted, runner.options.recompute)
-        self.runner = Runner(forward_graph(self.graph, self.saving), runner.operands, runner.options, runner.name)
+        self.runner = runner.with_graph(forward_graph(self.graph, self.saving))
 
         active = differentiable(self.graph, self.wanted)
         self.results = len(self.graph.outputs)
@@ -67,10 +63,26 @@ class Training:
         self.recomputes = self.graph.accumulator in self.inputs
         self.saved = self._saved_positions()
         self._slots = {position: slot for slot, position in enumerate(self.saved)}
-        self._products = OperandGradients(tensors[: self.operands], runner.operands.transposed, needs[: self.operands])
+        self._steps: Memo[Any] = Memo(_PATTERNS)
+        self._plan_products(tensors[: self.operands], runner.operands.transposed, separate)
+
+    def _plan_products(self, operands: Sequence[Tensor], transposed: bool, separate: bool) -> None:
+        self._products = OperandGradients(operands, transposed, self.needs[: self.operands])
         self._products.joined &= not separate
-        self._multiplier = Multiplier(runner.options.arch)
-        self._steps: Memo[_Step] = Memo(_PATTERNS)
+        self._multiplier = Multiplier(self.runner.options.arch)
+
+    def step(self, given: tuple[int, ...], multiplies: bool = False) -> "Step":
+        key = given, multiplies
+        return self._steps.get(key) or self._steps.store(key, Step(self, *key))
+
+    def places(self, backward: Backward) -> dict[Node, int]:
+        """Where each input of a backward's graph is, among what was saved and then the outputs' gradients."""
+        positions = {node: i for i, node in reversed(list(enumerate([*self.nodes, self.graph.seed])))}
+        inputs = (node for node in backward.graph.inputs if node.op == "input" and node in positions)
+        places = {node: self.slot(positions[node]) for node in inputs}
+        for node, kept in zip(backward.values, self.saving.values, strict=True):
+            places[node] = self.slot(len(self.nodes) + 1 + kept.output)
+        return places | {node: len(self.saved) + i for i, node in backward.gradients.items()}
 
     def _saved_positions(self) -> list[int]:
         """Among the call's tensors, then the seed, then the outputs of `runner`."""
@@ -114,8 +126,7 @@ class Training:
             launch: Called in place of each `Runner`.
         """
         given = (0,) if product else tuple([i for i, g in enumerate(gradients) if g is not None])
-        key = given, product is not None
-        step = self._steps.get(key) or self._steps.store(key, _Step(self, *key))
+        step = self.step(given, product is not None)
         found: list[Tensor | None] = [None] * len(self.nodes)
         step.run([*saved, *(product or gradients)], numbers, found, launch or Runner.__call__)
         g, found[0] = found[0], None
@@ -136,8 +147,7 @@ class Training:
 
     def passed(self, given: Sequence[int]) -> dict[int, int]:
         """The arguments whose gradient is just that of an output, and which, when the outputs `given` have one."""
-        key = tuple(given), False
-        step = self._steps.get(key) or self._steps.store(key, _Step(self, *key))
+        step = self.step(tuple(given))
         return {position: place - len(self.saved) for position, place, _ in step.views if position >= self.operands}
 
     def slot(self, position: int) -> int:
@@ -162,21 +172,15 @@ def two_layer_backward(
     return [*inner.backward(inner_saved, inner_numbers, (), product=(g, weight), launch=launch), *later]
 
 
-class _Step:
+class Step:
     """The backward's epilogue, when certain outputs have gradients. It reads a pool: what was saved, then those."""
 
     def __init__(self, training: Training, given: Sequence[int], multiplies: bool) -> None:
         given = [i for i in given if i not in training.constant]
         backward = backward_graph(training.graph, training.shapes, training.wanted, training.saving, given)
-        graph, count, first = backward.graph, len(training.nodes), len(training.saved)
-        positions = {node: i for i, node in reversed(list(enumerate([*training.nodes, training.graph.seed])))}
-        places = {
-            node: training.slot(positions[node]) for node in graph.inputs if node.op == "input" and node in positions
-        }
-        for node, kept in zip(backward.values, training.saving.values, strict=True):
-            places[node] = training.slot(count + 1 + kept.output)
-        passed = {} if multiplies else {node: first + i for i, node in backward.gradients.items()}
-        places.update(passed)
+        graph, first, places = backward.graph, len(training.saved), training.places(backward)
+        positions = {node: i for i, node in reversed(list(enumerate(training.nodes)))}
+        passed = {} if multiplies else {node: places[node] for node in backward.gradients.values()}
 
         # An output's gradient that passes through unchanged is not copied.
         self.views: list[tuple[int, int, tuple[int, ...]]] = []

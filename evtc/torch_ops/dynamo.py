@@ -34,6 +34,8 @@ from evtc.torch_ops.capture import Capture, call_op
 from evtc.torch_ops.routine import Functions
 
 Variable = Any  # a VariableTracker: what Dynamo has in a value's place
+# A bound method is new on each read, and Dynamo has its own guard that no two tensors are one.
+_NEVER_PINNED = (variables.UserMethodVariable, variables.TensorVariable)
 
 
 def call(
@@ -145,8 +147,8 @@ class Frame:
 
     def _mirror_object(self, variable: Variable) -> Any:
         """The real object, or a copy with the attributes that the program has given it so far."""
-        new = [name for name in self.tx.output.side_effects.store_attr_mutations.get(variable, ())]
-        new = [name for name in new if name not in getattr(variable.value, "__dict__", new)]
+        assigned = self.tx.output.side_effects.store_attr_mutations.get(variable, ())
+        new = [name for name in assigned if name not in getattr(variable.value, "__dict__", assigned)]
         if not new:
             return variable.value
         thing = copy.copy(variable.value)
@@ -235,7 +237,7 @@ class _Reader(SymbolicReader):
         elif kind in ("same", "equal", "distinct"):
             for variable in map(self._at, (read, expected) if kind == "distinct" else (read,)):
                 is_value = kind == "equal" and not isinstance(variable, variables.UserDefinedObjectVariable)
-                if variable.source and not is_value and not isinstance(variable, variables.UserMethodVariable):
+                if variable.source and not is_value and not isinstance(variable, _NEVER_PINNED):
                     install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
 
 

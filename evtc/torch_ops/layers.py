@@ -12,7 +12,7 @@ from evtc.errors import OperandError
 from evtc.frontend import Parsed, TensorSpec
 from evtc.frontend.symbolic import Captured
 from evtc.ir.shapes import Shapes
-from evtc.ir.symbols import sizes_of
+from evtc.ir.symbols import settle, sizes_of
 from evtc.ir.text import from_text, to_text
 from evtc.passes.backward import forward_graph
 from evtc.passes.saving import Kept, Saving
@@ -21,6 +21,7 @@ from evtc.plans.memo import Memo
 from evtc.plans.mlp import check_then, fuses, with_hidden
 from evtc.plans.operands import Operands, common_device
 from evtc.plans.options import Options
+from evtc.plans.outputs import find_aliases
 from evtc.plans.runner import Runner
 from evtc.plans.training import Training, needed_gradients, two_layer_backward
 from evtc.torch_ops.routine import Bind, Gradients, Inputs, Recipe, Routine
@@ -77,6 +78,13 @@ class Layer:
         return runner(tensors, numbers, (), seed)
 
 
+def _options(constants: Sequence[Any]) -> Options:
+    arch, config, precise, recompute = constants
+    if isinstance(config, tuple):
+        config = {key: settle(value) for key, value in config}
+    return Options(arch, config, precise, recompute)
+
+
 def _decode(details: str) -> tuple[list[bool], Saving]:
     needs, (values, inputs) = json.loads(details)
     return needs, Saving(tuple(Kept(*kept) for kept in values), tuple(inputs))
@@ -108,10 +116,11 @@ class GemmRoutine(Routine, kind="gemm"):
     @staticmethod
     def describe(settings: Any, operands: Sequence[Tensor], functions: Any, bind: Bind) -> Any:
         options, names, transposed, has_out = settings
-        check_arguments(*functions[0], has_out or None)
+        ((fn, args, kwargs),) = functions
+        check_arguments(fn, args, kwargs, has_out or None)
         product = name_operands(names, len(operands) - 1, transposed)
         parsed = _bind(bind, 0, product, operands, operands[0].device).parsed
-        return Layer.describe(parsed, functions[0][0], product, Options(**json.loads(options)))
+        return Layer.describe(parsed, fn, product, _options(options))
 
     def check(self, tensors: Sequence[Tensor]) -> None:
         self.layer.check(tensors)
@@ -130,7 +139,14 @@ class GemmRoutine(Routine, kind="gemm"):
         return self.layer.forward(inputs.tensors, inputs.numbers[0], next(iter(inputs.seeds), None), details)
 
     def write(self, inputs: Inputs, outs: Sequence[Tensor]) -> None:
-        self.layer.runner(inputs.tensors, inputs.numbers[0], outs, next(iter(inputs.seeds), None))
+        runner, seed = self.layer.runner, next(iter(inputs.seeds), None)
+        try:
+            find_aliases(inputs.tensors, runner.names, runner.first_input, outs)
+        except OperandError:  # Inductor drops a clone that it finds needless, and so can make an overlap
+            for out, result in zip(outs, runner(inputs.tensors, inputs.numbers[0], (), seed), strict=True):
+                out.copy_(result)
+        else:
+            runner(inputs.tensors, inputs.numbers[0], outs, seed)
 
     def passed(self, examples: Sequence[Tensor], given: Sequence[int], details: Any) -> dict[int, int]:
         return self.layer.training(examples, details).passed(given)
@@ -153,7 +169,7 @@ class MLPRoutine(Routine, kind="mlp"):
 
     @staticmethod
     def describe(settings: Any, operands: Sequence[Tensor], functions: Any, bind: Bind) -> Any:
-        options, split, device = Options(**json.loads(settings[0])), settings[1], operands[0].device
+        options, split, device = _options(settings[0]), settings[1], operands[0].device
         (fn, args, kwargs), (then, _, _) = functions
         check_arguments(fn, args, kwargs, None)
         if then is not None:

@@ -189,6 +189,23 @@ def test_too_many_nodes(either, monkeypatch):
         parsed(either(fn))
 
 
+def test_a_runaway_while_is_refused_long_before_the_graph_is_full():
+    def fn(x):
+        while True:
+            x = x.sin() + 1
+
+    with pytest.raises(evtc.EpilogueError, match="limit of 2,000 iterations"):
+        parsed(fn)
+
+
+def test_identity_of_tensors_is_never_guessed_without_source(ab):
+    fn, (a, b) = eval("lambda accum, u, v: accum if u is v else -accum"), ab
+    u = b[0]
+    torch.testing.assert_close(evtc.gemm(a, b, fn, u, u.clone()), -(a @ b))
+    with pytest.raises(evtc.EpilogueError, match="two of its arguments are one tensor"):
+        evtc.gemm(a, b, fn, u, u)
+
+
 @pytest.mark.parametrize("line", ["x = x.sin()", "x = x.sin() + x.cos()"], ids=["chain", "diamonds"])
 def test_parsing_is_linear(line):
     def seconds(ops):

@@ -93,6 +93,24 @@ def test_a_size_that_is_needed_statically_is_guarded():
         assert_same(traced, fn, *layer("cpu", m))
 
 
+def test_rows_that_depend_on_data():
+    def fn(x, w, b, limit):
+        return evtc.linear(x[x[:, 0] > limit], w, epilogues.swiglu, b)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        (traced, counter), (x, w, b) = compiled(fn), layer("cpu")
+        for limit in x.detach()[:, 0].sort().values[[10, -2, -1]]:  # many rows, one, and none
+            assert_same(traced, fn, x, w, b, limit.clone())
+    assert counter.frame_count == 1
+
+
+def test_a_plan_made_inside_the_compiled_region():
+    def fn(x, w, b):
+        return evtc.Linear(epilogues.bias_gelu, precise=True)(x, w, b)
+
+    assert_same(compiled(fn)[0], fn, *layer("cpu"))
+
+
 def test_new_numbers_compile_nothing(device):
     def scaled(accum, rate, count):
         return accum * (1 - rate) + count if rate > 0 else -accum
@@ -122,10 +140,10 @@ def test_each_plan_keeps_its_options():
 
     graphs = []
     traced = torch.compile(fn, backend=lambda graph, inputs: graphs.append(graph.code) or graph, fullgraph=True)
-    for options in ({}, {"recompute": True}, {"config": {"kernel": "portable"}, "precise": True}):
+    for options in ({}, {"recompute": True}, *({"config": {"tile_n": n}} for n in (64, 128))):
         assert_same(traced, fn, evtc.Linear(epilogues.bias_gelu, **options), *layer("cpu"))
-    assert ['"recompute": true' in code for code in graphs] == [False, True, False]
-    assert '"precise": true' in graphs[2]
+    assert ['"recompute": true' in code for code in graphs] == [False, True, False, False]
+    assert '"tile_n": 64' in graphs[2] and '"tile_n": 128' in graphs[3]
 
 
 @pytest.mark.parametrize("wanted", ["all", "second layer", "input", "nothing"])
@@ -182,6 +200,15 @@ def test_out(device):
     assert counter.frame_count == 2
 
 
+def test_inductor_may_make_out_an_operand():
+    def fn(a, b):
+        product = a @ b
+        return evtc.gemm(product, b, out=product.clone())
+
+    a, b = torch.randn(5, 4), torch.randn(4, 4)
+    assert_close(compiled(fn, "inductor")[0](a, b), a @ b @ b)
+
+
 def test_out_is_refused_where_a_gradient_is_wanted():
     traced, _ = compiled(lambda x, w, out: evtc.linear(x, w, out=out))
     with pytest.raises(Exception, match="autograd cannot follow a write"):
@@ -204,12 +231,14 @@ def test_checkpointing_keeps_the_mask_and_the_gradients(how, device):
         args = [x.detach().requires_grad_() for x in inputs]
         torch.manual_seed(1)
         y = fn(*args)
-        y.backward(inputs[-1].detach())
+        y.backward(torch.ones_like(y))
         return y, [x.grad for x in args]
 
-    inputs = *layer(device), leaf(37, N, device=device)
-    got = run(compiled(checkpointed)[0] if how == "compiled" else checkpointed)
-    assert_close(got, run(dropout), rtol=0, atol=0)
+    inputs = *layer(device), torch.zeros(37, N, device=device, dtype=torch.bfloat16)
+    y, gradients = run(compiled(checkpointed)[0] if how == "compiled" else checkpointed)
+    assert_close(gradients[2].float(), (y != 0).sum(0) / 0.75, rtol=0.04, atol=0)
+    if how != "compiled" or device == "cpu":  # on a GPU, a compiled checkpoint has a generator of its own
+        assert_close((y, gradients), run(dropout), rtol=0, atol=0)
 
 
 def test_an_error_in_the_function_keeps_its_message():
@@ -218,7 +247,7 @@ def test_an_error_in_the_function_keeps_its_message():
 
     with pytest.raises(torch._dynamo.exc.Unsupported, match="a branch cannot depend on a tensor's values"):
         compiled(fn)[0](*layer("cpu")[:2])
-    with pytest.raises(evtc.EpilogueError, match="test_compile.py"):
+    with pytest.raises(evtc.EpilogueError, match=r"test_compile\.py"):
         torch.compile(fn, backend="eager")(*layer("cpu")[:2])
 
 

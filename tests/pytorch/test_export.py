@@ -75,7 +75,7 @@ def test_an_exported_program_writes_to_out():
 
 def test_an_exported_program_refuses_another_dtype():
     program = torch.export.export(evtc.nn.FusedLinear(8, 4), batch(3)[:1]).module()
-    with pytest.raises(evtc.OperandError, match="was traced for torch.float32"):
+    with pytest.raises(evtc.OperandError, match=r"was traced for torch\.float32"):
         program.double()(torch.randn(3, 8, dtype=torch.float64))
 
 
@@ -128,7 +128,7 @@ def test_make_fx_records_a_call_that_has_run_before():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_jit_trace_is_refused():
-    with pytest.raises(evtc.OperandError, match="Use torch.export"):
+    with pytest.raises(evtc.OperandError, match=r"Use torch\.export"):
         torch.jit.trace(lambda a: evtc.gemm(a, a), torch.randn(4, 4))
 
 
@@ -143,6 +143,16 @@ def test_meta_and_fake_tensors(device):
     assert described(Model("meta"), "meta") == want
     with FakeTensorMode():
         assert described(Model(device), device) == want
+
+
+def test_a_gpu_call_that_reads_the_host_is_kept_out_of_cuda_graphs():
+    def is_unsafe(scale_device):
+        with FakeTensorMode():
+            a, scale = torch.empty(8, 8, device="cuda"), torch.empty((), device=scale_device)
+            graph = make_fx(lambda a, scale: evtc.gemm(a, a, torch.mul, scale))(a, scale).graph
+        return [torch.Tag.cudagraph_unsafe in node.target.tags for node in graph.nodes if "evtc" in str(node.target)]
+
+    assert (is_unsafe("cpu"), is_unsafe("cuda")) == ([True], [False])
 
 
 def test_the_ops_keep_their_schemas_and_agree_with_their_fakes():

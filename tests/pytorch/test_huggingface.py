@@ -16,7 +16,7 @@ def example():
     return huggingface
 
 
-def assert_like_stock(example, stock, tokens):
+def assert_like_stock(example, stock, tokens, tolerance):
     fused = example.fuse_mlps(copy.deepcopy(stock))
     assert list(fused.state_dict()) == list(stock.state_dict())
     want, loss = stock(tokens, labels=tokens), example.next_token_loss(fused, tokens)
@@ -27,7 +27,7 @@ def assert_like_stock(example, stock, tokens):
     loss.backward()
     want.loss.backward()
     for (name, got), expected in zip(fused.named_parameters(), stock.parameters(), strict=True):
-        assert (got.grad - expected.grad).norm() <= 2e-4 * expected.grad.norm(), name
+        assert (got.grad - expected.grad).norm() <= tolerance * expected.grad.norm(), name
 
 
 @pytest.mark.timeout(400)
@@ -38,12 +38,13 @@ def test_pretrained_distilgpt2(example):
         model = transformers.AutoModelForCausalLM.from_pretrained(name)
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
-    assert_like_stock(example, model.eval(), tokenizer(TEXT, return_tensors="pt").input_ids)
+    # Its logits are near -80, and the stock gradients differ from those in float64 by up to 8e-4.
+    assert_like_stock(example, model.eval(), tokenizer(TEXT, return_tensors="pt").input_ids, 2e-3)
 
 
 def test_llama(example):
     model = example.transformers.AutoModelForCausalLM.from_config(example.make_config("llama", 2, toy=True))
-    assert_like_stock(example, model, torch.randint(203, (3, 17)))
+    assert_like_stock(example, model, torch.randint(203, (3, 17)), 1e-5)
 
 
 def test_training_follows_the_stock_loss(example, capsys):

@@ -192,5 +192,5 @@ def test_a_wrong_activation_is_refused_at_once(activation, message):
 def test_a_wrapped_layer_is_not_passed_over():
     module = FusedMLP(2, 3)
     module.fc1 = nn.Sequential(module.fc1)
-    with pytest.raises(evtc.OperandError, match="no longer an nn.Linear"):
+    with pytest.raises(evtc.OperandError, match=r"no longer an nn\.Linear"):
         module(torch.randn(4, 2))

@@ -12,7 +12,7 @@ from evtc.ir import build
 from evtc.ir.node import Node
 from evtc.ir.primitives import PRIMITIVES, kind_of
 from evtc.ir.shapes import broadcast
-from evtc.ir.symbols import example
+from evtc.ir.symbols import example, is_one
 
 Scalar = Number | int | float
 Operand = Value | Number | int | float
@@ -102,7 +102,7 @@ def common_shape(*operands: Any) -> tuple[int, ...]:
     shapes = [x.sizes for x in operands if isinstance(x, Value)] or [()]
     common = broadcast(shapes)
     for shape in shapes:
-        if any(n not in (1, m) for n, m in zip(reversed(shape), reversed(common), strict=False)):
+        if any(not is_one(n) and n != m for n, m in zip(reversed(shape), reversed(common), strict=False)):
             raise fail(
                 f"the shapes {' and '.join(map(str, shapes))} do not broadcast",
                 "Sizes are matched from the right. For one value a row, write v[:, None].",
