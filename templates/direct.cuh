@@ -82,7 +82,7 @@ CUTLASS_DEVICE void prefetch_tile(Tile<F> const& tile, typename F::Access const&
 
 enum class Reading { kPlain, kPrefetched, kColumns, kSummed };
 
-// Any strides, `Width` contiguous columns at a time. `kColumns` has a row stride of 0; `kSummed` adds up split-K's terms.
+// Any strides, `Width` contiguous columns at a time. `kColumns` has a row stride of 0; `kSummed` is split-K's sum.
 template <class F, class T, int Width, Reading Kind>
 struct DirectLoad : Node<F> {
   typename F::Access const& access;
@@ -153,7 +153,7 @@ struct RowStore : Node<F> {
     CUTLASS_PRAGMA_UNROLL
     for (int h = 0; h < 2; ++h) {
       int row = tile.row_of(at.block, h);
-      if (tile.col_of(at.chunk, 0) == 0 && tile.has_row(row))
+      if (tile.col_of(at.chunk, 0) == (F::kChunks ? 0 : tile.col) && tile.has_row(row))
         write(tile.template matrix<T>(access) + row * access.row, narrow<T>(values[8 * h]));
     }
   }

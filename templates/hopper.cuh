@@ -19,17 +19,17 @@ CUTLASS_DEVICE void sync_tile() { NamedBarrier::sync(Threads, 2 + threadIdx.x / 
 
 template <class Mma, class T, int N, int... I>
 CUTLASS_DEVICE void wgmma(uint64_t a, uint64_t b, T (&acc)[N], bool add, cute::int_sequence<I...>) {
-  Mma::fma(a, b, reinterpret_cast<Choose<same<T, float>, float, uint32_t>&>(acc[I])..., gmma::ScaleOut(add));
+  Mma::fma(a, b, reinterpret_cast<MmaRegister<T>&>(acc[I])..., gmma::ScaleOut(add));
 }
 
 // Keeps the compiler from moving uses of registers across the asynchronous MMAs that write them.
 template <class T, int N>
 CUTLASS_DEVICE void fence(T (&acc)[N]) {
   CUTLASS_PRAGMA_UNROLL
-  for (T& value : acc) cute::warpgroup_fence_operand(reinterpret_cast<Choose<same<T, float>, float, uint32_t>&>(value));
+  for (T& value : acc) cute::warpgroup_fence_operand(reinterpret_cast<MmaRegister<T>&>(value));
 }
 
-// Shared memory holds the warps' scratch, then the stages, then the pipeline's barriers.
+// Shared memory holds the barriers of the epilogue's loads, the warps' scratch, the stages, and the pipeline's barriers.
 template <bool PingPong, int Cluster, int Stages, int StageBytes, int Scratch>
 struct Hopper {
   using Pipeline = cutlass::PipelineTmaAsync<Stages>;
@@ -37,7 +37,7 @@ struct Hopper {
   using Role = typename Pipeline::ThreadCategory;
   static constexpr int kProducer = 256;
 
-  char* shared = shared_memory();
+  char* shared = shared_memory() + kLoadBarrierBytes;
   int warp = warp_index(), group = warp / 4;
 
   CUTLASS_DEVICE char* stage(int index) const { return shared + 8 * Scratch + index * StageBytes; }
@@ -64,20 +64,22 @@ struct Hopper {
     unsigned bytes = A::arriving(params.a) + kOperands * B::arriving(params.b[0]);
     auto pipe = pipeline<cute::false_type, cute::false_type>(Role::Producer, bytes);
     Tile<typename Tree::F> tile{params.problem};
-    for (; index < params.problem.tiles; index += gridDim.x / Cluster) {
-      tile.template move_to<Cluster>(index, rank());
+    for (; tile.template find<Cluster>(index); index += gridDim.x / Cluster) {
+      tile.template move<Cluster>(rank());
+      int steps = tile.template steps<A::kDepth>(), col = tile.col * (Tree::kParts / kOperands);
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int step = 0, k = tile.first_k(); step < params.problem.steps; ++step, ++state, k += A::kDepth) {
+      for (int step = 0, k = tile.first_k(); step < steps; ++step, ++state, k += A::kDepth) {
+        if (!cute::elect_one_sync()) continue;
         pipe.producer_acquire(state);
         uint64_t* full = pipe.producer_get_barrier(state);
         char* to = stage(state.index());
         A::load(params.a, tile, tile.row, k, 0, to, full);
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < kOperands; ++i)
-          B::load(params.b[i], tile, tile.col * (Tree::kParts / kOperands), k, rank(), to + A::kBytes + i * B::kBytes, full);
+          B::load(params.b[i], tile, col, k, rank(), to + A::kBytes + i * B::kBytes, full);
       }
     }
-    index -= params.problem.tiles;
+    index -= tile.count();
   }
 
   // One stage's MMAs for one block of rows. A block is 64 rows of this warpgroup's, or 128 shared between the two.
@@ -144,62 +146,80 @@ struct Hopper {
     if (PingPong) NamedBarrier::arrive(256, uint32_t(1 - group));
   }
 
+  struct Progress {
+    unsigned index;
+    bool mine;  // whether that tile is this warpgroup's, in ping-pong
+    State state;
+    Rings rings;
+  };
+
   template <class Tree>
-  CUTLASS_DEVICE void consume(typename Tree::Params const& params, Pipeline& pipe, State& state, unsigned& index, bool& mine) {
+  CUTLASS_DEVICE void consume(typename Tree::Params const& params, Pipeline& pipe, Progress& now) {
     using Element = typename Tree::A::Element;
-    Tile<typename Tree::F> tile{params.problem, shared, warp};
-    int steps = params.problem.steps;
-    for (; index < params.problem.tiles; index += gridDim.x / Cluster, mine = !mine) {
-      if (PingPong && !mine) {
-        state.advance(steps);
+    Tile<typename Tree::F> tile{params.problem, shared, warp, now.rings};
+    for (; tile.template find<Cluster>(now.index); now.index += gridDim.x / Cluster, now.mine = !now.mine) {
+      int steps = tile.template steps<Tree::A::kDepth>();
+      if (PingPong && !now.mine) {
+        now.state.advance(steps);
         continue;
       }
-      tile.template move_to<Cluster>(index, rank());
+      tile.template move<Cluster>(rank());
       Tree tree{params};
       begin_tile(tree, tile);
       typename Tree::Product product;
       if (PingPong) NamedBarrier::sync(256, uint32_t(group));
       if constexpr (same<Element, e4m3> || same<Element, e5m2>)
-        promoting_mainloop<Tree>(product.registers, pipe, state, steps);
+        promoting_mainloop<Tree>(product.registers, pipe, now.state, steps);
       else
-        mainloop<Tree>(product.registers, pipe, state, steps);
+        mainloop<Tree>(product.registers, pipe, now.state, steps);
       visit_tile(tree, tile, product);
     }
-    index -= params.problem.tiles;
-    cute::tma_store_wait<0>();  // the next segment lays out the scratch in its own way
+    now.index -= tile.count(), now.rings = tile.rings;
+  }
+
+  template <class Segments>
+  CUTLASS_DEVICE void produce_all(Segments const& segments, State& state, unsigned& index) {
+    for (int i = 0; i < segments.size(); ++i) produce<typename Segments::Tree>(segments[i], state, index);
+  }
+  template <class Segments>
+  CUTLASS_DEVICE void consume_all(Segments const& segments, Pipeline& pipe, Progress& now) {
+    for (int i = 0; i < segments.size(); ++i) consume<typename Segments::Tree>(segments[i], pipe, now);
+    // The next tree lays out the scratch in its own way.
+    cute::tma_store_wait<0>();
+    cute::tma_store_fence();
     __syncwarp();
   }
 };
 
-template <class Kernel, class... Trees>
-CUTLASS_DEVICE void run(typename Trees::Params const&... params) {
+template <class Kernel, class... Segments>
+CUTLASS_DEVICE void run_hopper(Segments const&... segments) {
   using Role = typename Kernel::Role;
   Kernel kernel;
-  int warp = kernel.warp;
   if (threadIdx.x == Kernel::kProducer) {
     auto prefetch = [](Mapped const& operand) {
-      cute::prefetch_tma_descriptor(reinterpret_cast<cute::TmaDescriptor const*>(operand.map));
+      cute::prefetch_tma_descriptor(static_cast<cute::TmaDescriptor const*>(operand.map()));
     };
-    ((prefetch(params.a), prefetch(params.b[0])), ...);
+    ((prefetch(segments[0].a), prefetch(segments[0].b[0])), ...);
   }
+  if (threadIdx.x < 8 * 16) load_barrier(kernel.shared, 0, threadIdx.x).init(1);
   auto pipe = kernel.template pipeline<cute::true_type, cute::true_type>(Role::Consumer);
   cute::cluster_sync();
   follow_previous_kernel();
 
   unsigned index = cute::cluster_id_in_grid().x;
-  if (warp >= Kernel::kProducer / 32) {
+  if (kernel.group == Kernel::kProducer / 128) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == Kernel::kProducer / 32 && cute::elect_one_sync()) {
+    if (kernel.warp == Kernel::kProducer / 32) {
       auto state = cutlass::make_producer_start_state<typename Kernel::Pipeline>();
-      (kernel.template produce<Trees>(params, state, index), ...);
-      kernel.template pipeline<cute::false_type, cute::false_type>(Role::Producer).producer_tail(state);
+      (kernel.produce_all(segments, state, index), ...);
+      auto tail = kernel.template pipeline<cute::false_type, cute::false_type>(Role::Producer);
+      if (cute::elect_one_sync()) tail.producer_tail(state);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    typename Kernel::State state;
-    bool mine = warp < 4;
-    if (!mine) NamedBarrier::arrive(256, 0u);
-    (kernel.template consume<Trees>(params, pipe, state, index, mine), ...);
+    typename Kernel::Progress now{index, kernel.group == 0};
+    if (!now.mine) NamedBarrier::arrive(256, 0u);
+    (kernel.consume_all(segments, pipe, now), ...);
   }
 }
 

@@ -23,6 +23,12 @@ struct Index : Node<F> {
   }
 };
 
+// Where the tile's group starts, or ends.
+template <class F, bool End>
+struct Bound : Node<F> {
+  CUTLASS_DEVICE int64_t visit(Tile<F> const& tile, Spot) const { return End ? tile.span.end : tile.span.begin; }
+};
+
 // Philox2x32-10. One counter serves two neighbouring indices; ir/philox.py is the same in PyTorch.
 CUTLASS_DEVICE uint2 philox(uint64_t counter, uint32_t key) {
   uint2 x = {uint32_t(counter), uint32_t(counter >> 32)};

@@ -1,5 +1,6 @@
-// The GEMM for any GPU from Ampere on: `cp.async` into a ring of stages, and `mma.sync`. A thread block takes one
-// tile. Its four warps lie one above another, as in a Hopper warpgroup, so that each holds whole rows of the tile.
+// The GEMM for any GPU from Ampere on: `cp.async` into a ring of stages, and `mma.sync`. Four warps take a tile,
+// one above another as in a Hopper warpgroup, so that each holds whole rows of it. Shared memory's bandwidth is the
+// limit, so a thread block may take two tiles side by side, which share A.
 #include <cute/arch/mma_sm80.hpp>
 
 #include "portable_operand.cuh"
@@ -8,7 +9,10 @@
 namespace evtc {
 
 template <int Threads>
-CUTLASS_DEVICE void sync_tile() { __syncthreads(); }
+CUTLASS_DEVICE void sync_tile() {
+  if (threadIdx.x < Threads) __barrier_sync_count(1, Threads);
+  else __barrier_sync_count(2, Threads);
+}
 
 using Words = Vector<uint32_t, 4>;
 
@@ -39,7 +43,8 @@ struct WidenedFp8 {
     Pair<Words> halves;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 4; ++i) {
-      uint2 wide = {__byte_perm(words[i], 0, 0x1404), __byte_perm(words[i], 0, 0x3424)};  // e5m2 is float16's first byte
+      // e5m2 is float16's high byte.
+      uint2 wide = {__byte_perm(words[i], 0, 0x1404), __byte_perm(words[i], 0, 0x3424)};
       if constexpr (same<T, e4m3>)
         wide = bit_cast<uint2>(cutlass::NumericArrayConverter<f16, T, 4>{}(bit_cast<cutlass::Array<T, 4>>(words[i])));
       halves[0][i] = wide.x, halves[1][i] = wide.y;
@@ -55,116 +60,149 @@ struct WidenedFp8 {
 // True float32, with each thread on the points that an MMA would give it.
 struct FloatUnits {};
 
-// `Bytes` of K make a step. The stages lie after the warps' scratch.
-template <class Multiplier, int Bytes, int Stages, int StageBytes>
-struct Portable {
-  static constexpr int kSlices = same<Multiplier, FloatUnits> ? 1 : Bytes / 32;
+// The ring of stages, which lies after the warps' scratch. A stage holds A, then each tile's operands of B.
+template <class Tree, int Sides, int Stages, int StageBytes>
+struct Ring {
+  using A = typename Tree::A;
+  using B = typename Tree::B;
+  static constexpr int kOperands = sizeof(Tree::Params::b) / sizeof(Tree::Params::a);
+  static constexpr int kSpread = Tree::kParts / kOperands;  // interleaved parts are one operand, twice as wide
+  static_assert(A::kBytes + Sides * kOperands * B::kBytes <= StageBytes);
+  char* memory;
+  int side, k_left;
+  typename A::Cursor a;
+  typename B::Cursor b[kOperands];
 
-  template <class Tree>
-  static CUTLASS_DEVICE void run(Tree& tree, Tile<typename Tree::F>& tile, typename Tree::Params const& params) {
-    using F = typename Tree::F;
-    using A = typename Tree::A;
-    using B = typename Tree::B;
-    using TA = typename A::Element;
-    using TB = typename B::Element;
-    constexpr int kDepth = Bytes / sizeof(TA), kOperands = sizeof(params.b) / sizeof(params.b[0]);
-    constexpr int kSpread = Tree::kParts / kOperands;  // interleaved parts are one operand, twice as wide
-    static_assert(A::kBytes + kOperands * B::kBytes <= StageBytes);
-    auto stage = [&](int index) { return tile.shared + 4 * F::kScratch + index * StageBytes; };
-
-    auto const& problem = params.problem;
-    int k = tile.first_k(), col = tile.col * kSpread, steps = problem.steps;
-    int k_left = min(problem.depth - k, steps * kDepth);
-    typename A::Cursor a;
-    typename B::Cursor b[kOperands];
-    a.start(tile.template matrix<TA>(params.a) + tile.row * params.a.row + k * params.a.step, params.a.row,
-            params.a.step, problem.rows - tile.row);
+  CUTLASS_DEVICE Ring(Tile<typename Tree::F> const& tile, typename Tree::Params const& params) {
+    memory = tile.shared + 4 * Sides * Tree::F::kScratch, side = tile.warp / 4 % Sides;
+    int k = tile.first_k(), col = tile.col * kSpread;
+    k_left = min(tile.end_k() - k, tile.template steps<A::kDepth>() * A::kDepth);
+    a.start(tile.template matrix<typename A::Element>(params.a) + tile.row * params.a.row + k * params.a.step,
+            params.a.row, params.a.step, tile.rows() - tile.row);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kOperands; ++i) {
       auto const& part = params.b[i];
-      b[i].start(tile.template matrix<TB>(part) + col * part.col + k * part.step, part.col, part.step,
-                 problem.cols * kSpread - col);
+      b[i].start(tile.template matrix<typename B::Element>(part) + col * part.col + k * part.step, part.col, part.step,
+                 tile.cols() * kSpread - col);
     }
-
-    // The copies of a step are spread among the MMAs of an earlier one, a slice at a time.
-    auto fetch = [&](int index, int slice) {
-      A{stage(index)}.template fill<kSlices>(slice, a, k_left);
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kOperands; ++i)
-        B{stage(index) + A::kBytes + i * B::kBytes}.template fill<kSlices>(slice, b[i], k_left);
-      if (slice < kSlices - 1) return;
-      cute::cp_async_fence();
-      k_left -= kDepth;
-      a.advance();
-      CUTLASS_PRAGMA_UNROLL
-      for (auto& part : b) part.advance();
-    };
-
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int step = 0; step < Stages - 1; ++step) {
-      CUTLASS_PRAGMA_UNROLL
-      for (int slice = 0; slice < kSlices; ++slice) fetch(step, slice);
-    }
-    typename Tree::Product product;
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int step = 0, index = 0; step < steps; ++step, index = index == Stages - 1 ? 0 : index + 1) {
-      cute::cp_async_wait<Stages - 2>();
-      __syncthreads();
-      multiply<kDepth, kOperands, B>(product.registers, A{stage(index)}, stage(index) + A::kBytes, 16 * tile.warp,
-                                     [&](int slice) { fetch(index ? index - 1 : Stages - 1, slice); });
-    }
-    cute::cp_async_wait<0>();
-    visit_tile(tree, tile, product);
   }
 
-  template <int Depth, int Operands, class B, class A, class T, int Blocks, int Registers, class Fetch>
-  static CUTLASS_DEVICE void multiply(T (&acc)[Blocks][Registers], A a, char* b, int row, Fetch fetch) {
-    constexpr int kCols = 2 * Registers / Operands;
-    auto operand = [&](int col) { return B{b + col / kCols * B::kBytes}; };
-    if constexpr (same<Multiplier, FloatUnits>) {
-      int lane = threadIdx.x % 32;
-      fetch(0);
-#pragma unroll 2
-      for (int k = 0; k < Depth; k += 4) {
-        // A is read a float at a time: a vector would fix each value's register bank, against its accumulator's.
-        float left[2 * Blocks][4];
+  CUTLASS_DEVICE A left(int stage) const { return {memory + stage * StageBytes}; }
+  // The operand that holds column `col` of the parts side by side, at `col % B::kExtent`.
+  CUTLASS_DEVICE B right(int stage, int col) const {
+    return {left(stage).memory + A::kBytes + (side * kOperands + col / B::kExtent) * B::kBytes};
+  }
+
+  // Copies one slice of the next step of K.
+  template <int Slices>
+  CUTLASS_DEVICE void fetch(int stage, int slice) {
+    left(stage).template fill<Slices>(slice, a, k_left);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kOperands; ++i) right(stage, i * B::kExtent).template fill<Slices>(slice, b[i], k_left);
+    if (slice < Slices - 1) return;
+    cute::cp_async_fence();
+    k_left -= A::kDepth;
+    a.advance();
+    CUTLASS_PRAGMA_UNROLL
+    for (auto& part : b) part.advance();
+  }
+
+  static CUTLASS_DEVICE void wait() {
+    cute::cp_async_wait<Stages - 2>();
+    __syncthreads();
+  }
+  static CUTLASS_DEVICE int next(int stage) { return stage == Stages - 1 ? 0 : stage + 1; }
+  static CUTLASS_DEVICE int previous(int stage) { return stage ? stage - 1 : Stages - 1; }
+};
+
+template <class Multiplier, int Sides, int Stages, int StageBytes>
+struct Portable {
+  template <class Tree>
+  static CUTLASS_DEVICE void run(Tree& tree, Tile<typename Tree::F>& tile, typename Tree::Params const& params) {
+    tile.template move<1, Sides>(tile.warp / 4);
+    begin_tile(tree, tile);
+    Ring<Tree, Sides, Stages, StageBytes> ring(tile, params);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int stage = 0; stage < Stages - 1; ++stage) ring.template fetch<1>(stage, 0);
+    typename Tree::Product product;
+    int steps = tile.template steps<Tree::A::kDepth>(), row = 16 * tile.warp_in_tile();
+    if constexpr (same<Multiplier, FloatUnits>) float_mainloop(product.registers, ring, steps, row);
+    else mainloop(product.registers, ring, steps, row);
+    cute::cp_async_wait<0>();
+    if (Sides == 1 || tile.has_col(tile.col)) visit_tile(tree, tile, product);
+  }
+
+  // A slice is 32 bytes of K. Its first registers are read a slice ahead, so MMAs are at hand across each barrier.
+  template <class T, int Blocks, int Registers, class R>
+  static CUTLASS_DEVICE void mainloop(T (&acc)[Blocks][Registers], R& ring, int steps, int row) {
+    using A = typename R::A;
+    using B = typename R::B;
+    constexpr int kSlice = 2 * A::kUnit, kSlices = A::kDepth / kSlice;
+    constexpr int kWidth = Registers / 8, kEarly = kWidth < 4 ? kWidth : 4;  // in 16 columns
+    struct Slice { Words left[Blocks], right[kWidth]; } now, ahead;
+    auto read_right = [&](int stage, int slice, int i) {
+      return ring.right(stage, 16 * i).template fragment<false>(16 * i % B::kExtent, slice * kSlice);
+    };
+    auto read_ahead = [&](int stage, int slice) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < Blocks; ++i)
+        ahead.left[i] = ring.left(stage).template fragment<true>(row + 64 * i, slice * kSlice);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kEarly; ++i) ahead.right[i] = read_right(stage, slice, i);
+    };
+
+    ring.wait();
+    read_ahead(0, 0);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int step = 0, stage = 0; step < steps; ++step, stage = ring.next(stage)) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int slice = 0; slice < kSlices; ++slice) {
+        now = ahead;
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < 8 * Blocks; ++i)
-          left[i / 4][i % 4] = *static_cast<float volatile*>(a.at(row + i / 8 * 64 + i / 4 % 2 * 8 + lane / 4, k + i % 4));
+        for (int i = kEarly; i < kWidth; ++i) now.right[i] = read_right(stage, slice, i);
+        if (slice < kSlices - 1) {
+          read_ahead(stage, slice + 1);
+          ring.template fetch<kSlices - 1>(ring.previous(stage), slice);
+        } else {
+          ring.wait();
+          read_ahead(ring.next(stage), 0);
+        }
         CUTLASS_PRAGMA_UNROLL
-        for (int col = 0; col < 2 * Registers; col += 8) {
-          auto right = operand(col).template block<2>(col % kCols + lane % 4 * 2, k);
-          CUTLASS_PRAGMA_UNROLL
-          for (int i = 0; i < 16 * Blocks; ++i) {
-            int r = i % (2 * Blocks), e = i / (2 * Blocks) % 2, step = i / (4 * Blocks);
-            acc[r / 2][col / 2 + r % 2 * 2 + e] += left[r][step] * right[e][step];
-          }
+        for (int i = 0; i < kWidth * Blocks * 2; ++i) {
+          int half = i % 2, block = i / 2 % Blocks, group = i / (2 * Blocks);
+          Multiplier::multiply(reinterpret_cast<MmaRegister<T>*>(acc[block] + 8 * group + 4 * half),
+                               Multiplier::template prepare<typename A::Element>(now.left[block]),
+                               Multiplier::template prepare<typename B::Element>(now.right[group]), half);
         }
       }
-    } else {
-      using Register = Choose<same<T, float>, float, uint32_t>;
-      CUTLASS_PRAGMA_UNROLL
-      for (int k = 0; k < Depth; k += 2 * A::kUnit) {
-        decltype(Multiplier::template prepare<typename A::Element>({})) left[Blocks];
+    }
+  }
+
+  template <int Blocks, int Registers, class R>
+  static CUTLASS_DEVICE void float_mainloop(float (&acc)[Blocks][Registers], R& ring, int steps, int row) {
+    int lane = threadIdx.x % 32;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int step = 0, stage = 0; step < steps; ++step, stage = ring.next(stage)) {
+      ring.wait();
+      ring.template fetch<1>(ring.previous(stage), 0);
+      CUTLASS_PRAGMA_NO_UNROLL  // unrolled, it gets more conflicts between register banks
+      for (int k = 0; k < R::A::kDepth; k += 4) {
+        Vector<float, 4> left[2 * Blocks];
         CUTLASS_PRAGMA_UNROLL
-        for (int block = 0; block < Blocks; ++block)
-          left[block] = Multiplier::template prepare<typename A::Element>(a.template fragment<true>(row + 64 * block, k));
+        for (int r = 0; r < 2 * Blocks; ++r)
+          left[r] = ring.left(stage).template block<1>(row + r / 2 * 64 + r % 2 * 8 + lane / 4, k)[0];
         CUTLASS_PRAGMA_UNROLL
-        for (int col = 0; col < 2 * Registers; col += 16) {
-          auto right = Multiplier::template prepare<typename B::Element>(operand(col).template fragment<false>(col % kCols, k));
-          if (col == 2 * Registers - 16) fetch(k / (2 * A::kUnit));
+        for (int col = 0; col < 2 * Registers; col += 8) {
+          auto right = ring.right(stage, col).template block<2>(col % R::B::kExtent + lane % 4 * 2, k);
           CUTLASS_PRAGMA_UNROLL
-          for (int i = 0; i < 2 * Blocks; ++i)
-            Multiplier::multiply(reinterpret_cast<Register*>(acc[i / 2] + col / 2 + i % 2 * 4), left[i / 2], right, i % 2);
+          for (int i = 0; i < 16 * Blocks; ++i) {
+            int r = i % (2 * Blocks), e = i / (2 * Blocks) % 2, along = i / (4 * Blocks);
+            acc[r / 2][col / 2 + r % 2 * 2 + e] += left[r][along] * right[e][along];
+          }
         }
       }
     }
   }
 };
-
-template <class Kernel, class... Trees>
-CUTLASS_DEVICE void run(typename Trees::Params const&... params) {
-  run_one_tile<Kernel, Trees...>(blockIdx.x, params...);
-}
 
 }  // namespace evtc

@@ -16,15 +16,17 @@ enum class Lines { kWhole, kRagged, kAny };
 // with each line's units swizzled against bank conflicts; padding would split `cp.async`'s requests.
 // The lines in global memory are aligned and a whole
 // number of 16 bytes long, or only aligned, or have any strides.
-template <class T, bool KMajor, Lines Kind, int Extent, int Depth>
+template <class T, bool KMajor, Lines Kind, int Extent, int Depth, int Threads>
 struct OperandTile {
   using Element = T;
-  static constexpr int kThreads = 128, kUnit = 16 / sizeof(T);
+  static constexpr int kExtent = Extent, kDepth = Depth, kThreads = Threads, kUnit = 16 / sizeof(T);
   static constexpr int kLines = KMajor ? Extent : Depth, kLength = KMajor ? Depth : Extent;
   static constexpr int kLineBytes = kLength * sizeof(T), kBytes = kLines * kLineBytes;
   static constexpr unsigned kUnits = kLength / kUnit;
   static constexpr bool kRegular = Kind != Lines::kAny && kThreads % kUnits == 0;  // a thread keeps its place in a line
   char* memory;
+
+  static CUTLASS_DEVICE unsigned thread() { return threadIdx.x % Threads; }
 
   CUTLASS_DEVICE T* in_line(unsigned line, unsigned inner) const {
     unsigned key = kLineBytes % 128 == 0 ? line % 8 : kLineBytes % 64 == 0 ? line / 2 % 4 : 0;
@@ -42,7 +44,7 @@ struct OperandTile {
       line_bytes = (KMajor ? stride : k_stride) * sizeof(T);
       inner_bytes = (Kind != Lines::kAny ? 1 : KMajor ? k_stride : stride) * sizeof(T);
       at = reinterpret_cast<char const*>(origin), left = indices;
-      if (kRegular) at += threadIdx.x / kUnits * line_bytes + threadIdx.x % kUnits * 16;
+      if (kRegular) at += thread() / kUnits * line_bytes + thread() % kUnits * 16;
     }
     CUTLASS_DEVICE void advance() { at = opaque(at + Depth * (KMajor ? inner_bytes : line_bytes)); }
   };
@@ -55,8 +57,8 @@ struct OperandTile {
       constexpr unsigned kCount = kLines * kUnits, kTurns = (kCount - 1) / kThreads + 1;
       CUTLASS_PRAGMA_UNROLL
       for (unsigned turn = 0; turn < kTurns; ++turn) {
-        unsigned first = turn * kThreads, i = threadIdx.x + (kRegular ? 0 : first);
-        if (turn * Slices / kTurns != slice || (kCount % kThreads && first + threadIdx.x >= kCount)) continue;
+        unsigned first = turn * kThreads, i = thread() + (kRegular ? 0 : first);
+        if (turn * Slices / kTurns != slice || (kCount % kThreads && first + thread() >= kCount)) continue;
         int line = i / kUnits, inner = i % kUnits * kUnit, further = kRegular ? first / kUnits : 0;
         int64_t offset = kRegular ? further * from.line_bytes : line * from.line_bytes + inner * sizeof(T);
         T* to = in_line(line + further, inner);
@@ -68,7 +70,7 @@ struct OperandTile {
     } else if (slice == 0) {
 #pragma unroll 8
       for (unsigned first = 0; first < kLines * kLength; first += kThreads) {
-        int line = (first + threadIdx.x) / kLength, inner = (first + threadIdx.x) % kLength;
+        int line = (first + thread()) / kLength, inner = (first + thread()) % kLength;
         Bits<T> bits = {};
         if (line < lines_left && inner < length_left)
           bits = __ldg(reinterpret_cast<Bits<T> const*>(from.at + line * from.line_bytes + inner * from.inner_bytes));

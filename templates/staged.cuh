@@ -58,7 +58,8 @@ struct Slot {
   static CUTLASS_DEVICE Rounded round(Fragment<Held<T>> const& values) {
     Rounded rounded;
     CUTLASS_PRAGMA_UNROLL
-    for (int p = 0; p < 8; ++p) rounded.pairs[p] = bit_cast<Bits<Pair<T>>>(narrow<T>(values[2 * p], values[2 * p + 1]));
+    for (int p = 0; p < 8; ++p)
+      rounded.pairs[p] = bit_cast<Bits<Pair<T>>>(narrow<T>(values[2 * p], values[2 * p + 1]));
     return rounded;
   }
 
@@ -100,7 +101,7 @@ struct StagedLoad : Node<F> {
   CUTLASS_DEVICE void begin_tile(Tile<F> const& tile) {
     int row = tile.warp_row(0) + tile.lane() / S::kUnits, col = tile.col + tile.lane() % S::kUnits * S::kUnitCols;
     mine = opaque(tile.template matrix<T>(access) + row * access.row + col);
-    rows_left = tile.problem.rows - row, cols_left = min(tile.problem.cols, tile.col + F::kCols) - col;
+    rows_left = tile.rows() - row, cols_left = min(tile.problem.cols, tile.col + F::kCols) - col;
     CUTLASS_PRAGMA_UNROLL
     for (int fragment = 0; fragment < Depth; ++fragment) fetch(tile, fragment);
   }
@@ -136,7 +137,7 @@ struct StagedStore : Node<F> {
     __syncwarp();
     int r = tile.lane() / kRowLanes, c = tile.lane() % kRowLanes * kWidth;
     int row = tile.warp_row(at.block) + r, col = tile.chunk_col(at.chunk) + c;
-    int rows_left = tile.has_col(col) ? tile.problem.rows - row : 0;
+    int rows_left = tile.has_col(col) ? tile.rows() - row : 0;
     T* to = tile.template matrix<T>(access) + row * access.row + col;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 16; i += kWidth, to += kWidth * access.row) {

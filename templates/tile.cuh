@@ -1,6 +1,6 @@
 // What a visitor node sees of any kernel: which points a thread holds, and where its tile lies.
 #pragma once
-#include "elements.cuh"
+#include "groups.cuh"
 
 namespace evtc {
 
@@ -11,12 +11,17 @@ using Fragment = Vector<T, 16>;
 // Which fragment: a tile is `chunks` of columns by `blocks` of rows.
 struct Spot { int chunk, block; };
 
+// What a group's span applies to, where the first batch axis counts groups: see `Groups` in ir/stage.py.
+enum class Span { kDense, kRows, kCols, kDepth, kRest, kNone };
+
 // Lays fragments over a tile. `Lanes` threads share a row, and take turns at `Run` columns. Both `wgmma` and
 // `mma.sync` have 4 lanes and runs of 2. `Chunks` is 0 where a tile takes whole rows, however long.
-template <int Threads, int Lanes, int Run, int Blocks, int Chunks, int Batch, int Scratch>
+template <int Threads, int Lanes, int Run, int Blocks, int Chunks, int Batch, int Scratch, Span Axis = Span::kDense>
 struct Frame {
   static constexpr int kThreads = Threads, kLanes = Lanes, kRun = Run, kBlocks = Blocks, kChunks = Chunks;
   static constexpr int kBatch = Batch, kScratch = Scratch;  // batch axes; bytes of shared memory for each warp
+  static constexpr Span kSpan = Axis;
+  static constexpr bool kGrouped = Axis != Span::kDense, kRaggedRows = Axis == Span::kRows || Axis == Span::kRest;
   static constexpr int kWarps = Threads / 32, kWarpLanes = Lanes < 32 ? Lanes : 32, kHalfRows = 32 / kWarpLanes;
   static constexpr int kBlockRows = 2 * Threads / Lanes, kChunkCols = 8 * Lanes;
   static constexpr int kRows = Blocks * kBlockRows, kCols = Chunks * kChunkCols;
@@ -25,11 +30,13 @@ struct Frame {
   static CUTLASS_DEVICE int slot_col(int c) { return c / Run * Lanes * Run + c % Run; }
 
   // The records below are filled by codegen/record.py.
-  struct Problem {
-    int rows, cols, depth, steps, split_depth;
-    unsigned tiles, tiles_m, tiles_n, fold, band;
-    unsigned batch[Batch ? Batch : 1];
+  struct Sizes {
+    int rows, cols, depth, split_depth;
+    unsigned tiles;  // with groups: in one group, or in one row of its tiles if the rows are ragged
+    unsigned tiles_m, tiles_n, band, fold_and_batch[1 + Batch];
   };
+  struct GroupedSizes : Sizes { Offsets offsets; };
+  using Problem = Choose<kGrouped, GroupedSizes, Sizes>;
 
   // Strides count elements. `step` is the stride along K, or between the `terms` of a sum.
   struct Access {
@@ -50,51 +57,84 @@ CUTLASS_DEVICE void follow_previous_kernel() {
 #endif
 }
 
+// Where a warp is in its rings of fragments, which runs on from tile to tile.
+struct Rings {
+  int turn = 0;         // the next slot for a fragment on its way out
+  unsigned phases = 0;  // a bit for each barrier that waits for one on its way in
+};
+
+// `Down` or `Across` neighbouring tiles are numbered as one, and `rank` tells them apart.
 template <class F>
 struct Tile {
   typename F::Problem const& problem;
-  char* shared = nullptr;  // the thread block's memory, which starts with the warps' scratch
-  int warp = 0;  // in the thread block, and known to the compiler to be uniform
-  int turn = 0;  // the next slot of the warp's ring of outgoing fragments
+  char* shared = nullptr;  // where the warps' scratch starts
+  int warp = 0;            // in the thread block, and known to the compiler to be uniform
+  Rings rings;
+  GroupWalk span;
+  unsigned number = 0;
   int row = 0, col = 0, batch[F::kBatch ? F::kBatch : 1] = {};
 
-  // Tiles are numbered in bands of rows, back and forth, so that neighbours share operands in L2. The last batch
-  // axis counts as more columns where its points share A (`fold`). A cluster takes `Cluster` tiles, one above another.
-  template <int Cluster = 1>
-  CUTLASS_DEVICE void move_to(unsigned index, int rank = 0) {
-    unsigned across = problem.tiles_n, outer = 0;
-    if constexpr (F::kBatch > 0) {
-      across *= problem.fold;
-      outer = index / (problem.tiles_m * across);
-      index -= outer * problem.tiles_m * across;
-    }
+  // Whether the segment has a tile `index`. A whole warp asks, for rising indices.
+  template <int Down = 1>
+  CUTLASS_DEVICE bool find(unsigned index) {
+    number = index;
+    auto tiles = [&](int size) { return problem.tiles * (F::kRaggedRows ? tiles_down<Down>(size) : 1); };
+    if constexpr (F::kSpan == Span::kRest) return span.find_in_rest(problem.offsets, number, tiles);
+    else if constexpr (F::kGrouped) return span.find(problem.offsets, number, tiles);
+    else return index < problem.tiles;
+  }
+  // How many it has, once `find` has failed.
+  CUTLASS_DEVICE unsigned count() const { return F::kGrouped ? span.passed_tiles : problem.tiles; }
+
+  // Moves to the tile just found. Tiles are numbered in bands of rows, back and forth, so that neighbours share
+  // operands in L2. The last batch axis counts as more columns where its points share A (`fold`).
+  template <int Down = 1, int Across = 1>
+  CUTLASS_DEVICE void move(int rank = 0) {
+    constexpr bool kBatched = F::kBatch > F::kGrouped;
+    unsigned down = F::kRaggedRows ? tiles_down<Down>(span.end - span.begin) : problem.tiles_m;
+    unsigned fold = kBatched ? problem.fold_and_batch[0] : 1, across = problem.tiles_n * fold;
+    unsigned outer = kBatched ? number / (down * across) : 0, index = number - outer * down * across;
     unsigned band = index / (problem.band * across), rest = index - band * problem.band * across;
-    unsigned height = min(problem.band, problem.tiles_m - band * problem.band);
+    unsigned height = min(problem.band, down - band * problem.band);
     unsigned n = rest / height, m = band * problem.band + rest - n * height;
     if (band & 1) n = across - 1 - n;
-    if constexpr (F::kBatch > 0) {
-      outer = outer * problem.fold + n / problem.tiles_n;
+    if constexpr (kBatched) {
+      outer = outer * fold + n / problem.tiles_n;
       n %= problem.tiles_n;
       CUTLASS_PRAGMA_UNROLL
       for (int axis = F::kBatch - 1; axis > 0; --axis) {
-        batch[axis] = outer % problem.batch[axis];
-        outer /= problem.batch[axis];
+        batch[axis] = outer % problem.fold_and_batch[1 + axis];
+        outer /= problem.fold_and_batch[1 + axis];
       }
-      batch[0] = outer;
     }
-    row = (m * Cluster + rank) * F::kRows;
-    col = n * F::kCols;
+    batch[0] = F::kGrouped ? span.group : outer;
+    row = (m * Down + rank % Down) * F::kRows + (F::kRaggedRows ? span.begin : 0);
+    col = (n * Across + rank % Across) * F::kCols + (F::kSpan == Span::kCols ? span.begin : 0);
   }
+  template <int Down>
+  static CUTLASS_DEVICE unsigned tiles_down(unsigned rows) { return (rows + Down * F::kRows - 1) / (Down * F::kRows); }
+
+  // Where this tile's rows, columns and K end. A tensor's own extent is the problem's.
+  CUTLASS_DEVICE int rows() const { return F::kRaggedRows ? span.end : problem.rows; }
+  CUTLASS_DEVICE int cols() const { return F::kSpan == Span::kCols ? span.end : problem.cols; }
+  CUTLASS_DEVICE int first_k() const { return F::kSpan == Span::kDepth ? span.begin : batch[0] * problem.split_depth; }
+  // Every share of a split K takes the same number of steps, and none takes no step.
+  template <int Depth>
+  CUTLASS_DEVICE int steps() const {
+    unsigned depth = problem.split_depth ? problem.split_depth : problem.depth;
+    if constexpr (F::kSpan == Span::kDepth) depth = span.end - span.begin;
+    return max((depth + Depth - 1) / Depth, 1u);
+  }
+  CUTLASS_DEVICE int end_k() const { return F::kSpan == Span::kDepth ? span.end : problem.depth; }
 
   static CUTLASS_DEVICE int thread() { return threadIdx.x % F::kThreads; }
   static CUTLASS_DEVICE int lane() { return threadIdx.x % 32; }
   CUTLASS_DEVICE int warp_in_tile() const { return unsigned(warp) % F::kWarps; }
 
   CUTLASS_DEVICE int chunks() const {
-    int left = (problem.cols - col + F::kChunkCols - 1) / F::kChunkCols;
+    int left = (cols() - col + F::kChunkCols - 1) / F::kChunkCols;
     return F::kChunks ? min(left, F::kChunks) : left;
   }
-  CUTLASS_DEVICE int first_k() const { return batch[0] * problem.split_depth; }
 
   CUTLASS_DEVICE int warp_row(int block) const {
     return row + block * F::kBlockRows + warp_in_tile() / (F::kLanes / F::kWarpLanes) * 2 * F::kHalfRows;
@@ -106,8 +146,8 @@ struct Tile {
   CUTLASS_DEVICE int col_of(int chunk, int c) const {
     return chunk_col(chunk) + threadIdx.x % F::kLanes * F::kRun + F::slot_col(c);
   }
-  CUTLASS_DEVICE bool has_row(int r) const { return r < problem.rows; }
-  CUTLASS_DEVICE bool has_col(int c) const { return c < problem.cols; }
+  CUTLASS_DEVICE bool has_row(int r) const { return r < rows(); }
+  CUTLASS_DEVICE bool has_col(int c) const { return c < cols(); }
 
   CUTLASS_DEVICE int64_t batch_offset(typename F::Access const& access) const {
     int64_t offset = 0;
@@ -133,53 +173,5 @@ struct Node {
   CUTLASS_DEVICE void end_chunk(Tile<F> const&, int) {}
   CUTLASS_DEVICE void end_pass(Tile<F> const&) {}
 };
-
-// `array[index]` for an array in registers. With a constant index both cost nothing.
-template <class T, int N>
-CUTLASS_DEVICE T pick(T const (&array)[N], int index) {
-  T value = array[0];
-  CUTLASS_PRAGMA_UNROLL
-  for (int i = 1; i < N; ++i) {
-    T other = array[i];
-    value = index == i ? other : value;
-  }
-  return value;
-}
-template <class T, int N>
-CUTLASS_DEVICE void put(T (&array)[N], int index, T value) {
-  CUTLASS_PRAGMA_UNROLL
-  for (int i = 0; i < N; ++i) {
-    T old = array[i];
-    array[i] = index == i ? value : old;
-  }
-}
-
-// Hides where a pointer or an index came from, or the compiler would multiply out each one near it afresh.
-template <class T>
-CUTLASS_DEVICE T opaque(T value) {
-  asm("" : "+l"(value));
-  return value;
-}
-
-// The value that lane `source` holds.
-template <class T>
-CUTLASS_DEVICE T shuffle(T value, int source) {
-  if constexpr (sizeof(T) < 4) {
-    return bit_cast<T>(Bits<T>(shuffle(uint32_t(bit_cast<Bits<T>>(value)), source)));
-  } else {
-    struct Words { uint32_t at[sizeof(T) / 4]; } words = bit_cast<Words>(value);
-    CUTLASS_PRAGMA_UNROLL
-    for (uint32_t& word : words.at) word = __shfl_sync(0xffffffff, word, source);
-    return bit_cast<T>(words);
-  }
-}
-
-// Through a shuffle, or in a cluster each use would read a slow special register to find the address again.
-CUTLASS_DEVICE char* shared_memory() {
-  extern __shared__ __align__(1024) char memory[];
-  return static_cast<char*>(__cvta_shared_to_generic(shuffle(uint32_t(__cvta_generic_to_shared(memory)), 0)));
-}
-
-CUTLASS_DEVICE int warp_index() { return shuffle(int(threadIdx.x / 32), 0); }
 
 }  // namespace evtc

@@ -1,5 +1,6 @@
-// Hopper's copy engine: operand tiles in, and the visitor node that sends fragments out.
+// Hopper's copy engine: operand tiles in, and the visitor nodes that move fragments in and out.
 #pragma once
+#include <cutlass/arch/barrier.h>
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/arch/mma_sm90_desc.hpp>
 
@@ -7,21 +8,32 @@
 
 namespace evtc {
 
-// A tensor map over (inner, outer, *batch). Batch axes that the tensor is broadcast along have size 1 and no bit.
-struct alignas(64) Mapped {
-  char map[128];
-  unsigned batch_mask, box_bytes;
+// A tensor map over (inner, outer, *batch), which lies `distance` bytes further on in the record.
+struct Mapped {
+  static constexpr int kClipped = 8;
+  uint16_t distance;
+  uint16_t flags;  // a bit for each batch axis that the tensor is not broadcast along, and `kClipped`
+  unsigned box_bytes;
 
-  // Calls `copy` with all of the map's coordinates.
+  CUTLASS_DEVICE void const* map() const { return reinterpret_cast<char const*>(this) + distance; }
+
+  // Calls `copy` with all of the map's coordinates. A clipped map's outer axis ends where the group does: the map
+  // starts a whole tensor early, and its group axis steps by rows, which slides any row onto the outer axis's end.
   template <class F, class Copy>
   CUTLASS_DEVICE void locate(Tile<F> const& tile, int inner, int outer, Copy copy) const {
-    auto at = [&](int axis) { return batch_mask >> axis & 1 ? tile.batch[axis] : 0; };
+    auto at = [&](int axis) { return flags >> axis & 1 ? tile.batch[axis] : 0; };
+    int first = at(0);
+    if constexpr (F::kGrouped) {
+      if (flags & kClipped) first = tile.span.end, outer += tile.problem.offsets.total - tile.span.end;
+    }
     if constexpr (F::kBatch == 0) copy(inner, outer);
-    if constexpr (F::kBatch == 1) copy(inner, outer, at(0));
-    if constexpr (F::kBatch == 2) copy(inner, outer, at(0), at(1));
-    if constexpr (F::kBatch == 3) copy(inner, outer, at(0), at(1), at(2));
+    if constexpr (F::kBatch == 1) copy(inner, outer, first);
+    if constexpr (F::kBatch == 2) copy(inner, outer, first, at(1));
+    if constexpr (F::kBatch == 3) copy(inner, outer, first, at(1), at(2));
   }
 };
+
+constexpr auto kCacheHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
 // `Extent` rows of A or columns of B, by 128 bytes of K, as `wgmma` reads them. Each of `Sharers` thread blocks loads
 // its share for all. K-major, it is one box. Otherwise it is a row of boxes, each 64 or 32 wide and all of K deep.
@@ -35,19 +47,20 @@ struct SwizzledTile {
   static constexpr int kSlice = (KMajor ? 32 : 16 * kLineBytes) / 16;  // moves a descriptor on by one MMA's K
 
   // TMA is slow to fill rows with zeros, so a lone K-major box ends with the operand. The rest of the tile is stale.
-  static CUTLASS_DEVICE unsigned arriving(Mapped const& from) { return from.box_bytes * Sharers * (Extent / kBoxWidth); }
+  static CUTLASS_DEVICE unsigned arriving(Mapped const& from) {
+    return from.box_bytes * Sharers * (Extent / kBoxWidth);
+  }
 
   template <class F>
   static CUTLASS_DEVICE void load(Mapped const& from, Tile<F> const& tile, int index, int k, int rank, char* to,
                                   uint64_t* barrier) {
-    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     CUTLASS_PRAGMA_UNROLL
     for (int box = 0; box < Extent; box += kBoxWidth) {
       char* share = to + box * 128 + (Sharers > 1 ? rank * kBoxWidth * 128 / Sharers : 0);
       int skipped = Sharers > 1 ? rank * (KMajor ? Extent : kDepth) / Sharers : 0;
       from.locate(tile, KMajor ? k : index + box, (KMajor ? index : k) + skipped, [&](auto... at) {
-        if constexpr (Sharers == 1) cute::SM90_TMA_LOAD::copy(from.map, barrier, kHint, share, at...);
-        else cute::SM90_TMA_LOAD_MULTICAST::copy(from.map, barrier, (1 << Sharers) - 1, kHint, share, at...);
+        if constexpr (Sharers == 1) cute::SM90_TMA_LOAD::copy(from.map(), barrier, kCacheHint, share, at...);
+        else cute::SM90_TMA_LOAD_MULTICAST::copy(from.map(), barrier, (1 << Sharers) - 1, kCacheHint, share, at...);
       });
     }
   }
@@ -57,8 +70,51 @@ struct SwizzledTile {
     d.bitfield.start_address_ = cute::cast_smem_ptr_to_uint(memory) >> 4;
     d.bitfield.leading_byte_offset_ = KMajor ? 1 : kBoxWidth * 128 / 16;
     d.bitfield.stride_byte_offset_ = 8 * kLineBytes / 16;
-    d.bitfield.layout_type_ = uint8_t(kLineBytes == 128 ? cute::SM90::GMMA::LayoutType::B128 : cute::SM90::GMMA::LayoutType::B64);
+    using Swizzle = cute::SM90::GMMA::LayoutType;
+    d.bitfield.layout_type_ = uint8_t(kLineBytes == 128 ? Swizzle::B128 : Swizzle::B64);
     return d.desc_;
+  }
+};
+
+// Each consumer warp has 16 barriers for its loads, just before the scratch.
+using LoadBarrier = cutlass::arch::ClusterTransactionBarrier;
+constexpr int kLoadBarrierBytes = 8 * 16 * sizeof(LoadBarrier);
+
+CUTLASS_DEVICE LoadBarrier& load_barrier(char* shared, int warp, int index) {
+  return reinterpret_cast<LoadBarrier*>(shared - kLoadBarrierBytes)[16 * warp + index];
+}
+
+// A full tensor, with `Depth` fragments in flight, the first of them during the mainloop. `cp.async` would not do:
+// it shares a counter with TMA's stores, so that waiting for a store's slot also waits for the loads.
+template <class F, class T, int Offset, int Depth, int FirstBarrier>
+struct TmaLoad : Node<F> {
+  Mapped const& from;
+
+  static CUTLASS_DEVICE Slot<T> slot(Tile<F> const& tile, unsigned fragment) {
+    return {tile.scratch() + Offset + fragment % Depth * Slot<T>::kBytes};
+  }
+  CUTLASS_DEVICE void fetch(Tile<F> const& tile, unsigned fragment) const {
+    auto& barrier = load_barrier(tile.shared, tile.warp, FirstBarrier + fragment % Depth);
+    barrier.arrive_and_expect_tx(Slot<T>::kBytes);
+    from.locate(tile, tile.chunk_col(fragment / F::kBlocks), tile.warp_row(fragment % F::kBlocks), [&](auto... at) {
+      auto arrivals = reinterpret_cast<uint64_t*>(&barrier);
+      cute::SM90_TMA_LOAD::copy(from.map(), arrivals, kCacheHint, slot(tile, fragment).memory, at...);
+    });
+  }
+
+  CUTLASS_DEVICE void begin_tile(Tile<F> const& tile) const {
+    if (!cute::elect_one_sync()) return;
+    CUTLASS_PRAGMA_UNROLL
+    for (int fragment = 0; fragment < Depth; ++fragment) fetch(tile, fragment);
+  }
+  CUTLASS_DEVICE Fragment<Held<T>> visit(Tile<F>& tile, Spot at) const {
+    unsigned fragment = at.chunk * F::kBlocks + at.block, barrier = FirstBarrier + fragment % Depth;
+    load_barrier(tile.shared, tile.warp, barrier).wait(tile.rings.phases >> barrier & 1);
+    tile.rings.phases ^= 1 << barrier;
+    auto values = slot(tile, fragment).load();
+    __syncwarp();
+    if (fragment + Depth < F::kChunks * F::kBlocks && cute::elect_one_sync()) fetch(tile, fragment + Depth);
+    return values;
   }
 };
 
@@ -68,8 +124,8 @@ struct TmaStore : Node<F> {
   Mapped const& to;
 
   CUTLASS_DEVICE void visit(Tile<F>& tile, Spot at, Fragment<Held<T>> const& values) const {
-    Slot<T> slot{tile.scratch() + tile.turn * SlotBytes};
-    tile.turn = unsigned(tile.turn + 1) % Slots;
+    Slot<T> slot{tile.scratch() + tile.rings.turn * SlotBytes};
+    tile.rings.turn = unsigned(tile.rings.turn + 1) % Slots;
     auto rounded = Slot<T>::round(values);
     cute::tma_store_wait<Slots - 1>();
     __syncwarp();
@@ -78,7 +134,7 @@ struct TmaStore : Node<F> {
     __syncwarp();
     if (cute::elect_one_sync()) {
       to.locate(tile, tile.chunk_col(at.chunk), tile.warp_row(at.block),
-                [&](auto... where) { cute::SM90_TMA_STORE::copy(to.map, slot.memory, where...); });
+                [&](auto... where) { cute::SM90_TMA_STORE::copy(to.map(), slot.memory, where...); });
       cute::tma_store_arrive();
     }
   }

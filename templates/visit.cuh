@@ -23,6 +23,10 @@ struct NoProduct {
   CUTLASS_DEVICE void bring_forward(NoProduct const&, int) {}
 };
 
+// How CUTLASS's MMA atoms take an accumulator's register.
+template <class T>
+using MmaRegister = Choose<same<T, float>, float, uint32_t>;
+
 // An MMA's results. Register 4j + 2h + e of a block is at row h and column 8j + 2 * (lane % 4) + e. The parts lie side
 // by side, or, if `Interleaved`, in alternate columns.
 template <class T, class F, int Parts, bool Interleaved>
@@ -99,7 +103,8 @@ CUTLASS_DEVICE void visit_tile(Tree& tree, Tile<typename Tree::F>& tile, Product
   constexpr bool kLoops = kUnroll != (kOneChunk ? 1 : F::kChunks) * kBlocks;
   tree.each(Pass<P>{}, [&](auto& node) { node.begin_pass(tile); });
   Product front = product;
-  int count = (kOneChunk ? 1 : tile.chunks()) * kBlocks;
+  // Loads that run ahead of an MMA tile's loop rely on its visiting every fragment.
+  int count = (kOneChunk ? 1 : same<Product, NoProduct> ? tile.chunks() : F::kChunks) * kBlocks;
   CUTLASS_PRAGMA_NO_UNROLL
   for (unsigned turn = 0;;) {
     CUTLASS_PRAGMA_UNROLL
@@ -116,19 +121,49 @@ CUTLASS_DEVICE void visit_tile(Tree& tree, Tile<typename Tree::F>& tile, Product
   if constexpr (!kLast) visit_tile<P + 1>(tree, tile, product);
 }
 
-// Runs `Body` on the tile of this thread block, in a grid that has one block for each tile of each segment.
-template <class Body, class Tree, class... Rest>
-CUTLASS_DEVICE void run_one_tile(unsigned index, typename Tree::Params const& params,
-                                 typename Rest::Params const&... rest) {
-  if constexpr (sizeof...(Rest) > 0) {
-    if (index >= params.problem.tiles) return run_one_tile<Body, Rest...>(index - params.problem.tiles, rest...);
+// The segments that a tree runs: one, or a list of any length further on in the kernel's record.
+template <class T>
+struct One {
+  using Tree = T;
+  typename T::Params params;
+
+  static CUTLASS_DEVICE int size() { return 1; }
+  CUTLASS_DEVICE auto const& operator[](int) const { return params; }
+};
+template <class T>
+struct Many {
+  using Tree = T;
+  int distance, length;
+
+  CUTLASS_DEVICE int size() const { return length; }
+  CUTLASS_DEVICE auto const& operator[](int i) const {
+    return reinterpret_cast<typename T::Params const*>(reinterpret_cast<char const*>(this) + distance)[i];
   }
-  Tile<typename Tree::F> tile{params.problem, shared_memory(), warp_index()};
-  tile.move_to(index);
+};
+
+// For kernels whose threads all work alike. Tiles are numbered on from one segment into the next, and a thread block
+// takes the one of its own number; if `Persistent`, then also every `gridDim`th after it.
+template <class Kernel, bool Persistent, class Segments>
+CUTLASS_DEVICE bool take_tiles(Segments const& segments, unsigned& index) {
+  using Tree = typename Segments::Tree;
+  for (int i = 0; i < segments.size(); ++i) {
+    Tile<typename Tree::F> tile{segments[i].problem, shared_memory(), warp_index()};
+    for (; tile.find(index); index += gridDim.x) {
+      Tree tree{segments[i]};
+      Kernel::run(tree, tile, segments[i]);
+      if (!Persistent) return true;
+      __syncthreads();
+    }
+    index -= tile.count();
+  }
+  return false;
+}
+
+template <class Kernel, bool Persistent, class... Segments>
+CUTLASS_DEVICE void run_tiles(Segments const&... segments) {
   follow_previous_kernel();
-  Tree tree{params};
-  begin_tile(tree, tile);
-  Body::run(tree, tile, params);
+  unsigned index = blockIdx.x;
+  (take_tiles<Kernel, Persistent>(segments, index) || ...);
 }
 
 }  // namespace evtc

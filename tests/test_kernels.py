@@ -17,7 +17,7 @@ HOPPER = [
 ]
 PORTABLE = [
     {"tile_m": 128, "tile_n": 128},
-    {"tile_m": 256, "tile_n": 64, "unroll": 4, "stages": 2},
+    {"tile_m": 256, "tile_n": 64, "cluster": 2, "unroll": 4, "stages": 2},
     {"tile_m": 64, "tile_n": 192, "splits": 2},
 ]
 CONFIGS = [{"kernel": "hopper", **c} for c in HOPPER] + [{"kernel": "portable", **c} for c in PORTABLE]

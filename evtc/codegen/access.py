@@ -13,6 +13,10 @@ def dtype_of(access: Access) -> torch.dtype:
     return access.buffer.dtype
 
 
+def ragged_axis(segment: Segment) -> str:
+    return segment.groups.axis if segment.groups else ""
+
+
 def starts_on(access: Access, strides: Sequence[int], unit: int) -> bool:
     """Whether every run that these strides lead to starts on a multiple of `unit` elements (up to 16 bytes)."""
     assert access.buffer is not None
@@ -42,6 +46,7 @@ class Operand:
     extent: int
     stride: int
     depth: int
+    ragged_axis: str = ""  # "extent" or "depth", if tiles start anywhere along it
 
     @property
     def k_stride(self) -> int:
@@ -58,6 +63,7 @@ class Operand:
         strides = [*self.batch_strides, *([outer] if lines > 1 else [])]
         return (
             (inner == 1 or length == 1)
+            and self.ragged_axis != ("depth" if k_major else "extent")
             and (lines == 1 or outer > 0)
             and all(0 <= stride < 2**36 for stride in strides)
             and starts_on(self.access, strides, 16 // dtype_of(self.access).itemsize)
@@ -92,14 +98,16 @@ def _side(operands: Sequence[Operand]) -> Side:
 def side_a(segment: Segment) -> Side:
     assert segment.a is not None
     *batch, rows, _ = segment.sizes
-    return _side([Operand(segment.a, tuple(batch), rows, segment.a.strides[-3], segment.depth)])
+    ragged = {"rows": "extent", "depth": "depth"}.get(ragged_axis(segment), "")
+    return _side([Operand(segment.a, tuple(batch), rows, segment.a.strides[-3], segment.depth, ragged)])
 
 
 def side_b(segment: Segment) -> Side:
     """Two parts that alternate in memory are loaded as one operand, and told apart in registers."""
     *batch, _, cols = segment.sizes
+    ragged = "depth" if ragged_axis(segment) == "depth" else ""
     if len(segment.b) == 2 and alternate(segment.b[0], segment.b[1], -2):
         first = segment.b[0]
         joined = replace(first, strides=(*first.strides[:-2], 1, first.strides[-1]))
-        return _side([Operand(joined, tuple(batch), 2 * cols, 1, segment.depth)])
-    return _side([Operand(b, tuple(batch), cols, b.strides[-2], segment.depth) for b in segment.b])
+        return _side([Operand(joined, tuple(batch), 2 * cols, 1, segment.depth, ragged)])
+    return _side([Operand(b, tuple(batch), cols, b.strides[-2], segment.depth, ragged) for b in segment.b])

@@ -38,6 +38,10 @@ def takes_whole_rows(segment: Segment) -> bool:
     return any(node.op == "row_reduce" for node in body(segment))
 
 
+def writes_only_rows(segment: Segment) -> bool:
+    return all(isinstance(write, Store) and write.to.strides[-1] == 0 for write in segment.writes)
+
+
 def partials(segment: Segment) -> list[PartialReduce]:
     return [write for write in segment.writes if isinstance(write, PartialReduce)]
 

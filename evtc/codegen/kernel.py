@@ -2,32 +2,34 @@
 
 import hashlib
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evtc.codegen import analysis
-from evtc.codegen.access import dtype_of
+from evtc.codegen.access import ragged_axis
 from evtc.codegen.cpp import indent, template, word
 from evtc.codegen.mainloops import MAINLOOPS, Stream
 from evtc.codegen.nodes import Chooser, Visitors
 from evtc.codegen.record import Record
-from evtc.codegen.tiling import Frame, Tiling, ceil_div, frame_of, round_up
+from evtc.codegen.tiling import Frame, Tiling, cluster_count, frame_of, round_up, tile_grid
 from evtc.codegen.tree import TreeWriter
 from evtc.errors import EpilogueError, OperandError
 from evtc.ir.node import Node
 from evtc.ir.stage import Segment
 
-_MAX_RECORD = 32764  # CUDA's limit on a kernel's parameters
+_RECORD_SIZES = (4096, 32704)  # of a list of segments; the last is within CUDA's limit on a kernel's parameters
 MAX_UNROLLED = 2400  # instructions: past about 32 KiB of code, warps wait for the instruction cache
 _BAND_ROWS = 2048
 
 
 @dataclass(frozen=True)
 class Generated:
+    """Segments that are too many for one record take several launches, each a record and its thread blocks."""
+
     name: str
     source: str
-    record: Record
-    blocks: int
+    launches: tuple[tuple[Record, int], ...]
     threads: int
     shared_bytes: int
 
@@ -39,10 +41,28 @@ class Machine:
     tf32: bool
 
 
+@dataclass(frozen=True)
+class _Written:
+    """One segment."""
+
+    tree: str
+    params: Record
+    clusters: int
+
+
 class KernelWriter:
+    """With `listed`, segments whose trees are the same text share one, and their number is not part of the source."""
+
     def __init__(
-        self, segments: Sequence[Segment], exact: Sequence[frozenset[Node]], tiling: Tiling, machine: Machine
+        self,
+        segments: Sequence[Segment],
+        exact: Sequence[frozenset[Node]],
+        tiling: Tiling,
+        machine: Machine,
+        listed: bool,
     ) -> None:
+        self.listed = listed
+        self.persistent = tiling.kernel == "hopper" or listed or any(segment.groups for segment in segments)
         self.segments, self.exact, self.tiling, self.machine = segments, exact, tiling, machine
         self.frames = [frame_of(segment, tiling) for segment in segments]
         self.mainloop: Stream = MAINLOOPS[tiling.kernel](segments, self.frames, tiling, machine.arch, machine.tf32)
@@ -63,10 +83,12 @@ class KernelWriter:
         budget = mainloop.scratch_beside(self.tiling.stages or mainloop.good_stages)
         pairs = list(zip(self.segments, self.frames, strict=True))
         shallow = [Chooser(s, frame, kernel, budget, 2).choose() for s, frame in pairs]
-        if not any(visitor.type.startswith("StagedLoad") for chosen in shallow for visitor in chosen.sources):
+        if not any(chosen.staged_loads for chosen in shallow):
             return shallow
         deep = [Chooser(s, frame, kernel, 1 << 20, 4).choose() for s, frame in pairs]
         stages = min(mainloop.stages_beside(self._scratch(shallow)), self.tiling.stages or 5)
+        if any(each.staged_loads < other.staged_loads for each, other in zip(deep, shallow, strict=True)):
+            return shallow
         return deep if mainloop.stages_beside(self._scratch(deep)) >= stages else shallow
 
     def write(self, name: str) -> Generated:
@@ -75,50 +97,97 @@ class KernelWriter:
                 "the function has more reductions over rows than shared memory can hold",
                 advice="Return fewer of them from one call.",
             )
-        mainloop, record = self.mainloop, Record()
-        count = len(self.segments)
-        lines = [f'#include "{mainloop.header}"', "using namespace evtc;", ""]
-        for number in range(count):
-            lines += [f"struct Tree{number} {{", *indent(self._tree(number, record)), "};", ""]
-        if len(record.data) > _MAX_RECORD:
+        mainloop = self.mainloop
+        written = [self._tree(number) for number in range(len(self.segments))]
+        trees = sorted({each.tree for each in written}) if self.listed else [each.tree for each in written]
+        launches = self._list(written, trees) if self.listed else [self._join(written)]
+        size = len(launches[0][0].data)
+        if any(len(record.data) > _RECORD_SIZES[-1] for record, _ in launches):
             raise EpilogueError(
                 "the function reads or returns too many values for one kernel", advice="Split it in two."
             )
-        run = template("run", mainloop.kernel_type(self.stages, self.scratch), *(f"Tree{i}" for i in range(count)))
-        lines += [
-            f"struct Record {{{''.join(f' Tree{i}::Params tree{i};' for i in range(count))} }};",
-            f"static_assert(sizeof(Record) == {len(record.data)});",
-            "",
-            f'extern "C" __global__ void {mainloop.attributes()}',
-        ]
-        call = f"  {run}({', '.join(f'record.tree{i}' for i in range(count))});"
+
+        lines = [f'#include "{mainloop.header}"', "using namespace evtc;", ""]
+        lines += [f"struct Tree{number} {{\n{tree}\n}};\n" for number, tree in enumerate(trees)]
+        fields = [f"{'Many' if self.listed else 'One'}<Tree{number}> tree{number};" for number in range(len(trees))]
+        fields += [f"char lists[{size - 8 * len(trees)}];"] * self.listed
+        lines += ["struct alignas(64) Record {", *indent(fields), "};", f"static_assert(sizeof(Record) == {size});", ""]
+        lines.append(f'extern "C" __global__ void {mainloop.attributes()}')
+        run = mainloop.entry(self.stages, self.scratch, self.persistent)
+        call = f"  {run}({', '.join(f'record.tree{number}' for number in range(len(trees)))});"
         digest = hashlib.sha256("\n".join([*lines, call]).encode()).hexdigest()[:8]
         entry = f"evtc_{word(name, 'epilogue')}_{self.tiling.kernel}_{digest}"
         lines += [f"{entry}(__grid_constant__ const Record record) {{", call, "}", ""]
         shared = mainloop.warps * self.scratch + self.stages * mainloop.stage_bytes + mainloop.fixed_bytes
-        return Generated(entry, "\n".join(lines), record, self._blocks(), mainloop.threads, shared)
+        return Generated(entry, "\n".join(lines), tuple(launches), mainloop.threads, shared)
 
-    def _tree(self, number: int, record: Record) -> list[str]:
+    def _join(self, written: Sequence[_Written], header: bytes = b"") -> tuple[Record, int]:
+        record = Record(bytearray(header))
+        for each in written:
+            record.extend(each.params)
+        clusters, high = sum(each.clusters for each in written), self.tiling.cluster_shape[0]
+        if clusters >= 2**31:
+            raise OperandError("the batch is more than one launch can take", advice="Split it.")
+        resident = self.machine.multiprocessors * self.mainloop.resident // high
+        return record, high * (min(clusters, resident) if self.persistent else clusters)
+
+    def _list(self, written: Sequence[_Written], trees: Sequence[str]) -> list[tuple[Record, int]]:
+        """A record starts with each tree's `Many`."""
+        start = round_up(8 * len(trees), 64)
+        batches: list[list[_Written]] = []
+        used = _RECORD_SIZES[-1]
+        for each in written:
+            if used + len(each.params.data) > _RECORD_SIZES[-1]:
+                batches.append([])
+                used = start
+            batches[-1].append(each)
+            used += len(each.params.data)
+        size = _RECORD_SIZES[0] if len(batches) == 1 and used <= _RECORD_SIZES[0] else _RECORD_SIZES[-1]
+        launches = []
+        for batch in batches:
+            lists = [[each for each in batch if each.tree == tree] for tree in trees]
+            header, position = b"", start
+            for items in lists:
+                header += struct.pack("2i", position - len(header), len(items))
+                position += sum(len(each.params.data) for each in items)
+            record, blocks = self._join([each for items in lists for each in items], header)
+            record.data += bytes(max(size - len(record.data), 0))
+            launches.append((record, blocks))
+        return launches
+
+    def _tree(self, number: int) -> _Written:
         segment, frame, exact = self.segments[number], self.frames[number], self.exact[number]
         if analysis.partials(segment):
             assert segment.tile == frame.tile(segment), "partial results were laid out for another tile"
-        batch = segment.sizes[:-2]
-        geometry = (frame.threads, frame.lanes, frame.run, frame.blocks, frame.chunks, len(batch), self.scratch)
-        problem = record.problem(self._problem(segment, frame), batch)
+        geometry = [
+            frame.threads,
+            frame.lanes,
+            frame.run,
+            frame.blocks,
+            frame.chunks,
+            len(segment.sizes) - 2,
+            self.scratch,
+        ]
+        span = [f"Span::k{segment.groups.axis.title()}"] if segment.groups else []
+        record = Record()
+        problem = record.problem(self._problem(segment, frame), segment.groups)
         types, fields = self.mainloop.operands(segment, frame, record)
         writer = TreeWriter(segment, self.visitors[number], exact, record)
         tree = writer.write(self._unroll(segment, frame, exact))
-        record.align(64)
-        return [
-            f"using F = {template('Frame', *geometry)};",
+        record.place_maps()
+        maps = [f"alignas(64) char tensor_maps[{len(record.maps)}][128];"] if record.maps else []
+        lines = [
+            f"using F = {template('Frame', *geometry, *span)};",
             *types,
             "struct alignas(64) Params {",
-            *indent([f"{problem} problem;", *fields, *writer.fields]),
+            *indent([f"{problem} problem;", *fields, *writer.fields, *maps]),
             "};",
+            f"static_assert(sizeof(Params) == {len(record.data)});",
             "",
             "Params const& params;",
             *tree,
         ]
+        return _Written("\n".join(indent(lines)), record, cluster_count(segment, frame, self.tiling))
 
     def _unroll(self, segment: Segment, frame: Frame, exact: frozenset[Node]) -> int:
         """The whole tile if that fits the instruction cache. Else two fragments: more only take registers."""
@@ -129,27 +198,15 @@ class KernelWriter:
         counts = (chunks * frame.blocks for chunks in range(1, frame.chunks + 1) if frame.chunks % chunks == 0)
         return max((count for count in counts if count <= most), default=1)
 
-    def _tiles(self, segment: Segment, frame: Frame) -> tuple[int, int, int]:
-        """In all, down and across. A cluster's tiles count as one."""
-        *batch, rows, cols = segment.sizes
-        down, across = ceil_div(rows, frame.rows * self.tiling.cluster), ceil_div(cols, frame.tile(segment)[1])
-        return math.prod(batch) * down * across, down, across
-
     def _problem(self, segment: Segment, frame: Frame) -> list[int]:
+        """The fields of `Sizes` in tile.cuh."""
         *batch, rows, cols = segment.sizes
-        steps, fold, band = 0, 1, 1
+        down, across = tile_grid(segment, frame, self.tiling)
+        inner = batch[1:] if segment.groups else batch
+        tiles = math.prod(inner) * across * (1 if ragged_axis(segment) in ("rows", "rest") else down)
+        fold, band = 1, 1
         if segment.a is not None:
-            span = segment.split_depth or segment.depth
-            steps = ceil_div(span * dtype_of(segment.a).itemsize, self.mainloop.step_bytes)
-            fold = batch[-1] if batch and segment.a.strides[-4] == 0 and segment.b[0].strides[-4] else 1
-            band = self.tiling.band or _BAND_ROWS // (frame.rows * self.tiling.cluster)
-        tiles, down, across = self._tiles(segment, frame)
-        if tiles >= 2**31:
-            raise OperandError(f"a batch of {math.prod(batch)} is more than one launch can take", advice="Split it.")
-        return [rows, cols, segment.depth, steps, segment.split_depth, tiles, down, across, fold, min(band, down)]
-
-    def _blocks(self) -> int:
-        tiles = sum(self._tiles(segment, frame)[0] for segment, frame in zip(self.segments, self.frames, strict=True))
-        if self.tiling.kernel != "hopper":
-            return tiles
-        return min(tiles, self.machine.multiprocessors // self.tiling.cluster) * self.tiling.cluster
+            fold = inner[-1] if inner and segment.a.strides[-4] == 0 and segment.b[0].strides[-4] else 1
+            band = self.tiling.band or _BAND_ROWS // (frame.rows * self.tiling.cluster_shape[0])
+        sizes = [rows, cols, segment.depth, segment.split_depth]
+        return [*sizes, min(tiles, 2**31), down, across, min(band, down), fold, *batch]

@@ -12,7 +12,6 @@ from evtc.ir.stage import Segment
 
 SHARED_LIMITS = {"sm_80": 163 << 10, "sm_87": 163 << 10, "sm_90a": 227 << 10, "sm_100": 227 << 10, "sm_103": 227 << 10}
 _LEAST_SHARED = 99 << 10
-STEPS = (128, 64)
 _WGMMA_TYPES = {
     torch.float16: "F16",
     torch.bfloat16: "BF16",
@@ -39,12 +38,13 @@ class Stream:
     least_stages, good_stages, most_stages = 0, 0, 0
     scratch_unit = 128
     fixed_bytes = 0
+    resident = 8  # thread blocks on an SM, at most
 
     def __init__(self, segments: Sequence[Segment], frames: Sequence[Frame], tiling: Tiling, arch: str, tf32: bool):
         self.tiling, self.tf32 = tiling, tf32
         self.limit = SHARED_LIMITS.get(arch, _LEAST_SHARED)
         widest = max(frame.cols * len(segment.b) for segment, frame in zip(segments, frames, strict=True))
-        self._lines = tiling.tile_m + widest
+        self._lines = tiling.tile_m + widest * tiling.cluster_shape[1]
 
     @property
     def stage_bytes(self) -> int:
@@ -58,8 +58,9 @@ class Stream:
     def stages_beside(self, scratch: int) -> int:
         return max((n for n in range(self.most_stages + 1) if scratch <= self.scratch_beside(n)), default=-1)
 
-    def kernel_type(self, stages: int, scratch: int) -> str:
-        return "Stream"
+    def entry(self, stages: int, scratch: int, persistent: bool) -> str:
+        """The function that runs the segments."""
+        return template("run_tiles", "Stream", persistent)
 
     def attributes(self) -> str:
         return f"__launch_bounds__({self.threads})"
@@ -87,10 +88,12 @@ class Hopper(Stream):
     step_bytes = 128
     least_stages, good_stages, most_stages = 2, 4, 12
     scratch_unit = 1024  # the period of TMA's swizzle
-    fixed_bytes = 16 * most_stages
+    fixed_bytes = 1024 + 16 * most_stages  # barriers
+    resident = 1
 
-    def kernel_type(self, stages: int, scratch: int) -> str:
-        return template("Hopper", self.tiling.pingpong, self.tiling.cluster, stages, self.stage_bytes, scratch)
+    def entry(self, stages: int, scratch: int, persistent: bool) -> str:
+        kernel = template("Hopper", self.tiling.pingpong, self.tiling.cluster, stages, self.stage_bytes, scratch)
+        return template("run_hopper", kernel)
 
     def attributes(self) -> str:
         return f"__launch_bounds__({self.threads}, 1) __cluster_dims__({self.tiling.cluster}, 1, 1)"
@@ -124,7 +127,8 @@ class Hopper(Stream):
         else:
             sizes, stride = (operand.extent, operand.depth), operand.k_stride
             box = (32 if extent % 64 else 64, depth // sharers)
-        record.tensor_map(operand.access, operand.batch, sizes, stride, box, tf32=side.dtype == torch.float32)
+        tf32, clipped = side.dtype == torch.float32, operand.ragged_axis == "depth"
+        record.tensor_map(operand.access, operand.batch, sizes, stride, box, tf32=tf32, clipped=clipped)
 
 
 def _line_kind(side: Side) -> str:
@@ -135,37 +139,40 @@ def _line_kind(side: Side) -> str:
 
 class Portable(Stream):
     header = "portable.cuh"
-    threads, warps = 128, 4
-    step_bytes = 64
     least_stages, good_stages, most_stages = 2, 3, 4
 
     def __init__(self, segments: Sequence[Segment], frames: Sequence[Frame], tiling: Tiling, arch: str, tf32: bool):
         super().__init__(segments, frames, tiling, arch, tf32)
         self.dtype = side_a(segments[0]).dtype
-        # Two thread blocks on an SM hide each other's barriers. Each costs 1 KiB more than it asks for.
-        half = (self.limit - 1024) // 2
-        for step_bytes in STEPS:
-            self.step_bytes = step_bytes
-            if self.good_stages * self.stage_bytes + 8192 <= half:
-                self.limit = half
+        self.threads, self.warps, self.resident = 128 * tiling.cluster, 4 * tiling.cluster, 2 // tiling.cluster
+        # Eight warps on an SM, if they fit, and then the longer step. A thread block costs 1 KiB more than it asks for.
+        whole, share = self.limit, (self.limit + 1024) // self.resident - 1024
+        for choice in ((share, 128), (share, 64), (whole, 64)):
+            self.limit, self.step_bytes = choice
+            if self.scratch_beside(self.good_stages) >= 2048:
                 break
 
-    def kernel_type(self, stages: int, scratch: int) -> str:
+    def entry(self, stages: int, scratch: int, persistent: bool) -> str:
         if self.dtype == torch.float32 and not self.tf32:
             multiplier = "FloatUnits"
         else:
             multiplier = f"TensorCores<cute::{_MMA_ATOMS[self.dtype]}>" if self.dtype in _MMA_ATOMS else "WidenedFp8"
-        return template("Portable", multiplier, self.step_bytes, stages, self.stage_bytes)
+        return template(
+            "run_tiles", template("Portable", multiplier, self.tiling.cluster, stages, self.stage_bytes), persistent
+        )
 
     def attributes(self) -> str:
-        return f"__launch_bounds__({self.threads}, 2)"
+        return f"__launch_bounds__({self.threads}, {self.resident})"
 
     def operands(self, segment: Segment, frame: Frame, record: Record) -> tuple[list[str], list[str]]:
         a, b = side_a(segment), side_b(segment)
         types = []
-        for name, side, extent in (("A", a, frame.rows), ("B", b, _extent_b(segment, frame, b))):
+        for name, side, extent, threads in (
+            ("A", a, frame.rows, self.threads),
+            ("B", b, _extent_b(segment, frame, b), 128),
+        ):
             depth = self.step_bytes // side.dtype.itemsize
-            tile = template("OperandTile", TYPES[side.dtype], side.k_major, _line_kind(side), extent, depth)
+            tile = template("OperandTile", TYPES[side.dtype], side.k_major, _line_kind(side), extent, depth, threads)
             types.append(f"using {name} = {tile};")
             for operand in side.operands:
                 record.access(operand.access, len(segment.sizes))

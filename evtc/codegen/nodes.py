@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from evtc.codegen import analysis
-from evtc.codegen.access import alternate, dtype_of, outer_strides, starts_on
+from evtc.codegen.access import alternate, dtype_of, outer_strides, ragged_axis, starts_on
 from evtc.codegen.cpp import TYPES, held_type, template
 from evtc.codegen.record import Record
 from evtc.codegen.tiling import Frame, round_up
@@ -15,6 +15,7 @@ from evtc.ir.stage import Access, PartialReduce, Segment, Store
 
 _FOLDS = {"sum": "Plus", "prod": "Times", "amax": "Greatest", "amin": "Least"}
 _SLOT_POINTS = 16 * 32
+_LOAD_BARRIERS = 16
 
 
 @dataclass(eq=False)
@@ -35,9 +36,10 @@ class Visitors:
     reductions: dict[Node, Visitor] = field(default_factory=dict)
     sinks: list[Visitor] = field(default_factory=list)
     scratch: int = 0  # bytes for each warp
+    staged_loads: int = 0
 
-    def reserve(self, size: int) -> int:
-        offset = self.scratch
+    def reserve(self, size: int, alignment: int = 128) -> int:
+        offset = round_up(self.scratch, alignment)
         self.scratch = round_up(offset + size, 128)
         return offset
 
@@ -78,7 +80,7 @@ class Chooser:
         self._stores([(write.to, write.value) for write in segment.writes if isinstance(write, Store)])
         chosen.sinks += map(self._partial, analysis.partials(segment))
         chosen.reductions = {node: self._row_reduction(node) for node in nodes if node.op == "row_reduce"}
-        chosen.sources += [self._coordinates(node) for node in nodes if node.op in ("index", "uniform")]
+        chosen.sources += [self._coordinates(node) for node in nodes if node.op in ("index", "uniform", "bound")]
         loads = [(segment.reads[node.attrs[0]], node) for node in nodes if node.op == "load"]
         self._loads([(access, node) for access, node in loads if access.buffer and not access.buffer.on_host])
         return chosen
@@ -137,20 +139,27 @@ class Chooser:
         earlier = set(analysis.pass_nodes([node.args[0] for node in self.chosen.reductions]))
         staged: dict[_Tensor, int] = {}
         for tensor in tensors:
-            size = self.depth * _SLOT_POINTS * tensor.itemsize
+            slot = _SLOT_POINTS * tensor.itemsize
+            period = slot // 2 if self.kernel == "hopper" else 128  # of TMA's swizzle, which goes by the address
             if (
                 self._can_stage(tensor)
                 and tensor.strides[self.rank - 2]
                 and self._has_whole_units(tensor)
+                and (self.kernel != "hopper" or self._has_map(tensor))
                 and earlier.isdisjoint(tensor.values)
-                and self.chosen.scratch + size <= self.budget
+                and not analysis.writes_only_rows(self.segment)
+                and round_up(self.chosen.scratch, period) + self.depth * slot <= self.budget
+                and self.depth * (len(staged) + 1) <= _LOAD_BARRIERS
             ):
-                staged[tensor] = self.chosen.reserve(size)
-        for tensor in tensors:
-            if tensor in staged:
-                self.chosen.sources.append(self._visitor(tensor, "StagedLoad", staged[tensor], self.depth, len(staged)))
+                staged[tensor] = self.chosen.reserve(self.depth * slot, period)
+        for number, (tensor, offset) in enumerate(staged.items()):
+            if self.kernel == "hopper":
+                visitor = self._mapped_visitor(tensor, False, "TmaLoad", offset, self.depth, number * self.depth)
             else:
-                self.chosen.sources.append(self._unstaged_load(tensor))
+                visitor = self._visitor(tensor, "StagedLoad", offset, self.depth, len(staged))
+            self.chosen.sources.append(visitor)
+        self.chosen.sources += [self._unstaged_load(tensor) for tensor in tensors if tensor not in staged]
+        self.chosen.staged_loads = len(staged)
 
     def _unstaged_load(self, tensor: _Tensor) -> Visitor:
         row, col = tensor.strides[self.rank - 2 : self.rank]
@@ -171,13 +180,19 @@ class Chooser:
         tensors = list(self._paired(stores))
         staged = [tensor for tensor in tensors if self._can_stage(tensor)]
         wide = [tensor for tensor in staged if self._has_whole_units(tensor)]
+        clipped = ragged_axis(self.segment) == "rows"
         mapped = [tensor for tensor in wide if self.kernel == "hopper" and self._has_map(tensor)]
+        mapped = [
+            tensor
+            for tensor in mapped
+            if not (clipped and tensor.strides[0]) and (tensor.strides[-2] or self.segment.sizes[-2] == 1)
+        ]
         ring = _SLOT_POINTS * max((tensor.itemsize for tensor in mapped), default=0)
         self.chosen.reserve(2 * ring)
         slot = self.chosen.reserve(_SLOT_POINTS * max((t.itemsize for t in staged if t not in mapped), default=0))
         for tensor in tensors:
             if tensor in mapped:
-                visitor = self._tma_store(tensor, ring)
+                visitor = self._mapped_visitor(tensor, clipped, "TmaStore", 2, ring)
             elif tensor in staged:
                 visitor = self._visitor(tensor, "StagedStore", slot, tensor in wide)
             elif tensor.strides[-1] == 0:
@@ -187,22 +202,24 @@ class Chooser:
             self.chosen.sinks.append(visitor)
 
     def _has_map(self, tensor: _Tensor) -> bool:
-        return all(0 < stride < 2**36 for stride in outer_strides(tensor.access, self.segment.sizes))
+        return all(0 <= stride < 2**36 for stride in outer_strides(tensor.access, self.segment.sizes))
 
-    def _tma_store(self, tensor: _Tensor, slot_bytes: int) -> Visitor:
+    def _mapped_visitor(self, tensor: _Tensor, clipped: bool, name: str, *arguments: object) -> Visitor:
         *batch, rows, cols = self.segment.sizes
 
         def parameter(record: Record) -> str:
-            row = tensor.access.strides[-2]
-            return record.tensor_map(tensor.access, batch, (cols, rows), row, (32, 16), packed=len(tensor.values))
+            row, packed = tensor.access.strides[-2], len(tensor.values)
+            return record.tensor_map(tensor.access, batch, (cols, rows), row, (32, 16), packed, clipped=clipped)
 
-        visitor = self._visitor(tensor, "TmaStore", 2, slot_bytes)
+        visitor = self._visitor(tensor, name, *arguments)
         visitor.parameter = parameter
         return visitor
 
     # Indices and reductions
 
     def _coordinates(self, node: Node) -> Visitor:
+        if node.op == "bound":
+            return Visitor(template("Bound", "F", bool(node.attrs[0])), "bound", (node,), uniform=True)
         access, sizes = self.segment.reads[node.attrs[0]], self.segment.sizes
         if node.op == "index":
             reach = abs(access.offset) + sum(abs(s) * n for s, n in zip(access.strides, sizes, strict=True))

@@ -2,14 +2,17 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from evtc.codegen.access import dtype_of
 from evtc.codegen.cpp import held_type
 from evtc.ir.node import Node, held
-from evtc.ir.stage import Access, Buffer
+from evtc.ir.stage import Access, Buffer, Groups
+
+MAP_BYTES = 128
+_CLIPPED = 8
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Scalar:
 
 @dataclass
 class Record:
-    """The layouts are those of `Problem` and `Access` in tile.cuh and `Mapped` in tma.cuh."""
+    """The layouts are those of `Problem` and `Access` in tile.cuh, `Offsets` in groups.cuh and `Mapped` in tma.cuh."""
 
     data: bytearray = field(default_factory=bytearray)
     pointers: list[Pointer] = field(default_factory=list)
@@ -51,10 +54,19 @@ class Record:
         self.data += bytes(-len(self.data) % to)
         return len(self.data)
 
-    def problem(self, facts: Sequence[int], batch: Sequence[int]) -> str:
-        values = [*facts, *(batch or [1])]
-        self.align(4)
-        self.data += struct.pack(f"{len(values)}I", *values)
+    def extend(self, other: "Record") -> None:
+        start = self.align(64)
+        self.data += other.data
+        self.pointers += [replace(pointer, position=pointer.position + start) for pointer in other.pointers]
+        self.maps += [replace(each, at=replace(each.at, position=each.at.position + start)) for each in other.maps]
+        self.scalars += [replace(scalar, position=scalar.position + start) for scalar in other.scalars]
+
+    def problem(self, facts: Sequence[int], groups: Groups | None) -> str:
+        self.data += struct.pack(f"{len(facts)}I", *facts)
+        if groups is not None:
+            offs, itemsize = groups.offs, groups.offs.dtype.itemsize
+            self.pointers.append(Pointer(self.align(8), offs, 0))
+            self.data += struct.pack("2q3i4x", 0, offs.strides[0] * itemsize, offs.shape[0], groups.total, itemsize)
         return "F::Problem"
 
     def access(self, access: Access, rank: int, packed: int = 1) -> str:
@@ -83,18 +95,31 @@ class Record:
         box: tuple[int, int],
         packed: int = 1,
         tf32: bool = False,
+        clipped: bool = False,
     ) -> str:
-        """`sizes` and `box` are (inner, outer), and `stride` is the outer axis's."""
+        """`sizes` and `box` are (inner, outer), and `stride` is the outer axis's. For `clipped`, see tma.cuh."""
         assert access.buffer is not None
         itemsize = dtype_of(access).itemsize
         outer = [(sizes[1], stride), *zip(batch, access.strides, strict=False)]
         outer = [(size, step * itemsize) if size > 1 and step else (1, 16) for size, step in outer]
+        flags = sum(1 << axis for axis, (size, _) in enumerate(outer[1:]) if size > 1)
+        offset = access.offset * itemsize
+        if clipped:
+            rows, pitch = outer[0]
+            outer[1], offset, flags = (rows + 1, pitch), offset - rows * pitch, flags | _CLIPPED
         counts, steps = zip(*outer, strict=True)
-        at = Pointer(self.align(64), access.buffer, access.offset * itemsize)
+        at = Pointer(self.align(4), access.buffer, offset)
         self.maps.append(TensorMap(at, (sizes[0], *counts), steps, (*box, *[1] * len(batch)), packed * itemsize, tf32))
-        batch_mask = sum(1 << axis for axis, size in enumerate(counts[1:]) if size > 1)
-        self.data += struct.pack("128x2I56x", batch_mask, box[0] * box[1] * packed * itemsize)
+        self.data += struct.pack("2HI", 0, flags, box[0] * box[1] * packed * itemsize)
         return "Mapped"
+
+    def place_maps(self) -> None:
+        """Ends a tree's parameters with its tensor maps, which lie on 64 bytes and so would pad any field between."""
+        self.align(64)
+        for number, each in enumerate(self.maps):
+            struct.pack_into("H", self.data, each.at.position, len(self.data) - each.at.position)
+            self.maps[number] = replace(each, at=replace(each.at, position=len(self.data)))
+            self.data += bytes(MAP_BYTES)
 
     def scalar(self, source: Node | Buffer, dtype: torch.dtype) -> str:
         size = held(dtype).itemsize

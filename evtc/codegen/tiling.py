@@ -1,9 +1,10 @@
 """A kernel's configuration, and how it lays each segment over threads."""
 
+import math
 from dataclasses import dataclass
 
 from evtc.codegen import analysis
-from evtc.codegen.access import dtype_of, has_wide_rows
+from evtc.codegen.access import dtype_of, has_wide_rows, ragged_axis
 from evtc.ir.stage import Access, Segment, Store
 
 MMA_WIDTHS = (32, 64, 96, 128, 192, 256)
@@ -18,7 +19,7 @@ class Tiling:
     tile_m: int = 0
     tile_n: int = 0
     pingpong: bool = False
-    cluster: int = 1
+    cluster: int = 1  # tiles that share an operand: Hopper's lie one above another, the portable kernel's side by side
     splits: int = 1
     stages: int = 0
     band: int = 0  # rows of clusters that are walked together
@@ -29,12 +30,18 @@ class Tiling:
             return "no mainloop"
         facts = [f"{self.kernel} {self.tile_m}×{self.tile_n}"]
         if self.kernel == "hopper":
-            facts += ["ping-pong" if self.pingpong else "cooperative", f"cluster of {self.cluster}"]
+            facts.append("ping-pong" if self.pingpong else "cooperative")
+        if self.cluster > 1:
+            facts.append(f"clusters of {self.cluster}")
         return ", ".join([*facts, *([f"K split {self.splits} ways"] if self.splits > 1 else [])])
 
     @property
     def tile_threads(self) -> int:
         return 256 if self.kernel == "hopper" and not self.pingpong else 128
+
+    @property
+    def cluster_shape(self) -> tuple[int, int]:
+        return (self.cluster, 1) if self.kernel == "hopper" else (1, self.cluster)
 
     @property
     def thread_share(self) -> int:
@@ -85,6 +92,20 @@ def frame_of(segment: Segment, tiling: Tiling) -> Frame:
     return Frame(tiling.tile_threads, 4, 2, 2 * tiling.tile_m // tiling.tile_threads, width // 32)
 
 
+def tile_grid(segment: Segment, frame: Frame, tiling: Tiling) -> tuple[int, int]:
+    """How many clusters of tiles lie down and across."""
+    (rows, cols), (high, wide) = frame.tile(segment), tiling.cluster_shape
+    return ceil_div(segment.sizes[-2], rows * high), ceil_div(segment.sizes[-1], cols * wide)
+
+
+def cluster_count(segment: Segment, frame: Frame, tiling: Tiling) -> int:
+    """The most that a segment can have. Each group of ragged rows may end in a part of one."""
+    (down, across), batch = tile_grid(segment, frame, tiling), segment.sizes[:-2]
+    if ragged_axis(segment) == "rows":
+        return min(down + batch[0] - 1, segment.sizes[-2]) * math.prod(batch[1:]) * across
+    return math.prod(batch) * down * across
+
+
 def _stream_frame(segment: Segment) -> Frame:
     rows, cols = segment.sizes[-2:]
     stores = [write.to for write in segment.writes if isinstance(write, Store)]
@@ -94,6 +115,8 @@ def _stream_frame(segment: Segment) -> Frame:
     transposed = any(abs(access.strides[axis - 1]) == 1 and abs(access.strides[axis]) > 2 for access in full)
     over_rows = any(write.over_rows for write in analysis.partials(segment))
     whole_rows = analysis.takes_whole_rows(segment)
+    if ragged_axis(segment) == "cols":
+        return Frame(STREAM_THREADS, 4 if transposed else 32, 1, 1, 0)
     if over_rows or transposed or cols <= 128:
         lanes, chunks = 4, 4
     else:

@@ -8,7 +8,7 @@ from evtc.codegen.nodes import Visitor, Visitors
 from evtc.codegen.record import Record
 from evtc.ir.node import Node, held
 from evtc.ir.primitives import PRIMITIVES
-from evtc.ir.stage import Segment, Store
+from evtc.ir.stage import Segment
 
 
 class TreeWriter:
@@ -28,10 +28,9 @@ class TreeWriter:
         lines = [self._declare(v) for v in (*visitors.sources, *visitors.reductions.values(), *visitors.sinks)]
         passes = [[visitors.reductions[node] for node in nodes] for nodes in analysis.reduction_passes(self.segment)]
         passes.append(visitors.sinks)
-        rows_only = all(isinstance(write, Store) and write.to.strides[-1] == 0 for write in self.segment.writes)
         lines += [
             f"static constexpr int kPasses = {len(passes)}, kUnroll = {unroll};",
-            f"static constexpr bool kRowsOnly = {boolean(rows_only)};",
+            f"static constexpr bool kRowsOnly = {boolean(analysis.writes_only_rows(self.segment))};",
             self._each("", list(self.members)),
         ]
         for number, sinks in enumerate(passes):
@@ -111,7 +110,11 @@ class TreeWriter:
         if node not in self.scalars:
             source = node.args[0] if node.op == "scalar" else self.segment.reads[node.attrs[0]].buffer
             assert source is not None
-            hint = (source.attrs[0] if source.op == "number" else "") if isinstance(source, Node) else source.name
+            hint = (
+                (source.attrs[0].partition("[")[0] if source.op == "number" else "")
+                if isinstance(source, Node)
+                else source.name
+            )
             name = self.names.fresh(hint)
             self.fields.append(f"{self.record.scalar(source, node.dtype)} {name};")
             self.scalars[node] = f"params.{name}"

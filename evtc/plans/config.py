@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from evtc.codegen import analysis
-from evtc.codegen.access import side_a, side_b
+from evtc.codegen.access import ragged_axis, side_a, side_b
 from evtc.codegen.kernel import MAX_UNROLLED, Machine
-from evtc.codegen.tiling import MMA_WIDTHS, Tiling, ceil_div, frame_of, part_width
+from evtc.codegen.tiling import MMA_WIDTHS, Tiling, ceil_div, cluster_count, frame_of, part_width
 from evtc.errors import OperandError
 from evtc.ir.stage import Segment, Store
 from evtc.passes.split_k import GRAIN
@@ -97,6 +97,8 @@ def _kernel(segments: Sequence[Segment], machine: Machine, wanted: str | None) -
         a, b = side_a(segment), side_b(segment)
         if segment.depth == 0 or len(segment.sizes) > 5 or (a.dtype == torch.float32 and not machine.tf32):
             return "portable"
+        if ragged_axis(segment) == "depth" and a.dtype.itemsize != 2:  # wgmma needs K contiguous, and TMA then aligned
+            return "portable"
         # TMA would need a copy. A transposing one pays only if its elements are then used many times.
         for side, uses in ((a, segment.sizes[-1]), (b, segment.sizes[-2])):
             pays = is_large(segment) and (not side.wide or uses > 256)
@@ -124,8 +126,8 @@ def _tilings(kernel: str, wanted: Mapping[str, Any]) -> Iterator[Tiling]:
     if kernel == "hopper":
         usual = [Tiling(kernel, m, n, pingpong, cluster) for m, n, pingpong in _HOPPER_TILES for cluster in (2, 1)]
     else:
-        usual = [Tiling(kernel, m, n) for m, n in _PORTABLE_TILES]
-        wanted = {key: value for key, value in wanted.items() if key not in ("pingpong", "cluster")}
+        usual = [Tiling(kernel, m, n) for m, n in _PORTABLE_TILES] + [Tiling(kernel, 256, 64, cluster=2)]
+        wanted = {key: value for key, value in wanted.items() if key != "pingpong"}
     return iter(dict.fromkeys(replace(tiling, **{**wanted, "splits": 1}) for tiling in usual))
 
 
@@ -146,17 +148,25 @@ def _can_run(tiling: Tiling, work: _Work) -> bool:
 
 
 def _tiles(tiling: Tiling, segment: Segment) -> int:
-    *batch, rows, cols = segment.sizes
-    down = ceil_div(rows, tiling.tile_m * tiling.cluster) * tiling.cluster
-    return math.prod(batch) * down * ceil_div(cols, frame_of(segment, tiling).cols) * tiling.splits
+    frame = frame_of(segment, tiling)
+    clusters = cluster_count(segment, frame, tiling)
+    if ragged_axis(segment) == "rows":  # on average, half of a group's last tile is empty
+        clusters = (
+            clusters + cluster_count(replace(segment, sizes=segment.sizes[1:], groups=None), frame, tiling)
+        ) // 2
+    return clusters * tiling.cluster * tiling.splits
 
 
 def _splits(tiling: Tiling, work: Sequence[_Work], machine: Machine, wanted: int | None) -> Iterator[Tiling]:
     """The tiling itself, and with K split as many ways as fill the machine."""
-    most = max(ceil_div(work[0].segment.depth, GRAIN), 1)
+    most = max(ceil_div(min(each.segment.depth for each in work), GRAIN), 1)
     for each in work:
         over_rows = any(write.over_rows for write in analysis.partials(each.segment))
-        if (each.whole_rows and over_rows) or (tiling.kernel == "hopper" and len(each.segment.sizes) == 5):
+        if (
+            each.segment.groups
+            or (each.whole_rows and over_rows)
+            or (tiling.kernel == "hopper" and len(each.segment.sizes) == 5)
+        ):
             most = 1
     if wanted:
         yield replace(tiling, splits=min(wanted, most))
@@ -174,7 +184,8 @@ def _cycles(tiling: Tiling, work: Sequence[_Work], machine: Machine) -> float:
     mainloop, epilogue = (
         sum(n * t for n, t in zip(counts, ts, strict=True)) / sum(counts) for ts in zip(*times, strict=True)
     )
-    rounds = ceil_div(sum(counts), machine.multiprocessors)
+    wide = tiling.cluster_shape[1]
+    rounds = ceil_div(sum(counts), machine.multiprocessors * wide) * wide
     if tiling.pingpong:
         busy = (rounds - 1) * max(mainloop, (mainloop + epilogue) / 2) + mainloop + epilogue
     elif tiling.kernel == "portable" and rounds == 1:
@@ -182,9 +193,9 @@ def _cycles(tiling: Tiling, work: Sequence[_Work], machine: Machine) -> float:
     else:
         busy = rounds * (mainloop + epilogue)
     points = sum(math.prod(each.segment.sizes) * len(each.segment.b) for each in work)
-    weights = sum(each.segment.sizes[-1] * len(each.segment.b) * each.segment.depth for each in work)
+    operands = sum((s.sizes[-2] + s.sizes[-1] * len(s.b)) * s.depth for s in (each.segment for each in work))
     bandwidth = _MEMORY_BYTES * machine.multiprocessors
-    memory = weights * side_b(work[0].segment).dtype.itemsize / bandwidth
+    memory = operands * side_b(work[0].segment).dtype.itemsize / bandwidth
     finishing = _LAUNCH + 8 * points * tiling.splits / bandwidth if tiling.splits > 1 else 0
     return max(busy, memory) + 0.2 * min(busy, memory) + finishing
 
@@ -194,16 +205,18 @@ def _tile_cycles(tiling: Tiling, work: _Work, machine: Machine) -> tuple[float, 
     segment, m = work.segment, tiling.tile_m
     dtype, cols = side_a(segment).dtype, frame_of(segment, tiling).cols
     n = cols * len(segment.b)
-    fetched = 128 * (min(m, segment.sizes[-2]) + n / tiling.cluster) / _L2_BYTES
+    high, wide = tiling.cluster_shape
+    fetched = 128 * (min(m, segment.sizes[-2]) / wide + n / high) / _L2_BYTES
     if tiling.kernel == "hopper":
         step = max(m / 64 * max(2 * n, 64 + n), 160)
         if dtype in _FP8:  # adding up a block's products takes time, which only the other warpgroup's MMAs can fill
             step = max(step * 1.7 if tiling.pingpong else step, m / tiling.tile_threads * 2 * (3 * n + 200) + 100)
     elif dtype == torch.float32 and not machine.tf32:
-        step = max(m * n / 4, 2 * m + 36 * n) + 300  # arithmetic, or reads of shared memory
+        step = max(m * n / 4, 2 * m + 36 * n) + 300 * tiling.cluster  # arithmetic, or reads of shared memory
     else:
-        step = max(m * n / 20, m + 4 * n) + 100
-    steps = ceil_div(ceil_div(segment.depth * dtype.itemsize, 128), tiling.splits)
+        step = max(m * n / 20, m + 4 * n + 2 * (m / wide + n)) + 100
+    shares = segment.sizes[0] if ragged_axis(segment) == "depth" else tiling.splits
+    steps = ceil_div(ceil_div(segment.depth * dtype.itemsize, 128), shares)
     weight = 3 if tiling.splits > 1 else work.weight + 2
     epilogue = m * cols / 128 * weight * (3 if tiling.pingpong else 2) + 1500
     epilogue += 1000 * work.row_reductions * m / tiling.tile_threads

@@ -49,6 +49,7 @@ class Copies:
         assert operand.access.buffer is not None
         dtype = dtype_of(operand.access)
         k_major = side.k_major or (self.kernel == "hopper" and dtype.itemsize != 2)
+        k_major = operand.ragged_axis == "extent" if operand.ragged_axis else k_major
         matrix = [(operand.extent, operand.stride), (operand.depth, operand.k_stride)]
         batch = [(size, stride) for size, stride in zip(operand.batch, operand.batch_strides, strict=True) if stride]
         sizes, strides = zip(*batch, *(matrix if k_major else matrix[::-1]), strict=True)

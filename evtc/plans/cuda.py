@@ -1,6 +1,7 @@
 """A program of stages becomes kernels for one kind of GPU."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -18,7 +19,7 @@ from evtc.plans.copies import Copies
 from evtc.runtime.cache import Kernel, compile_kernel, compile_kernels
 from evtc.runtime.launch import Launcher
 
-__all__ = ["CudaProgram", "CudaTarget", "build", "check_config", "describe_device"]
+__all__ = ["CudaProgram", "CudaTarget", "build", "build_together", "check_config", "describe_device"]
 
 _RETRIES = 3  # other tilings that are tried when a kernel spills
 
@@ -42,6 +43,7 @@ class CudaTarget:
     config: Choices
     precise: bool
     tf32: bool
+    pinned: tuple[Tiling, ...] = ()  # every product's config, where several programs share their kernels
     max_parts = 4
     max_segments = 8
 
@@ -56,6 +58,8 @@ class CudaTarget:
         """The config is the chosen tiling, then those that could take its place."""
         if segments[0].a is None:
             return (Tiling(),), _tiles(segments, Tiling())
+        if self.pinned:
+            return self.pinned, _tiles(segments, self.pinned[0])
         best, *others = rank_tilings(segments, self.machine, self.config, self.precise)
         tiles = _tiles(segments, best)
         others = [other for other in others if (other.splits, other.kernel) == (best.splits, best.kernel)]
@@ -78,10 +82,33 @@ class CudaProgram:
         self.run = self._launcher.run
 
 
-def build(program: Program, target: CudaTarget, name: str) -> CudaProgram:
+def build_together(lowerings: Sequence[Callable[[CudaTarget], Program]], target: CudaTarget, name: str) -> CudaProgram:
+    """Independent programs in the launches of one. It runs on all of their buffers, one program's after another's."""
+    provisional = replace(target, pinned=(Tiling("portable", 64, 256),))
+    programs = [lowering(provisional) for lowering in lowerings]
+    products = [[s for stage in program.stages for s in stage.segments if s.a is not None] for program in programs]
+    config = target.schedule([s for segments in products for s in segments])[0] if any(products) else ()
+    for number, segments in enumerate(products):
+        if any(map(analysis.partials, segments)):  # only where partial results go depends on the tiling
+            programs[number] = lowerings[number](replace(target, pinned=config))
+
+    stages = []
+    queues = [deque(program.stages) for program in programs]
+    while queues := [queue for queue in queues if queue]:
+        multiplying = [queue for queue in queues if any(stage.segments[0].a is not None for stage in queue)]
+        # Every product goes in the same launch, so what must come before one goes first.
+        ready = [queue for queue in multiplying if queue[0].segments[0].a is None] or multiplying or queues
+        segments = [segment for queue in ready for segment in queue.popleft().segments]
+        stages.append(Stage(tuple(segments), (Tiling(),) if segments[0].a is None else config))
+    buffers = tuple(buffer for program in programs for buffer in program.buffers)
+    temporaries = tuple(buffer for program in programs for buffer in program.temporaries)
+    return build(Program(buffers, temporaries, tuple(stages)), target, name, listed=True)
+
+
+def build(program: Program, target: CudaTarget, name: str, listed: bool = False) -> CudaProgram:
     program, copied = _expand(program)
     exact = analysis.exact_by_stage(program, target.precise)
-    choices = [_Choice(stage, nodes, target, name) for stage, nodes in zip(program.stages, exact, strict=True)]
+    choices = [_Choice(stage, nodes, target, name, listed) for stage, nodes in zip(program.stages, exact, strict=True)]
     kernels = compile_kernels([(choice.generated.name, choice.generated.source) for choice in choices], target.arch)
     built = [choice.without_spills(kernel) for choice, kernel in zip(choices, kernels, strict=True)]
     report = [f"{choice.generated.name}: {choice.tiling}" for choice in choices]
@@ -118,9 +145,11 @@ def _expand(program: Program) -> tuple[Program, list[Buffer]]:
 class _Choice:
     """A stage's kernel: with the first tiling that fits shared memory, and the registers too if any does."""
 
-    def __init__(self, stage: Stage, exact: Sequence[frozenset[Node]], target: CudaTarget, name: str) -> None:
+    def __init__(
+        self, stage: Stage, exact: Sequence[frozenset[Node]], target: CudaTarget, name: str, listed: bool
+    ) -> None:
         self.name, self.arch = name, target.arch
-        self.writers = (KernelWriter(stage.segments, exact, tiling, target.machine) for tiling in stage.config)
+        self.writers = (KernelWriter(stage.segments, exact, tiling, target.machine, listed) for tiling in stage.config)
         first = next(self.writers)
         writer = first if first.fits else next((other for other in self.writers if other.fits), first)
         self.tiling, self.generated = writer.tiling, writer.write(name)

@@ -5,13 +5,12 @@ import threading
 from functools import cache
 from typing import Any
 
-from evtc.codegen.record import TensorMap
+from evtc.codegen.record import MAP_BYTES, TensorMap
 from evtc.errors import CompileError
 from evtc.runtime import toolchain
 from evtc.runtime.nvrtc import Kernel
 
 _OLDEST_DRIVER = 13000  # NVRTC 13's cubins need it
-_MAP_BYTES = 128
 
 _functions: dict[tuple[int, str], Any] = {}
 _loading = threading.Lock()
@@ -94,5 +93,5 @@ def encode(layout: TensorMap, address: int, into: int) -> Any:
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    ctypes.memmove(into, checked(encoded, f"describe {layout.at.buffer.name} to TMA").getPtr(), _MAP_BYTES)
+    ctypes.memmove(into, checked(encoded, f"describe {layout.at.buffer.name} to TMA").getPtr(), MAP_BYTES)
     return driver.CUtensorMap(_ptr=into)

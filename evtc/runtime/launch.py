@@ -45,9 +45,9 @@ class Launcher:
         if self._workspace_bytes:
             tensors = [*tensors, torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device)]
         stream = torch._C._cuda_getCurrentRawStream(device)
-        switched = int(api.cuCtxGetCurrent()[1]) != context  # another GPU's, or none, as on autograd's threads
-        if switched:
-            driver.checked(api.cuCtxPushCurrent(context), "use the GPU")
+        current = int(api.cuCtxGetCurrent()[1])  # perhaps another GPU's, or none, as on autograd's threads
+        if current != context:
+            driver.checked(api.cuCtxSetCurrent(context), "use the GPU")
         try:
             with self._lock:
                 # Host arithmetic may raise, and then nothing is launched.
@@ -57,28 +57,34 @@ class Launcher:
                 for launch in launches:
                     launch(tensors, stream)
         finally:
-            if switched:
-                api.cuCtxPopCurrent()
+            if current and current != context:
+                api.cuCtxSetCurrent(current)
 
     def _load(self, device: int) -> "tuple[Any, int, list[_Launch]]":
         api, context = driver.api(), driver.primary_context(device)
         overlap = torch.cuda.get_device_capability(device) >= (9, 0)
         driver.checked(api.cuCtxPushCurrent(context), "use the GPU")
         try:
-            launches = [_Launch(generated, kernel, self._places, device, overlap) for generated, kernel in self._built]
+            launches = [
+                _Launch(generated, kernel, number, self._places, device, overlap)
+                for generated, kernel in self._built
+                for number in range(len(generated.launches))
+            ]
         finally:
             api.cuCtxPopCurrent()
         return self._loaded.setdefault(device, (api, int(context), launches))
 
 
 class _Launch:
-    """One kernel on one device."""
+    """One of a kernel's launches, on one device."""
 
-    def __init__(self, generated: Generated, kernel: Kernel, places: Places, device: int, overlap: bool) -> None:
-        record, api = generated.record, driver.api()
+    def __init__(
+        self, generated: Generated, kernel: Kernel, number: int, places: Places, device: int, overlap: bool
+    ) -> None:
+        (record, blocks), api = generated.launches[number], driver.api()
         self._name, self._api = kernel.name, api
         self._function = driver.load(kernel, device, generated.shared_bytes)
-        self._config = driver.launch_config(generated.blocks, generated.threads, generated.shared_bytes, overlap)
+        self._config = driver.launch_config(blocks, generated.threads, generated.shared_bytes, overlap)
         self._stream: int | None = None
 
         self._storage = ctypes.create_string_buffer(len(record.data) + 64)
