@@ -6,6 +6,7 @@ from evtc.frontend import TensorSpec, epilogue, trace
 from evtc.indices import cols, rows
 from evtc.losses import linear_cross_entropy
 from evtc.plans.gemm import Gemm, Linear, gemm, linear
+from evtc.plans.grouped.plan import GroupedGemm, grouped_gemm, per_group
 from evtc.plans.mlp import MLP, mlp
 from evtc.torch_ops import layers as _layers  # noqa: F401  (an exported program may need any kind of call)
 
@@ -15,6 +16,7 @@ __all__ = [
     "EpilogueError",
     "EvtcError",
     "Gemm",
+    "GroupedGemm",
     "Linear",
     "OperandError",
     "TensorSpec",
@@ -22,10 +24,12 @@ __all__ = [
     "epilogue",
     "epilogues",
     "gemm",
+    "grouped_gemm",
     "linear",
     "linear_cross_entropy",
     "mlp",
     "nn",
+    "per_group",
     "rows",
     "trace",
 ]

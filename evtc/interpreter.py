@@ -1,13 +1,15 @@
 """Runs a program with torch ops, on any device, holding and rounding values as kernels do."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
 
 from evtc.ir import philox
+from evtc.ir.accesses import with_accesses
 from evtc.ir.node import Node, held, walk
 from evtc.ir.numbers import evaluator
 from evtc.ir.primitives import PRIMITIVES
@@ -43,7 +45,37 @@ def run(program: Program, tensors: Sequence[torch.Tensor], numbers: Mapping[str,
         memory.update((buffer, _temporary(buffer, device)) for buffer in program.temporaries)
         for stage in program.stages:
             for segment in stage.segments:
-                _Loop(segment, memory, numbers, device).run()
+                for each, bounds in _by_group(segment, memory):
+                    _Loop(each, memory, numbers, device, bounds).run()
+
+
+def _by_group(segment: Segment, memory: Mapping[Any, torch.Tensor]) -> Iterator[tuple[Segment, tuple[int, int]]]:
+    """A plain segment for each group that has points or results, with the group's bounds."""
+    groups = segment.groups
+    if groups is None:
+        yield segment, (0, 0)
+        return
+    edges = [0]
+    for end in memory[groups.offs].tolist():
+        edges.append(min(max(end, edges[-1]), groups.total))
+    spans = [(edges[-1], groups.total)] if groups.axis == "rest" else pairwise(edges)
+    rank = len(segment.sizes)
+    axis = {"rows": rank - 2, "rest": rank - 2, "cols": rank - 1, "depth": rank, "none": None}[groups.axis]
+    for group, (start, end) in enumerate(spans):
+        if start < end or axis != rank - 2:
+            one = _narrowed(segment, 0, group, 1)
+            yield one if axis is None else _narrowed(one, axis, start, end - start), (start, end)
+
+
+def _narrowed(segment: Segment, axis: int, start: int, length: int) -> Segment:
+    """A range of one axis. K comes after the last."""
+
+    def moved(access: Access) -> Access:
+        steps = axis < len(access.strides) - bool(access.terms)
+        return replace(access, offset=access.offset + start * access.strides[axis]) if steps else access
+
+    *sizes, depth = (length if each == axis else n for each, n in enumerate((*segment.sizes, segment.depth)))
+    return replace(with_accesses(segment, moved), sizes=tuple(sizes), depth=depth)
 
 
 def _temporary(buffer: Buffer, device: torch.device) -> torch.Tensor:
@@ -56,9 +88,14 @@ class _Loop:
     """One segment. A value is a tensor with the segment's axes, of size 1 along those that it does not vary on."""
 
     def __init__(
-        self, segment: Segment, memory: Mapping[Any, torch.Tensor], numbers: Mapping[str, Any], device: torch.device
+        self,
+        segment: Segment,
+        memory: Mapping[Any, torch.Tensor],
+        numbers: Mapping[str, Any],
+        device: torch.device,
+        bounds: tuple[int, int],
     ) -> None:
-        self.segment, self.sizes = segment, segment.sizes
+        self.segment, self.sizes, self.bounds = segment, segment.sizes, bounds
         self.memory, self.numbers, self.device = memory, numbers, device
 
     def run(self) -> None:
@@ -67,7 +104,8 @@ class _Loop:
         for write, value in zip(writes, self.evaluate([write.value for write in writes]), strict=True):
             if isinstance(write, Store):
                 # The value may be a view of a buffer that another write overwrites.
-                results.append((write.to, value.expand(self.sizes).clone()))
+                cols = self.sizes[-1] if write.to.strides[-1] else 1  # an empty group's row has a result too
+                results.append((write.to, value[..., :cols].expand(*self.sizes[:-1], cols).clone()))
             else:
                 results += zip(write.to, self.partial_results(write, value.expand(self.sizes)), strict=True)
         for to, value in results:
@@ -102,11 +140,15 @@ class _Loop:
                 if access.terms:
                     return self.read(access, (*self.sizes, access.terms)).sum(-1)
                 return self.read(access, self.sizes)
+            case "bound":
+                return torch.full((1,) * len(self.sizes), self.bounds[node.attrs[0]], device=self.device)
             case "index":
                 return self.index(reads[node.attrs[0]])
             case "uniform":
                 access = reads[node.attrs[0]]
                 return philox.uniform(self.memory[access.buffer], self.index(access), node.attrs[1])
+            case "row_reduce" if not self.sizes[-1] and node.attrs[0] in ("amax", "amin"):
+                return _extreme_of_none(node.attrs[0], args[0])
             case "row_reduce":
                 return _REDUCE[node.attrs[0]](args[0].expand(*args[0].shape[:-1], self.sizes[-1]), -1)
             case "convert":
@@ -163,6 +205,13 @@ class _Loop:
             for band in _whole_then_rest(value, -2, tile[0])
         ]
         return list(torch.cat(bands, -2))
+
+
+def _extreme_of_none(kind: str, x: torch.Tensor) -> torch.Tensor:
+    low, high = (
+        (-torch.inf, torch.inf) if x.is_floating_point() else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+    )
+    return x.new_full((*x.shape[:-1], 1), low if kind == "amax" else high)
 
 
 def _whole_then_rest(x: torch.Tensor, dim: int, tile: int) -> list[torch.Tensor]:

@@ -56,6 +56,10 @@ def iota(n: Size) -> Node:
     return Node("iota", _sizes([n]), (), torch.int64, 1)
 
 
+def bound(end: int) -> Node:
+    return Node("bound", (), (end,), torch.int64)
+
+
 def random(seed: Node, sizes: Sequence[Size], site: int) -> Node:
     return Node("random", (seed, *_sizes(sizes)), (site,), torch.float32, len(sizes))
 

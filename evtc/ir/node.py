@@ -17,6 +17,7 @@ A node knows its dtype and rank but no sizes: `ir.shapes` works those out for ea
 | `convert` | tensor | | a change of dtype by promotion, which never rounds a float |
 | `cast` | tensor | | a change of dtype that the user wrote, which rounds |
 | `iota` | n | | `arange(n)` in int64 |
+| `bound` | | 0 or 1 | where the group starts or ends among the rows of a ragged call, as a 0-dim int64 |
 | `random` | seed, *sizes | site | float32, uniform in [0, 1): see `ir.philox` |
 | `reshape`, `expand` | tensor, *sizes | | as in PyTorch, with every size given (no -1) |
 | `permute` | tensor | *order | as in PyTorch |

@@ -169,6 +169,7 @@ _OPS: dict[str, tuple[str, str, Callable[..., bool]]] = {
     "convert": ("t", "", lambda n, x: not n.is_host and n.rank == x.rank),
     "cast": ("t", "", lambda n, x: not n.is_host and n.rank == x.rank),
     "iota": ("s", "", lambda n, size: n is build.iota(size)),
+    "bound": ("", "i", lambda n: n in (build.bound(0), build.bound(1))),
     "random": ("ts*", "i", lambda n, seed, *sizes: n is build.random(seed, sizes, *n.attrs)),
     "reshape": ("ts*", "", lambda n, x, *sizes: n is build.reshape(x, sizes)),
     "expand": ("ts*", "", lambda n, x, *sizes: n is build.expand(x, sizes) and n.rank >= x.rank),

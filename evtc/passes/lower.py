@@ -15,7 +15,7 @@ from evtc.passes.groups import Group
 from evtc.passes.handover import choose_handover
 from evtc.passes.nests import Nest, copy, temporary
 from evtc.passes.problem import Problem
-from evtc.passes.pull import Handover, Pull, break_chains, compared_with_extremes
+from evtc.passes.pull import Handover, Pull, break_chains, compared_with_extremes, reduced_by_group
 from evtc.passes.staging import Stager
 
 _ATTEMPTS = 3
@@ -53,7 +53,7 @@ def lower(
 
 def _nests(problem: Problem, target: Target) -> tuple[list[Group], list[Nest]]:
     """The groups that compute the product, and the other nests. All is first tried in one kernel."""
-    stored, handover = break_chains(problem) | compared_with_extremes(problem), Handover()
+    stored, handover = break_chains(problem) | compared_with_extremes(problem) | reduced_by_group(problem), Handover()
     if problem.accumulator is None or problem.product is None:
         return [], Pull(problem, stored, handover).nests
     barriers: set[Node] = set()

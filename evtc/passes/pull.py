@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from evtc.ir.node import VIEWS, Node, held, walk
-from evtc.ir.shapes import Shape
+from evtc.ir.shapes import ROWS, Shape
 from evtc.ir.stage import Access, Buffer
 from evtc.passes import axes, reductions
 from evtc.passes.axes import Change, Index
@@ -96,7 +96,7 @@ class Pull:
         if root.kind and not reductions.are_aligned(nests):
             self.stored.add(node)
             return self._pieces(root)
-        return nests
+        return list(map(reductions.over_group, nests)) if _reduces_group(self.problem, root.owner, root.kind) else nests
 
     def _buffer(self, root: _Root, node: Node) -> Buffer | None:
         """Where this root finds a node's value in memory, if it does. A temporary's own root is queued here."""
@@ -286,6 +286,16 @@ def break_chains(problem: Problem) -> set[Node]:
             stored.add(node)
             depth[node] = 0
     return stored
+
+
+def _reduces_group(problem: Problem, node: Node, kind: str) -> bool:
+    return bool(kind) and [problem.shapes[node.args[0]][dim] for dim in node.attrs[1:]] == [ROWS]
+
+
+def reduced_by_group(problem: Problem) -> set[Node]:
+    """The values to store, since a kernel with a product cannot reduce them over a group's rows."""
+    reduces = (node for node in problem.after_product if node.op == "reduce")
+    return {node.args[0] for node in reduces if _reduces_group(problem, node, node.attrs[0])}
 
 
 def compared_with_extremes(problem: Problem) -> set[Node]:

@@ -12,7 +12,7 @@ import torch
 
 from evtc.ir import build
 from evtc.ir.node import Node
-from evtc.ir.shapes import Shape
+from evtc.ir.shapes import ROWS, Shape
 from evtc.ir.stage import Access, Buffer
 from evtc.passes import axes
 from evtc.passes.nests import Body, Nest, temporary
@@ -81,6 +81,12 @@ def fold(nests: Sequence[Nest], chosen: Iterable[Sequence[Nest]]) -> list[Nest]:
     for family in chosen:
         folded.update({piece: [] for piece in family} | {family[0]: [_as_row(family)]})
     return [each for nest in nests for each in folded.get(nest, [nest])]
+
+
+def over_group(nest: Nest) -> Nest:
+    """A reduction over a group's rows, finished in one kernel: the host does not know how many tiles they make."""
+    order = sorted(range(len(nest.sizes)), key=lambda axis: nest.sizes[axis] == ROWS)
+    return _as_row([nest.changed(axes.select(nest.sizes, order))])
 
 
 def _as_row(family: Sequence[Nest]) -> Nest:
@@ -182,6 +188,7 @@ def _finisher(
 ) -> Nest:
     result, offset, terms = family
     assert result is not None
+    terms = _rows_apart(terms, result)
     body, width = Body(), 1 if suits_unrolling(axes.volume(terms), count * len(buffers)) else count
     strides = (*(stride * result_step for _, stride in terms), slot_step)
     starts = [offset * result_step + slot * slot_step for slot in range(count // width)]
@@ -189,6 +196,20 @@ def _finisher(
     value = _chan(partials, width) if kind == "m2" else _rows(kind, partials[0], width)
     sizes, to = (*(size for size, _ in terms), width), Access(result, offset, (*(stride for _, stride in terms), 0))
     return body.nest(sizes, value, to, width=width if width > 1 else 0)
+
+
+def _rows_apart(terms: axes.Terms, buffer: Buffer) -> axes.Terms:
+    """With a group's rows, if the buffer has them, as a term of their own."""
+    if ROWS not in buffer.shape:
+        return terms
+    pitch = buffer.strides[buffer.shape.index(ROWS)]
+    apart: list[tuple[int, int]] = []
+    for size, stride in terms:
+        if size % ROWS:
+            apart.append((size, stride))
+        else:
+            apart += (size * stride // (ROWS * pitch), ROWS * pitch), (ROWS, pitch), (pitch // stride, stride)
+    return tuple(term for term in apart if term[0] > 1)
 
 
 def _chan(partials: Sequence[Sequence[Node]], width: int) -> Node:

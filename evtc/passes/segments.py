@@ -7,7 +7,7 @@ from dataclasses import replace
 from evtc.errors import Origin
 from evtc.ir import build
 from evtc.ir.node import Node, walk
-from evtc.ir.shapes import Shape
+from evtc.ir.shapes import ROWS, Shape
 from evtc.ir.stage import Access, Buffer, PartialReduce, Segment, Store
 from evtc.passes import axes, reductions
 from evtc.passes.accumulator import Accumulator
@@ -138,16 +138,18 @@ def _product_axes(group: Group, columns: int, a: Access, bs: list[Access], other
 
 
 def _plain_axes(group: Group, reads: list[Access], tos: list[Access]) -> axes.Change:
-    """Columns run along memory. Rows are the longest other axis, a reduced one if there is any."""
+    """Columns run along memory. Rows are a group's, or else the longest other axis, a reduced one if any is."""
     sizes = group.sizes
     if len(sizes) == 1 and not group.width and _FLAT_ROW // 4 <= (inner := math.gcd(sizes[0], _FLAT_ROW)) < sizes[0]:
         return axes.factor(sizes, 0, inner)
-    others = list(reversed(range(len(sizes))))
+    ragged = sizes.index(ROWS) if ROWS in sizes and group.width != ROWS else None
+    others = [axis for axis in reversed(range(len(sizes))) if axis != ragged]
     col = (
         len(sizes) - 1 if group.width else max(others, key=lambda x: _along_memory(sizes, x, reads, tos), default=None)
     )
     others = [axis for axis in others if axis != col]
     row = max(others, key=lambda axis: (any(not to.strides[axis] for to in tos), sizes[axis]), default=None)
+    row = row if ragged is None else ragged
     return axes.select(sizes, [*(axis for axis in reversed(others) if axis != row), row, col])
 
 

@@ -36,10 +36,11 @@ class Call:
     pack: Callable[[Sequence[Tensor]], Any]
     executable: Executable | None  # for calls without `out`, whose layouts the signature settles
     training: Training | None  # for calls that autograd records, whose `runner` gives what is saved too
+    read: Any = None  # its binding's
 
     def run(self, tensors: Sequence[Tensor], numbers: Mapping[str, Any], out: Any = None) -> Any:
         if self.training is not None:
-            return self.pack(EvtcGemm.apply((self.training, self.executable, numbers), *tensors))
+            return self.pack(EvtcGemm.call((self.training, self.executable, numbers), *tensors))
         if self.executable is not None:
             return self.pack(self.executable.run(tensors, numbers))
         return self.pack(self.runner(tensors, numbers, as_outputs(out)))
@@ -52,11 +53,13 @@ class Planner:
     """Runs `fn(a @ b, *args, **kwargs)` under one set of options, and remembers the calls that it has planned."""
 
     training_class = Training
+    remembered = _CALLS
+    builds = True  # or else it only plans, for calls that are built into a larger one
 
     def __init__(self, options: Options, names: tuple[str, str], transposed: bool) -> None:
         self.options, self.names, self.transposed = options, names, transposed
         self._bindings: Memo[tuple[Binding, ...]] = Memo(_FUNCTIONS)
-        self._calls: Memo[Call] = Memo(_CALLS)
+        self._calls: Memo[Call] = Memo(self.remembered)
 
     def run(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Any:
         if is_traced(a):
@@ -73,13 +76,13 @@ class Planner:
     def plan(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Planned:
         """The call, with the tensors and numbers to run it on."""
         operands = _operands(a, b)
-        modes = _modes(operands, out)
+        modes = modes_of(operands, out)
         for binding in self._bindings.get(function_key(fn), ()):
             inputs = binding.read(fn, args, kwargs)
             if inputs is None:
                 continue
             try:
-                tensors, numbers = _resolved((*operands, *inputs[0])), inputs[1]
+                tensors, numbers = resolved((*operands, *inputs[0])), inputs[1]
                 call = self._calls.get((binding.read, modes, signature(tensors)))
             except (AttributeError, RuntimeError, TypeError):  # not a dense tensor: planning says which
                 break
@@ -89,8 +92,9 @@ class Planner:
         binding, tensors, numbers, runner, pack = self._parse(fn, operands, args, kwargs, out)
         training = self.training(runner, tensors, out)
         runner = training.runner if training else runner
-        call = Call(runner, pack, runner.build(tensors) if out is None else None, training)
-        self._calls.store((self._remember(fn, binding).read, modes, signature(tensors)), call)
+        executable = runner.build(tensors) if out is None and self.builds else None
+        call = Call(runner, pack, executable, training, self._remember(fn, binding).read)
+        self._calls.store((call.read, modes, signature(tensors)), call)
         return call, tensors, numbers
 
     def compile(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Compiled:
@@ -130,7 +134,7 @@ class Planner:
             check_tensor(name, tensor)
         tensors = [*given, *inputs[0]]
         runner = self.runner(parsed, operands, tensors, function_name(fn))
-        return parsed.binding, _resolved(tensors), inputs[1], runner, parsed.pack
+        return parsed.binding, resolved(tensors), inputs[1], runner, parsed.pack
 
     def parse(self, fn: Any, accumulator: TensorSpec, device: torch.device, args: Args, kwargs: Kwargs) -> Parsed:
         return parse(fn, accumulator, device, args, kwargs)
@@ -171,7 +175,7 @@ def _operands(a: Any, b: Any) -> Sequence[Any]:
     return [autocast(operand) for operand in operands] if torch._C._is_any_autocast_enabled() else operands
 
 
-def _modes(operands: Sequence[Any], out: Any) -> tuple[Any, ...]:
+def modes_of(operands: Sequence[Any], out: Any) -> tuple[Any, ...]:
     """What a plan depends on beside its tensors and its function."""
     return (
         len(operands),
@@ -185,7 +189,7 @@ def _modes(operands: Sequence[Any], out: Any) -> tuple[Any, ...]:
     )
 
 
-def _resolved(tensors: Sequence[Tensor]) -> list[Tensor]:
+def resolved(tensors: Sequence[Tensor]) -> list[Tensor]:
     """A lazily negated view holds the wrong sign in memory."""
     return [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors]
 

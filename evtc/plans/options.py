@@ -25,6 +25,11 @@ class Options:
         config = tuple(self.config.items()) if isinstance(self.config, Mapping) else self.config
         return self.arch, config, self.precise, self.recompute
 
+    @property
+    def kernel(self) -> str | None:
+        """The kind of kernel that `config` asks for, which is all of it that suits a product of other shapes."""
+        return self.config.get("kernel") if isinstance(self.config, Mapping) else self.config
+
     def machine(self, device: torch.device, running: bool) -> tuple[str, int] | None:
         """The architecture and multiprocessors to build for, or None where the CPU is to run the call."""
         if device.type == "cuda":

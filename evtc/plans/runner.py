@@ -1,7 +1,7 @@
 """Runs a graph on tensors and numbers. It knows nothing of Python functions, so a derived graph runs here too."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +12,10 @@ from evtc import interpreter
 from evtc.frontend import TensorSpec
 from evtc.frontend.ops.operands import DTYPES
 from evtc.ir.graph import Graph
+from evtc.ir.node import Node
 from evtc.ir.shapes import Shapes
-from evtc.ir.stage import Buffer, Product, Program
+from evtc.ir.stage import Buffer, Product, Program, Target
+from evtc.ir.symbols import sizes_of
 from evtc.passes.lower import lower
 from evtc.passes.simplify import simplify
 from evtc.plans.memo import Memo, signature
@@ -55,6 +57,27 @@ class Executable:
         return results
 
 
+@dataclass(frozen=True)
+class Lowering:
+    """A graph with one call's buffers. Called with a target, it gives the program."""
+
+    graph: Graph
+    product: Product | None
+    inputs: Mapping[Node, Buffer]
+    outputs: tuple[Buffer, ...]
+    aliases: Sequence[tuple[int, Node]] = ()
+
+    def __call__(self, target: Target) -> Program:
+        return lower(self.graph, self.product, self.inputs, self.outputs, target, self.aliases)
+
+
+def cuda_target(options: Options, machine: tuple[str, int], products: Iterable[Product | None]) -> Any:
+    from evtc.plans import cuda  # with it come the driver and NVRTC, which a CPU never needs
+
+    tf32 = any(product and product.a.dtype == torch.float32 for product in products) and allows_tf32()
+    return cuda.CudaTarget(*machine, cuda.check_config(options.config), options.precise, tf32)
+
+
 def draw_seed(device: torch.device) -> Tensor:
     """Drawn on the device, so that it follows `torch.manual_seed` and each replay of a CUDA graph draws anew."""
     return torch.randint(-(2**63), 2**63 - 1, (2,), dtype=torch.int64, device=device)
@@ -79,6 +102,7 @@ class Runner:
         for node in self.inputs:
             if node in self.used:
                 check_dtype(node.attrs[0], node.dtype, DTYPES)
+        self.has_float64 = any(node.dtype == torch.float64 for node in self.used)
         self._executables: Memo[Executable] = Memo(_LAYOUTS)
 
     def __call__(
@@ -93,39 +117,56 @@ class Runner:
         self, tensors: Sequence[Tensor], outs: Outs = (), aliases: Aliases = (), running: bool = True
     ) -> Executable:
         """Lower the graph for these tensors' layouts and build it. Only `running` has to be on their device."""
-        graph = self.graph
-        device = common_device(list(zip(self.names, tensors, strict=True)), self.first_input)
+        device = self.device(tensors)
         machine = self.options.machine(device, running)
-        product, accumulator = self.operands.normalise(tensors) if self.operands else (None, None)
-        inputs = {
-            node: as_buffer(node.attrs[0], tensor, on_host=machine is not None and is_host_scalar(tensor))
-            for node, tensor in zip(self.inputs, tensors[self.first_input :], strict=True)
-        }
-        if graph.seed is not None:
-            inputs[graph.seed] = Buffer(graph.seed.attrs[0], torch.int64, (2,), (1,))
-        shapes = Shapes({node: buffer.shape for node, buffer in inputs.items()})
-        if accumulator is not None and graph.accumulator is not None:
-            shapes[graph.accumulator] = accumulator.shape
-        outputs = self._outputs([TensorSpec(shapes[node], node.dtype) for node in graph.outputs], outs, device)
-        pairs = [(out, self.inputs[index - self.first_input]) for out, index in aliases]
-
-        lowered = functools.partial(lower, graph, product, inputs, outputs, aliases=pairs)
-        executable = functools.partial(Executable, device, outputs, graph.seed is not None)
+        lowering = self.lowering(tensors, outs, aliases, device, machine is not None)
+        executable = functools.partial(Executable, device, lowering.outputs, self.graph.seed is not None)
         if running and device.type == "meta":
             return executable(lambda tensors, numbers: None)
-        if machine is None or any(node.dtype == torch.float64 for node in self.used):
+        if machine is None or self.has_float64:
             reason = "CPU tensors run" if machine is None else "float64 runs"
-            run = functools.partial(interpreter.run, lowered(interpreter.TARGET))
+            run = functools.partial(interpreter.run, lowering(interpreter.TARGET))
             return executable(run, report=[f"no kernel: {reason} in the interpreter"])
-        program = self._build_cuda(lowered, product, machine)
+        from evtc.plans import cuda
+
+        target = cuda_target(self.options, machine, [lowering.product])
+        program = cuda.build(lowering(target), target, self.name)
         return executable(program.run, program.kernels, program.report)
 
-    def _build_cuda(self, lowered: Callable[..., Program], product: Product | None, machine: tuple[str, int]) -> Any:
-        from evtc.plans import cuda  # with it come the driver and NVRTC, which a CPU never needs
+    def device(self, tensors: Sequence[Tensor]) -> torch.device:
+        return common_device(list(zip(self.names, tensors, strict=True)), self.first_input)
 
-        tf32 = product is not None and product.a.dtype == torch.float32 and allows_tf32()
-        target = cuda.CudaTarget(*machine, cuda.check_config(self.options.config), self.options.precise, tf32)
-        return cuda.build(lowered(target), target, self.name)
+    def with_graph(self, graph: Graph) -> "Runner":
+        """For another graph of the same inputs."""
+        return Runner(graph, self.operands, self.options, self.name)
+
+    def shapes(self, tensors: Sequence[Any]) -> Shapes:
+        """From the tensors' own, which may be symbolic."""
+        given = zip(self.inputs, tensors[self.first_input :], strict=True)
+        shapes = Shapes({node: sizes_of(tensor.shape) for node, tensor in given})
+        if self.operands and self.graph.accumulator is not None:
+            shapes[self.graph.accumulator] = self.operands.accumulator(tensors).shape
+        if self.graph.seed is not None:
+            shapes[self.graph.seed] = (2,)
+        return shapes
+
+    def specs(self, tensors: Sequence[Any]) -> list[TensorSpec]:
+        """The outputs' shapes and dtypes."""
+        shapes = self.shapes(tensors)
+        return [TensorSpec(shapes[node], node.dtype) for node in self.graph.outputs]
+
+    def lowering(
+        self, tensors: Sequence[Tensor], outs: Outs, aliases: Aliases, device: torch.device, for_gpu: bool
+    ) -> Lowering:
+        product = self.operands.normalise(tensors)[0] if self.operands else None
+        inputs = {
+            node: as_buffer(node.attrs[0], tensor, on_host=for_gpu and is_host_scalar(tensor))
+            for node, tensor in zip(self.inputs, tensors[self.first_input :], strict=True)
+        }
+        if self.graph.seed is not None:
+            inputs[self.graph.seed] = Buffer(self.graph.seed.attrs[0], torch.int64, (2,), (1,))
+        pairs = [(out, self.inputs[index - self.first_input]) for out, index in aliases]
+        return Lowering(self.graph, product, inputs, self._outputs(self.specs(tensors), outs, device), pairs)
 
     def _outputs(self, specs: Sequence[TensorSpec], outs: Outs, device: torch.device) -> tuple[Buffer, ...]:
         if outs:

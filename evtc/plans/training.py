@@ -1,7 +1,8 @@
 """A call's forward and backward as plain functions of tensors, which know nothing of autograd."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -31,6 +32,13 @@ def needed_gradients(runner: Runner, requires_grad: Sequence[bool]) -> tuple[boo
 def _nodes(runner: Runner) -> list[Any]:
     """The input that each of a call's tensors goes to."""
     return [*[runner.graph.accumulator] * runner.first_input, *runner.inputs]
+
+
+def _picker(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """Takes those items of a list. Given a single index, `itemgetter` would return no sequence."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 class Training:
@@ -63,6 +71,7 @@ class Training:
         self.recomputes = self.graph.accumulator in self.inputs
         self.saved = self._saved_positions()
         self._slots = {position: slot for slot, position in enumerate(self.saved)}
+        self._pick_saved = _picker(self.saved)
         self._steps: Memo[Any] = Memo(_PATTERNS)
         self._plan_products(tensors[: self.operands], runner.operands.transposed, separate)
 
@@ -70,6 +79,7 @@ class Training:
         self._products = OperandGradients(operands, transposed, self.needs[: self.operands])
         self._products.joined &= not separate
         self._multiplier = Multiplier(self.runner.options.arch)
+        self._pick_operands = _picker([self._slots.get(i, -1) for i in range(self.operands)])
 
     def step(self, given: tuple[int, ...], multiplies: bool = False) -> "Step":
         key = given, multiplies
@@ -102,8 +112,7 @@ class Training:
         if seed is None and self.graph.seed is not None:
             seed = draw_seed(tensors[0].device)
         outputs = (self.runner if executable is None else executable.run)(tensors, numbers, (), seed)
-        pool: list[Any] = [*tensors, seed, *outputs]
-        return outputs[: self.results], [pool[position] for position in self.saved]
+        return outputs[: self.results], [*self._pick_saved([*tensors, seed, *outputs])]
 
     def backward(
         self,
@@ -125,17 +134,23 @@ class Training:
             defer: Give the accumulator's gradient in place of that of `a`.
             launch: Called in place of each `Runner`.
         """
-        given = (0,) if product else tuple([i for i, g in enumerate(gradients) if g is not None])
-        step = self.step(given, product is not None)
-        found: list[Tensor | None] = [None] * len(self.nodes)
-        step.run([*saved, *(product or gradients)], numbers, found, launch or Runner.__call__)
+        is_single = product or (self.results == 1 and gradients[0] is not None)
+        given = (0,) if is_single else tuple([i for i, g in enumerate(gradients) if g is not None])
+        step = self._steps.get((given, product is not None)) or self.step(given, product is not None)
+        found = step.run([*saved, *(product or gradients)], numbers, launch)
         g, found[0] = found[0], None
-        slots = self._slots
-        operands: list[Any] = [saved[slots[i]] if i in slots else None for i in range(self.operands)]
+        operands = [*self._pick_operands([*saved, None])]
         saved.clear()
         if g is None:
             return found
         products = self._products
+        if products.is_ready(g):
+            matrix = g if g.ndim == 2 else g.flatten(0, -2)
+            found[1] = products.plain_of_b(matrix, operands[0]) if self.needs[1] else None
+            operands[0] = None
+            if self.needs[0]:
+                found[0] = g if defer else products.plain_of_a(matrix, operands[1])
+            return found
         multiplier = Multiplier(self._multiplier.arch, launch) if launch else self._multiplier
         matrix = products.matrix(g)
         if any(products.needs[1:]):
@@ -205,16 +220,20 @@ class Step:
         self.runner = Runner(graph, operands, forward.options, f"{forward.name}_backward")
         self.reads += [places[node] for node in self.runner.inputs]
         self.seed = None if self.runner.graph.seed is None else places[self.runner.graph.seed]
+        self._pick, self._count = _picker(self.reads), len(training.nodes)
 
-    def run(self, pool: Sequence[Any], numbers: Mapping[str, Any], found: list[Tensor | None], launch: Launch) -> None:
+    def run(self, pool: list[Any], numbers: Mapping[str, Any], launch: Launch | None) -> list[Tensor | None]:
+        """A gradient or None for each of the call's tensors, with the accumulator's in the first place."""
+        found: list[Tensor | None] = [None] * self._count
         for position, place, shape in self.views:
             g = pool[place]
             found[position] = g if g.shape == shape else g.reshape(shape)
         if self.results:
             seed = None if self.seed is None else pool[self.seed]
-            outputs = launch(self.runner, [pool[place] for place in self.reads], numbers, (), seed)
+            outputs = (launch or Runner.__call__)(self.runner, self._pick(pool), numbers, (), seed)
             for position, output in self.results:
                 found[position] = outputs[output]
+        return found
 
 
 class Builder:

@@ -1,0 +1,21 @@
+"""Changes every access of a segment."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from evtc.ir.stage import Access, PartialReduce, Segment, Store
+
+
+def with_accesses(segment: Segment, change: Callable[[Access], Access]) -> Segment:
+    def moved(write: Store | PartialReduce) -> Store | PartialReduce:
+        if isinstance(write, Store):
+            return Store(write.value, change(write.to))
+        return replace(write, to=tuple(map(change, write.to)))
+
+    return replace(
+        segment,
+        reads=tuple(map(change, segment.reads)),
+        writes=tuple(map(moved, segment.writes)),
+        a=segment.a and change(segment.a),
+        b=tuple(map(change, segment.b)),
+    )

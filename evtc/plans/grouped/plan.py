@@ -1,0 +1,143 @@
+"""`grouped_gemm`, the plan that it is the default form of, and `per_group`."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evtc.errors import EvtcError, OperandError
+from evtc.frontend import Parsed, TensorSpec, epilogue
+from evtc.frontend.spec import PerGroup
+from evtc.ir.shapes import ROWS
+from evtc.plans.calls import Args, Kwargs, Planner
+from evtc.plans.gemm import Plan
+from evtc.plans.grouped.lists import ListPlanner, check_offs_keyword, spread
+from evtc.plans.grouped.ragged import RaggedOperands, RaggedRunner, prepare
+from evtc.plans.grouped.ragged_training import RaggedTraining
+from evtc.plans.operands import Operands, autocast
+from evtc.plans.report import Compiled
+from evtc.plans.runner import Runner
+from evtc.torch_ops.capture import is_traced, traced_call
+
+Tensors = Tensor | Sequence[Tensor]
+
+
+def per_group(tensor: Tensor) -> PerGroup:
+    """Marks an argument of `grouped_gemm` whose first dimension counts groups: group g's function sees `tensor[g]`."""
+    if not isinstance(tensor, Tensor) or tensor.dim() == 0:
+        given = "has no dimensions" if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
+        raise OperandError(f"evtc.per_group takes a tensor whose first dimension counts groups, but this {given}")
+    return PerGroup(tensor)
+
+
+@contextmanager
+def naming_rows() -> Iterator[None]:
+    """An error within speaks of a group's rows, and not of the number that stands for them."""
+    try:
+        yield
+    except EvtcError as error:
+        if str(ROWS) in error.reason:
+            error.reason = error.reason.replace(str(ROWS), "rows")
+            error.args = (error.reason,)
+            error.advice = "\n".join(filter(None, [error.advice, "Only a 2-D tensor of T rows is sliced with `a`."]))
+        raise
+
+
+class _RaggedPlanner(Planner):
+    training_class = RaggedTraining
+
+    def operands(self, given: Sequence[Any]) -> Operands:
+        return RaggedOperands()
+
+    def parse(self, fn: Any, accumulator: TensorSpec, device: torch.device, args: Args, kwargs: Kwargs) -> Parsed:
+        check_offs_keyword(fn, args)
+        with naming_rows():
+            return super().parse(fn, accumulator, device, args, kwargs)
+
+    def runner(self, parsed: Parsed, operands: Any, tensors: Sequence[Tensor], name: str) -> Runner:
+        graph, placements = prepare(parsed, tensors[3:])
+        return RaggedRunner(graph, operands, self.options, name, placements)
+
+
+class GroupedGemm(Plan):
+    """`evtc.grouped_gemm` with options. `fn` may be a list, with a function or None for each group."""
+
+    def __init__(self, fn: Any = None, **options: Any) -> None:
+        listed = isinstance(fn, list | tuple)
+        super().__init__(None if listed else fn, **options)
+        if listed:
+            self.fn = [None if each is None else epilogue(each) for each in fn]
+
+    def _prepare(self) -> None:
+        self._lists, self._ragged = ListPlanner(self.options), _RaggedPlanner(self.options, ("a", "b"), False)
+
+    def __call__(
+        self, a: Tensors, b: Tensors, /, *args: Any, offs: Tensor | None = None, out: Any = None, **kwargs: Any
+    ) -> Any:
+        return self._run(self.fn, a, b, args, kwargs, offs, out)
+
+    def compile(
+        self, a: Tensors, b: Tensors, /, *args: Any, offs: Tensor | None = None, out: Any = None, **kwargs: Any
+    ) -> Compiled:
+        """Build this call's kernels without running them. Meta tensors will do, and with `arch` no GPU is needed."""
+        if offs is not None:
+            _check_ragged(self.fn, a, b, offs)
+            return self._ragged.compile(self.fn, a, (b, offs), args, kwargs, out)
+        shape, operands, functions = spread(a, b, self.fn, args, kwargs, out)
+        return self._lists.compile(shape, operands, functions, out) if shape[0] else Compiled("no groups", [], [])
+
+    def _run(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, offs: Any, out: Any) -> Any:
+        if offs is not None:
+            _check_ragged(fn, a, b, offs)
+            if not is_traced(a):
+                return self._ragged._run(fn, a, (b, offs), args, kwargs, out)
+            settings = self.options.constants(), out is not None
+            eager = functools.partial(self._ragged._run, fn, a, (b, offs), args, kwargs, out)
+            return traced_call("ragged", settings, [autocast(a), autocast(b), offs], [(fn, args, kwargs)], out, eager)
+        shape, operands, functions = spread(a, b, fn, args, kwargs, out)
+        if not shape[0]:
+            return []
+        if not is_traced(operands[0]):
+            return self._lists.run(shape, operands, functions, out)
+        outs, counts = (None, None) if out is None else _traced_outputs(out)
+        eager = functools.partial(self._lists.run, shape, operands, functions, out)
+        return traced_call("lists", (self.options.constants(), shape, counts), operands, functions, outs, eager)
+
+
+def _check_ragged(fn: Any, a: Any, b: Any, offs: Any) -> None:
+    if isinstance(a, (list, tuple)) or isinstance(b, (list, tuple)) or isinstance(fn, (list, tuple)):
+        raise OperandError(
+            "`offs` goes with one tensor for `a`, one for `b` and one function, not with lists",
+            advice="Stack the weights as (G, K, N), or pass lists and leave `offs` out.",
+        )
+    if not isinstance(offs, Tensor):
+        raise OperandError(f"`offs` must be a tensor on the operands' device, not {type(offs).__name__}")
+
+
+def _traced_outputs(out: Sequence[Any]) -> tuple[list[Any] | None, tuple[int, ...] | None]:
+    """`out` as one list, and each group's share of it. A group with None is taken to return as much as any other."""
+    entries = [each if each is None or isinstance(each, (list, tuple)) else (each,) for each in out]
+    width = max([0 if each is None else len(each) for each in entries])
+    filled = [(None,) * width if each is None else each for each in entries]
+    return ([x for each in filled for x in each], tuple([len(each) for each in filled])) if width else (None, None)
+
+
+_default = GroupedGemm()
+
+
+def grouped_gemm(
+    a: Tensors, b: Tensors, fn: Any = None, /, *args: Any, offs: Tensor | None = None, out: Any = None, **kwargs: Any
+) -> Any:
+    """`fn(a @ b, *args, **kwargs)` for each of many groups, in one launch.
+
+    - Lists: `a` and `b` are lists, or `a` is one tensor for all. `fn` and each argument may be a list too, with an
+      entry for each group. It returns a list.
+    - Ragged rows: `a (T, K)`, `b (G, K, N)`, and `offs (G,)` with each group's end row. A 2-D argument of T rows is
+      sliced with `a`, and `evtc.per_group(t)` gives `t[g]`. Results with rows are joined, and zero past `offs[-1]`.
+      Others are stacked as `(G, ...)`.
+    - Ragged K: `a (M, T)`, `b (T, N)` and `offs`. Results are stacked.
+    """
+    return _default._run(fn, a, b, args, kwargs, offs, out)
