@@ -101,7 +101,7 @@ def test_extremes_and_spread_over_rows(device):
 @pytest.mark.parametrize("n", [40, 600])
 def test_reductions_within_a_row(device, n):
     def normalised(accum):
-        heads = accum.view(accum.shape[0], 2, -1)
+        heads = accum.unflatten(-1, (2, -1))
         return heads.softmax(-1).flatten(1), heads.sum(-1)
 
     a, b, offs = ragged_operands(SIZES, n, 40, device, spare=2)
