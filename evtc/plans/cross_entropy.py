@@ -5,6 +5,7 @@ a time, under the epilogue that gives their gradient. Both keep the target's log
 classes, so nothing cancels when a prediction is confident.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -20,8 +21,10 @@ from evtc.plans.options import Options
 from evtc.plans.products import Multiplier, as_operand, is_column_major
 
 _ALIGNMENT = 256  # of slices, in classes: a whole number of any kernel's tiles
-_SHARE = 0.24  # of the logits' bytes, for a slice's gradient and the sum that becomes the input's
+_PITCH = 64  # of a slice's rows, in classes
+_SHARE = 0.24  # of the logits' bytes, for all that the backward holds beside its results
 _SMALL = 2**25  # bytes, under which a slice is not worth cutting
+_TILE = 128, 256  # of a GEMM that runs at full speed
 
 _planner = Planner(Options(), ("input", "linear_weight"), transposed=True)
 _multiplier = Multiplier(None)
@@ -71,10 +74,10 @@ class Loss:
         grad_x = None
         grad_weight = torch.empty_like(weight) if needs[1] else None
         grad_bias = torch.empty_like(bias) if needs[2] and bias is not None else None
-        room = x.new_empty(len(x), width)
         for start in range(0, classes, width):
             part = slice(start, min(start + width, classes))
-            g = room[:, : part.stop - start]
+            count = part.stop - start
+            g = x.new_empty(len(x), count + -count % _PITCH)[:, :count]
             smoothing = (self.smoothing, self.smoothing / classes) if self.smoothing else None
             args = (None if bias is None else bias[part], *rows, start, self.softcap, smoothing, needs[2])
             out = (g,) if grad_bias is None else (g, grad_bias[part])
@@ -83,21 +86,44 @@ class Loss:
                 _multiplier.product(g.mT, x, is_column_major(grad_weight), out=grad_weight[part])
             if needs[0] and part.stop < classes:
                 grad_x = _multiplier.add(grad_x, g, weight[part], held(x.dtype), out=grad_x)
+            elif needs[0] and grad_x is not None:
+                grad_x = _multiplier.add(grad_x, g, weight[part], x.dtype)
             elif needs[0]:
-                last = g, weight[part]
-                grad_x = _multiplier.product(*last) if grad_x is None else _multiplier.add(grad_x, *last, x.dtype)
+                grad_x = _multiplier.product(g, weight)
+            del g, out  # the next slice takes its place
         return grad_x, grad_weight, grad_bias
 
 
 def slice_width(x: Tensor, classes: int, sums: bool) -> int:
     """The classes in each of the fewest slices that fit the memory allowed. `sums` says if `x` gets a gradient."""
-    column = max(len(x), 1) * x.itemsize
-    logits, total = column * classes, sums * x.numel() * held(x.dtype).itemsize
-    room = max(_SHARE * logits - total, logits / 16, _SMALL)
-    widest = max(int(room / column) // _ALIGNMENT, 1) * _ALIGNMENT
-    count = 1 if logits <= room + total else math.ceil(classes / widest)
-    unit = _ALIGNMENT if count > 1 else 64
-    return math.ceil(classes / count / unit) * unit
+    rows, features = x.shape
+    smallest = _SMALL // (max(rows, 1) * x.itemsize)
+    multiprocessors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 1
+    return _slice_width(classes, features, sums * held(x.dtype).itemsize // x.itemsize, smallest, multiprocessors)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slice_width(classes: int, features: int, summed: int, smallest: int, multiprocessors: int) -> int:
+    """Memory is counted in columns of logits. The sum that becomes the input's gradient takes `summed` a feature."""
+
+    def last(width: int) -> int:
+        return (classes - 1) % width + 1
+
+    def fits(width: int) -> bool:
+        # Until the last slice, the input's gradient does not exist, and the sum can use its place.
+        return max(width - features * (summed > 0), last(width)) <= room
+
+    def cost(width: int) -> tuple[int, ...]:
+        """Slices; then the waves of tiles that make the weight's gradient, the last of each slice partly idle."""
+        tiles = [math.ceil(each / _TILE[0]) * math.ceil(features / _TILE[1]) for each in (width, last(width))]
+        whole, final = (math.ceil(each / multiprocessors) for each in tiles)
+        count = math.ceil(classes / width)
+        return count, whole * (count - 1) + final, width
+
+    room = max(_SHARE * classes - summed * features, classes / 16, smallest, _ALIGNMENT)
+    if classes <= room + summed * features:
+        return classes
+    return min(filter(fits, range(_ALIGNMENT, classes, _ALIGNMENT)), key=cost)
 
 
 # The epilogues. What is None costs nothing.

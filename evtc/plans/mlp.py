@@ -93,7 +93,7 @@ class TwoLayers:
         if second.training is None:
             return second.run(more, more_numbers)
         layers = (first.training, saved, numbers), (second.training, second.executable, more, more_numbers)
-        return second.pack(EvtcMLP.apply(layers, *tensors, *more[1:]))
+        return second.pack(EvtcMLP.call(layers, *tensors, *more[1:]))
 
     def compile(self, fn: Any, x: Any, w1: Any, w2: Any, args: Args, kwargs: Kwargs, then: Any) -> Compiled:
         w2 = _autocast(w2)

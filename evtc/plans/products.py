@@ -69,6 +69,16 @@ def _misalignment(x: Tensor) -> int:
     return x.data_ptr() | 2 * (row | x.shape[-1] if col == 1 else col | x.shape[-2])
 
 
+def _suits_cublas(operands: Sequence[Tensor]) -> bool:
+    """Whether `a` is dense by rows and `b` a dense matrix, and every line of either and of their product is aligned."""
+    a, b = operands
+    if a.dim() < 2 or b.dim() != 2 or a.dtype is not b.dtype or a.element_size() == 1:
+        return False
+    offsets = (a.storage_offset(), b.storage_offset(), *b.shape)
+    is_aligned = a.element_size() > 2 or not any(each % 8 for each in offsets)
+    return is_aligned and a.is_contiguous() and (b.is_contiguous() or b.mT.is_contiguous())
+
+
 def is_column_major(x: Tensor) -> bool:
     return x.dim() > 1 and x.stride(-2) == 1 and x.stride(-1) != 1
 
@@ -95,6 +105,23 @@ class OperandGradients:
         self.column_major[0] &= a.dim() == 2 or not self.folded
         # Weights that lie as (N, K) take their gradients as runs of one tensor, from one GEMM.
         self.joined = self.folded and len(parts) > 1 and all(needs[1:]) and all(self.column_major[1:])
+        self.is_plain = self.folded and len(parts) == 1 and _suits_cublas(operands)
+        self._flattens, self._b_by_rows = operands[0].dim() > 2, self.column_major[1] == transposed
+
+    def is_ready(self, g: Tensor) -> bool:
+        """Whether the `plain_` methods can take this gradient of the accumulator. They spend less time on the host."""
+        return self.is_plain and g.is_contiguous() and not g.data_ptr() & 15
+
+    def plain_of_a(self, g: Tensor, b: Tensor) -> Tensor:
+        """`g` is a matrix."""
+        found = torch.mm(g, b if self.transposed else b.t())
+        return self._shaped(found, 0) if self._flattens or found.dtype is not self.dtypes[0] else found
+
+    def plain_of_b(self, g: Tensor, a: Tensor) -> Tensor:
+        a = a.flatten(0, -2) if self._flattens else a
+        found = torch.mm(g.t(), a) if self.column_major[1] else torch.mm(a.t(), g)
+        found = found if self._b_by_rows else found.t()
+        return found if found.dtype is self.dtypes[1] else found.to(self.dtypes[1])
 
     def _matrices(self, operands: Sequence[Tensor]) -> list[Tensor]:
         return [self._a(operands[0]), *map(self._b, operands[1:])]

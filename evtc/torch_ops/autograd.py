@@ -14,7 +14,19 @@ from evtc.plans.training import Layer, Training, two_layer_backward
 Numbers = Mapping[str, Any]
 
 
-class EvtcGemm(torch.autograd.Function):
+class _Function(torch.autograd.Function):
+    @classmethod
+    def call(cls, *args: Any) -> Any:
+        """`apply`, without its search for torch.func's tensors, which planning has already refused."""
+        if torch._C._are_functorch_transforms_active():
+            raise OperandError(
+                "evtc cannot record a gradient inside a torch.func transform, such as vmap",
+                advice="Make this call outside the transform, or call the function itself: fn(a @ b, ...).",
+            )
+        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
+
+
+class EvtcGemm(_Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Training, Executable, Numbers], *tensors: Tensor) -> tuple[Tensor, ...]:
         training, executable, numbers = call
@@ -28,7 +40,7 @@ class EvtcGemm(torch.autograd.Function):
         return None, *ctx.training.backward(take_saved(ctx), ctx.numbers, given)
 
 
-class EvtcMLP(torch.autograd.Function):
+class EvtcMLP(_Function):
     """The first layer has already run, since the second cannot be planned without its result."""
 
     @staticmethod
@@ -42,9 +54,8 @@ class EvtcMLP(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         given = plain_gradients(gradients)
         first, first_numbers, second, numbers = ctx.layers
-        saved = take_saved(ctx)
-        later = saved[len(first.saved) :]
-        del saved[len(first.saved) :]
+        saved, count = take_saved(ctx), len(first.saved)
+        saved, later = saved[:count], saved[count:]
         return None, *two_layer_backward((first, saved, first_numbers), (second, later, numbers), given)
 
 
@@ -85,10 +96,12 @@ def plain_gradients(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
             "evtc's backward cannot be differentiated again, so create_graph=True is not supported",
             advice="For a gradient of a gradient, call the function itself: fn(a @ b, ...).",
         )
-    return [None if g is None else _plain(g) for g in gradients]
+    return [*map(_plain, gradients)]
 
 
-def _plain(g: Tensor) -> Tensor:
+def _plain(g: Tensor | None) -> Tensor | None:
+    if g is None:
+        return None
     if g._is_zerotensor():
         return torch.zeros((), dtype=g.dtype, device=g.device).expand(g.shape)
     if g.is_sparse:  # as an embedding gives
@@ -97,4 +110,4 @@ def _plain(g: Tensor) -> Tensor:
         raise OperandError("a gradient comes from vmap, as with is_grads_batched, which evtc does not support")
     if type(g) is not Tensor:
         check_tensor("an output's gradient", g)
-    return g.resolve_neg()
+    return g.resolve_neg() if g.is_neg() else g

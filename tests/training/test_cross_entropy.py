@@ -121,10 +121,27 @@ def test_masked_classes_ignored_rows_and_targets_that_are_no_class():
     assert loss.isnan().nonzero().flatten().tolist() == grad_x.isnan().any(1).nonzero().flatten().tolist() == [1, 2, 3]
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(16384, 128256, 4096), (16384, 50304, 768), (8192, 256000, 2304)])
-def test_slices_fit_a_quarter_of_the_logits(m, n, k):
-    width = cross_entropy.slice_width(torch.empty(m, k, dtype=torch.bfloat16, device="meta"), n, True)
-    assert 2 * m * width + 4 * m * k < 0.245 * 2 * m * n and math.ceil(n / width) <= 6
+@pytest.mark.parametrize(("n", "k"), [(128256, 4096), (50304, 768), (50257, 768), (256000, 2304)])
+def test_slices_fit_a_quarter_of_the_logits(n, k):
+    for multiprocessors in (1, 108, 132):
+        width = cross_entropy._slice_width(n, k, 2, 0, multiprocessors)
+        last = (n - 1) % width + 1
+        assert max(width + k, last + 2 * k) < 0.245 * n and math.ceil(n / width) <= 6
+
+
+def test_slices_fill_whole_waves_of_tiles():
+    assert cross_entropy._slice_width(50304, 768, 2, 0, 132) // 128 * 3 == 2 * 132
+
+
+@pytest.mark.cuda
+def test_the_memory_of_a_step():
+    x, weight, target, _ = leaves_like(problem("cuda", rows=4096, classes=32000))
+    for _ in range(2):  # the first allocates cuBLAS's workspace
+        torch.cuda.reset_peak_memory_stats()
+        gradients = torch.autograd.grad(evtc.linear_cross_entropy(x, weight, target), (x, weight))
+        extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        del gradients
+    assert extra < 0.25 * 2 * 4096 * 32000
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import evtc
 from evtc.ir.text import from_text, to_text
@@ -105,16 +106,13 @@ def test_a_float16_intermediate_does_not_overflow(fn, device):
 
 
 @pytest.mark.parametrize(("still", "kept", "gemms"), [((), "ab", 2), ((0,), "a", 1), ((1,), "b", 1), ((0, 1), "", 0)])
-def test_a_frozen_operand_costs_no_gemm_and_saves_nothing(still, kept, gemms, monkeypatch):
+def test_a_frozen_operand_costs_no_gemm_and_saves_nothing(still, kept, gemms):
     a, b, bias = leaves_like([frozen(x) if i in still else x for i, x in enumerate(problem("cpu"))])
-    y, products = evtc.gemm(a, b, lambda x, bias: x + bias, bias), []
+    y = evtc.gemm(a, b, lambda x, bias: x + bias, bias)
     assert [id(x) for x in y.grad_fn.saved_tensors] == [id({"a": a, "b": b}[name]) for name in kept]
-    product = evtc.plans.products.Multiplier.product
-    monkeypatch.setattr(
-        evtc.plans.products.Multiplier, "product", lambda s, x, y, *_: products.append(x) or product(s, x, y)
-    )
-    y.sum().backward()
-    assert len(products) == gemms
+    with FlopCounterMode(display=False) as counter:
+        y.sum().backward()
+    assert counter.get_total_flops() == gemms * 2 * M * N * K
 
 
 def test_a_gradient_that_passes_through_is_not_copied():
