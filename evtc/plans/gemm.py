@@ -1,7 +1,6 @@
 """`gemm` and `linear`, and the plans that they are the default form of."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -44,7 +43,8 @@ class Plan:
 
             cuda.check_config(config)
         self.fn = None if fn is None else epilogue(fn)
-        self.options = Options(check_arch(arch), copy.deepcopy(config), bool(precise), recompute)
+        config = dict(config) if isinstance(config, Mapping) else config
+        self.options = Options(check_arch(arch), config, bool(precise), recompute)
         self._prepare()
 
     def _prepare(self) -> None:

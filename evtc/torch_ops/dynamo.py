@@ -41,17 +41,17 @@ _NEVER_PINNED = (variables.UserMethodVariable, variables.TensorVariable)
 def call(
     kind: str, settings: Any, operands: Sequence[Any], functions: Functions, out: Any, eager: Callable[[], Any]
 ) -> Any:
-    result = None
-    comptime(_trace)  # it reads this frame's variables and sets `result`, or else breaks the graph
-    return torch.compiler.disable(eager)() if result is None else result
+    slot: Any = kind, settings, operands, functions, out  # Dynamo may drop a variable that is not read again
+    comptime(_trace)  # it leaves only the result in `slot`, or else breaks the graph
+    return slot[0] if len(slot) == 1 else torch.compiler.disable(eager)()
 
 
 def _trace(context: Any) -> None:
     frame = Frame(context._i_will_not_complain_if_bc_breaks_InstructionTranslator())
-    local = frame.tx.symbolic_locals
+    kind, settings, operands, functions, out = frame.items(frame.tx.symbolic_locals["slot"])
     try:
-        capture = _Capture(frame, local["functions"])
-        program = capture.describe(*(frame.mirror(local[name]) for name in ("kind", "settings", "operands", "out")))
+        capture = _Capture(frame, functions)
+        program = capture.describe(*map(frame.mirror, (kind, settings, operands, out)))
     except EvtcError as error:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, TorchDynamoException):
@@ -59,10 +59,10 @@ def _trace(context: Any) -> None:
         if cause is not None:  # Dynamo's own, which the frontend took for the function's
             raise cause from None
         _break_graph(str(error))
-    lists = [[*frame.items(local["operands"]), *capture.tensors], capture.floats, capture.ints]
+    lists = [[*frame.items(operands), *capture.tensors], capture.floats, capture.ints]
     texts = map(variables.ConstantVariable.create, (program, json.dumps(capture.numbers)))
-    outputs = frame.run(call_op, *texts, *map(variables.ListVariable, lists), local["out"])
-    local["result"] = frame.pack(capture.pack(frame.items(outputs)))
+    outputs = frame.run(call_op, *texts, *map(variables.ListVariable, lists), out)
+    frame.tx.symbolic_locals["slot"] = variables.TupleVariable([frame.pack(capture.pack(frame.items(outputs)))])
 
 
 def _break_graph(reason: str) -> Any:

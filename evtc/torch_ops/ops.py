@@ -236,21 +236,16 @@ def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, .
 def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
     for variant, tags in ((name, ()), (f"{name}_host", (torch.Tag.cudagraph_unsafe,))):
         _library.define(f"{variant}({_CALL}, Tensor[] seeds, {schema}", tags=(torch.Tag.pt2_compliant_tag, *tags))
-        _library.impl(variant, _untraced(real), "CompositeExplicitAutograd")
+        _library.impl(variant, torch._disable_dynamo(real), "CompositeExplicitAutograd")
         torch.library.register_fake(f"evtc::{variant}", fake, lib=_library)
         if name == "forward":
             torch.library.register_autograd(f"evtc::{variant}", _differentiate, setup_context=_record, lib=_library)
 
 
-def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Hidden from Dynamo, which is imported only at the first call."""
-    return torch._disable_dynamo(function)
-
-
 _library.define(f"call({_CALL}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
-_library.impl("call", _untraced(_call), "CompositeImplicitAutograd")
+_library.impl("call", torch._disable_dynamo(_call), "CompositeImplicitAutograd")
 _library.define(f"call_out({_CALL}, Tensor(a!)[] outs, bool[] given) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
-_library.impl("call_out", _untraced(_call_out), "CompositeImplicitAutograd")
+_library.impl("call_out", torch._disable_dynamo(_call_out), "CompositeImplicitAutograd")
 _define("forward", "str recipe) -> Tensor[]", _forward, _fake_forward)
 _define("write", "Tensor(a!)[] outs) -> ()", _write, lambda *args: None)
 _define(
