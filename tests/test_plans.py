@@ -59,7 +59,7 @@ def test_static_arguments_alternate_without_planning_again(device, parses):
 
 
 def test_plans_are_kept_in_bounded_memory(monkeypatch):
-    monkeypatch.setattr(calls, "_CALLS", 3)
+    monkeypatch.setattr(calls.Planner, "remembered", 3)
     plan = evtc.Gemm()
     for m in [*range(1, 8), 1]:
         check(None, *operands(m, 8, 8, "cpu"), via=plan)
