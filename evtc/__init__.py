@@ -8,6 +8,7 @@ from evtc.losses import linear_cross_entropy
 from evtc.plans.gemm import Gemm, Linear, gemm, linear
 from evtc.plans.grouped.plan import GroupedGemm, grouped_gemm, per_group
 from evtc.plans.mlp import MLP, mlp
+from evtc.torch_ops import grouped as _grouped  # noqa: F401
 from evtc.torch_ops import layers as _layers  # noqa: F401  (an exported program may need any kind of call)
 
 __all__ = [

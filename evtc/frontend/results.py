@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+Pack = Callable[[Sequence[Any]], Any]  # a `Structure.pack`
+
 
 @dataclass(frozen=True)
 class Structure:

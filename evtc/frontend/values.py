@@ -97,7 +97,7 @@ class Tracer:
     def check_static(self, number: Node) -> None:
         """Refuse to give Python a number that depends on how many rows a group has."""
         for node in walk([number], stop=lambda node: node.op == "size") if self.group else ():
-            if node.op == "size" and self.shapes.value(node) == ROWS:
+            if node.op == "size" and symbols.example(self.shapes.value(node)) == ROWS:
                 raise self.error(
                     "the number of a group's rows is known only on the device, so Python cannot depend on it",
                     "Use it in arithmetic with tensors, or in torch.where. Or pass lists of operands.",

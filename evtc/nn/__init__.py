@@ -15,9 +15,10 @@ from evtc.errors import EpilogueError, OperandError
 from evtc.frontend import TensorSpec, epilogue, parse
 from evtc.losses import linear_cross_entropy
 from evtc.plans.gemm import linear
+from evtc.plans.grouped.plan import grouped_gemm, per_group
 from evtc.plans.mlp import mlp
 
-__all__ = ["FusedLinear", "FusedMLP", "LinearCrossEntropyLoss"]
+__all__ = ["FusedLinear", "FusedMLP", "GroupedLinear", "LinearCrossEntropyLoss"]
 
 Activation = str | Callable[[Tensor], Tensor] | None
 
@@ -150,6 +151,49 @@ class FusedMLP(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(_described(self.activation))
+
+
+class GroupedLinear(nn.Module):
+    """A `FusedLinear` for each of `num_groups` runs of rows, in one launch. `offs` holds each run's end.
+
+    `weight[g]` and `bias[g]` are an `nn.Linear`'s parameters, and start as they would.
+    """
+
+    _version = 1
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        num_groups: int,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        activation: Activation = None,
+        *,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
+        empty = functools.partial(torch.empty, num_groups, out_features, device=device, dtype=dtype)
+        self.weight = nn.Parameter(empty(in_features))
+        self.register_parameter("bias", nn.Parameter(empty()) if bias else None)
+        self.activation = _checked(activation)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.in_features**-0.5 if self.in_features else 0.0
+        for parameter in (self.weight, self.bias):
+            if parameter is not None:
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, input: Tensor, offs: Tensor) -> Tensor:
+        bias = None if self.bias is None else per_group(self.bias)
+        return grouped_gemm(input, self.weight.mT, _layer, bias, _function(self.activation), offs=offs)
+
+    def extra_repr(self) -> str:
+        sizes = [f"{name}={getattr(self, name)}" for name in ("num_groups", "in_features", "out_features")]
+        return ", ".join([*sizes, f"bias={self.bias is not None}", *_described(self.activation)])
 
 
 class LinearCrossEntropyLoss(_Weights):

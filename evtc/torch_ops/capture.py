@@ -1,5 +1,6 @@
 """Turns a call into a custom op, while PyTorch traces a program. Eager calls never come here."""
 
+import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -66,6 +67,7 @@ class Capture:
         self.floats: list[Any] = []
         self.ints: list[Any] = []
         self.numbers: list[dict[str, Any]] = []
+        self.packs: list[tuple[Any, int]] = []
         self.pack: Any = None
 
     def describe(self, kind: str, settings: Any, operands: Sequence[Any], out: Any) -> str:
@@ -73,6 +75,7 @@ class Capture:
         for name, tensors in (("an operand", operands), ("out", outs)):
             for tensor in tensors:
                 _check_tensor(name, tensor)
+        self.pack = functools.partial(Routine.kinds[kind].pack, self.packs)
         return dump(kind, Routine.kinds[kind].describe(settings, operands, self.functions, self.bind))
 
     def bind(self, index: int, accumulator: TensorSpec, device: torch.device) -> Captured:
@@ -83,7 +86,7 @@ class Capture:
             _check_tensor(name, reader.found(read))
             self.tensors.append(self.argument(reader, read))
         self.numbers.append({name: self._number(reader, read) for name, read in binding.numbers})
-        self.pack = captured.parsed.pack
+        self.packs.append((captured.parsed.pack, len(captured.parsed.graph.outputs)))
         return captured
 
     def _number(self, reader: SymbolicReader, read: int) -> Any:

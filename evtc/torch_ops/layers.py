@@ -11,8 +11,7 @@ from torch import Tensor
 from evtc.errors import OperandError
 from evtc.frontend import Parsed, TensorSpec
 from evtc.frontend.symbolic import Captured
-from evtc.ir.shapes import Shapes
-from evtc.ir.symbols import settle, sizes_of
+from evtc.ir.symbols import settle
 from evtc.ir.text import from_text, to_text
 from evtc.passes.backward import forward_graph
 from evtc.passes.saving import Kept, Saving
@@ -32,12 +31,19 @@ _SHAPES = 256  # kept for each layer
 class Layer:
     """A product and its function. Its `details` are the needs and the saving of a `Training`, as text, or None."""
 
+    training_class = Training
+
     def __init__(self, body: dict[str, Any]) -> None:
-        self.operands = Operands(tuple(body["operands"]), body["transposed"])
-        self.runner = Runner(from_text(body["graph"]), self.operands, Options(**body["options"]), body["name"])
+        self.runner = self.new_runner(body)
+        assert self.runner.operands is not None
+        self.operands = self.runner.operands
         self.count, self.results = len(self.runner.names), len(self.runner.graph.outputs)
         self.seeds = int(self.runner.graph.seed is not None)
         self._trainings: Memo[Training] = Memo(_SHAPES)
+
+    def new_runner(self, body: dict[str, Any]) -> Runner:
+        operands = Operands(tuple(body["operands"]), body["transposed"])
+        return Runner(from_text(body["graph"]), operands, Options(**body["options"]), body["name"])
 
     @staticmethod
     def describe(parsed: Parsed, fn: Any, operands: Operands, options: Options) -> dict[str, Any]:
@@ -57,20 +63,18 @@ class Layer:
                 )
 
     def outputs(self, tensors: Sequence[Any], details: str | None) -> list[TensorSpec]:
-        graph = self.runner.graph if details is None else forward_graph(self.runner.graph, _decode(details)[1])
-        given = [self.operands.accumulator(tensors), *tensors[self.runner.first_input :], TensorSpec((2,), torch.int64)]
-        nodes: list[Any] = [graph.accumulator, *self.runner.inputs, graph.seed]
-        shapes = Shapes({node: sizes_of(x.shape) for node, x in zip(nodes, given, strict=True)})
-        return [TensorSpec(shapes[node], node.dtype) for node in graph.outputs]
+        if details is None:
+            return self.runner.specs(tensors)
+        return self.runner.with_graph(forward_graph(self.runner.graph, _decode(details)[1])).specs(tensors)
 
     def plan(self, examples: Sequence[Tensor], requires_grad: Sequence[bool]) -> str | None:
         needs = needed_gradients(self.runner, requires_grad)
-        return json.dumps([needs, Training(self.runner, examples, needs).saving]) if any(needs) else None
+        return json.dumps([needs, self.training_class(self.runner, examples, needs).saving]) if any(needs) else None
 
     def training(self, tensors: Sequence[Tensor], details: str) -> Training:
         key = details, *((x.shape, x.stride(), x.dtype) for x in tensors)
         return self._trainings.get(key) or self._trainings.store(
-            key, Training(self.runner, tensors, *_decode(details), separate=True)
+            key, self.training_class(self.runner, tensors, *_decode(details), separate=True)
         )
 
     def forward(self, tensors: Sequence[Tensor], numbers: Any, seed: Any, details: str | None) -> list[Tensor]:
@@ -78,7 +82,7 @@ class Layer:
         return runner(tensors, numbers, (), seed)
 
 
-def _options(constants: Sequence[Any]) -> Options:
+def options_of(constants: Sequence[Any]) -> Options:
     arch, config, precise, recompute = constants
     if isinstance(config, tuple):
         config = {key: settle(value) for key, value in config}
@@ -100,7 +104,7 @@ def _active(training: Training) -> list[int]:
     return [i for i in range(training.results) if i not in training.constant]
 
 
-def _bind(bind: Bind, index: int, operands: Operands, given: Sequence[Any], device: torch.device) -> Captured:
+def bind_layer(bind: Bind, index: int, operands: Operands, given: Sequence[Any], device: torch.device) -> Captured:
     captured = bind(index, operands.accumulator(given), device)
     names = [name for name, _ in captured.parsed.binding.tensors]
     placed = [(name, x) for name, x in zip(operands.names, given, strict=True) if isinstance(x, Tensor)]
@@ -109,8 +113,10 @@ def _bind(bind: Bind, index: int, operands: Operands, given: Sequence[Any], devi
 
 
 class GemmRoutine(Routine, kind="gemm"):
+    layer_class = Layer
+
     def __init__(self, body: Any) -> None:
-        self.layer = Layer(body)
+        self.layer = self.layer_class(body)
         self.results, self.seeds = self.layer.results, self.layer.seeds
 
     @staticmethod
@@ -119,8 +125,8 @@ class GemmRoutine(Routine, kind="gemm"):
         ((fn, args, kwargs),) = functions
         check_arguments(fn, args, kwargs, has_out or None)
         product = name_operands(names, len(operands) - 1, transposed)
-        parsed = _bind(bind, 0, product, operands, operands[0].device).parsed
-        return Layer.describe(parsed, fn, product, _options(options))
+        parsed = bind_layer(bind, 0, product, operands, operands[0].device).parsed
+        return Layer.describe(parsed, fn, product, options_of(options))
 
     def check(self, tensors: Sequence[Tensor]) -> None:
         self.layer.check(tensors)
@@ -169,18 +175,18 @@ class MLPRoutine(Routine, kind="mlp"):
 
     @staticmethod
     def describe(settings: Any, operands: Sequence[Tensor], functions: Any, bind: Bind) -> Any:
-        options, split, device = _options(settings[0]), settings[1], operands[0].device
+        options, split, device = options_of(settings[0]), settings[1], operands[0].device
         (fn, args, kwargs), (then, _, _) = functions
         check_arguments(fn, args, kwargs, None)
         if then is not None:
             check_then(fn, args)
         inner = name_operands(("x", "w1"), split - 1, True)
         outer = name_operands(("hidden", "w2"), len(operands) - split, True)
-        captured = _bind(bind, 0, inner, operands[:split], device)
+        captured = bind_layer(bind, 0, inner, operands[:split], device)
         first = Layer.describe(with_hidden(captured.parsed, operands[split].dtype), fn, inner, options)
         (hidden,) = Layer(first).outputs([*operands[:split], *captured.tensors], None)
         common_device([("x", operands[0]), ("w2", operands[split])], 2)
-        second = _bind(bind, 1, outer, [hidden, *operands[split:]], device)
+        second = bind_layer(bind, 1, outer, [hidden, *operands[split:]], device)
         return first, Layer.describe(second.parsed, then, outer, options)
 
     def _split(self, tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from evtc.errors import EvtcError
 from evtc.frontend import TensorSpec
+from evtc.frontend.results import Pack
 from evtc.frontend.symbolic import Captured
 
 FORMAT = 1
@@ -55,8 +56,13 @@ class Routine:
 
     @staticmethod
     def describe(settings: Any, operands: Sequence[Tensor], functions: Functions, bind: Bind) -> Any:
-        """The body, as JSON data. The last function that it binds gives the result its structure."""
+        """The body, as JSON data."""
         raise NotImplementedError
+
+    @staticmethod
+    def pack(packs: Sequence[tuple[Pack, int]], outputs: Sequence[Any]) -> Any:
+        """The call's result, given how each function that `describe` bound packs its tensors, and how many."""
+        return packs[-1][0](outputs)
 
     def check(self, tensors: Sequence[Tensor]) -> None:
         """Refuse tensors that the body was not written for, as an exported program can be given."""

@@ -10,6 +10,10 @@ from tests.support import assert_accurate, poisoned, randn
 SHAPES = [(130, 24, 72), (7, 136, 8), (64, 8, 264)]  # M, N, K
 
 
+def biased(accum, bias, scale, gain):
+    return F.gelu(accum + bias) * scale * gain
+
+
 @pytest.mark.odd
 def test_a_list_of_one_unaligned_product(device):
     A = torch.randn(10, 5, device=device, requires_grad=True)
@@ -24,10 +28,10 @@ def test_shared_input(device):
     weights = [randn(512, 1024, device=device, scale=512**-0.5) for _ in range(3)]
     biases = [randn(1024, device=device), None, randn(1024, device=device)]
 
-    def biased(activation):
+    def then(activation):
         return lambda accum, bias: activation(accum if bias is None else accum + bias)
 
-    check_lists(x, weights, [biased(F.relu), biased(F.silu), lambda accum, bias: accum + bias], biases)
+    check_lists(x, weights, [then(F.relu), then(F.silu), lambda accum, bias: accum + bias], biases)
 
 
 def test_a_list_of_functions_may_hold_none(device):
@@ -36,13 +40,10 @@ def test_a_list_of_functions_may_hold_none(device):
 
 
 def test_arguments_for_each_and_for_all(device):
-    def fn(accum, bias, scale, gain):
-        return F.gelu(accum + bias) * scale * gain
-
     a, b = list_operands(SHAPES, device)
     biases, gain = [randn(n, device=device) for _, n, _ in SHAPES], randn(device=device, dtype=torch.float32) + 3
     for scales in ([0.5, 2.0, -1.0], [3.0, 1.0, 0.25]):
-        check_lists(a, b, fn, biases, scales, frozen(gain))
+        check_lists(a, b, biased, biases, scales, frozen(gain))
 
 
 def test_a_shared_arguments_gradient_is_summed(device):

@@ -19,6 +19,10 @@ def routed(accum, bias, weight, scale, residual):
     return F.gelu(accum + bias) * weight * scale + residual
 
 
+def shifted(accum, bias, scale):
+    return torch.tanh(accum / 8 + bias) * scale, accum.sum(1)
+
+
 def routed_arguments(a, b, device):
     (rows, _), (groups, _, n) = a.shape, b.shape
     return [randn(*shape, device=device, dtype=a.dtype) for shape in [(groups, n), (rows, 1), (n,), (rows, n)]]
@@ -140,9 +144,6 @@ def test_recompute(device):
 
 @pytest.mark.odd
 def test_ragged_k(device):
-    def shifted(accum, bias, scale):
-        return torch.tanh(accum / 8 + bias) * scale, accum.sum(1)
-
     total = sum(SIZES) + 3
     a, b = randn(total, 40, device=device).mT, randn(total, 72, device=device)
     a[:, -3:], b[-3:] = math.nan, math.nan

@@ -1,0 +1,113 @@
+"""Grouped calls in modules, and in compiled and exported programs, which are held to evtc's eager calls."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import evtc
+from tests.grouped.common import SIZES, ends, list_operands, ragged_operands, spans
+from tests.grouped.test_lists import SHAPES, biased
+from tests.grouped.test_ragged import routed, routed_arguments, shifted, swiglu
+from tests.pytorch.common import assert_same, compiled
+from tests.support import assert_accurate, randn
+
+
+def leaves(tensors):
+    return [x.requires_grad_() if x.is_floating_point() else x for x in tensors]
+
+
+def ragged_layer(a, b, offs, bias, weight, scale, residual):
+    return evtc.grouped_gemm(a, b, routed, evtc.per_group(bias), weight, scale, residual, offs=offs)
+
+
+def ragged_inputs(device, sizes=SIZES):
+    a, b, offs = ragged_operands(sizes, 40, 72, device, spare=9)
+    return leaves([a, b, offs, *routed_arguments(a, b, device)])
+
+
+def test_ragged_rows_compile_once_for_any_routing_and_rows(device):
+    traced, counter = compiled(ragged_layer, dynamic=True)
+    for sizes in (SIZES, SIZES[::-1], (9, 0, 0, 150, 2)):
+        assert_same(traced, ragged_layer, *ragged_inputs(device, sizes))
+    assert counter.frame_count == 1
+
+
+def test_ragged_k_compiles(device):
+    def layer(a, b, offs, bias, scale):
+        return evtc.grouped_gemm(a.mT, b, shifted, evtc.per_group(bias), scale, offs=offs)
+
+    tensors = [randn(*shape, device=device) for shape in [(176, 40), (176, 72), (5, 72), (40, 1)]]
+    assert_same(compiled(layer)[0], layer, *leaves([*tensors[:2], ends(SIZES, device, torch.int64), *tensors[2:]]))
+
+
+def test_lists_compile(device):
+    def layer(a, b, biases, scales, gain):
+        return evtc.grouped_gemm(a, b, biased, biases, scales, gain=gain)
+
+    a, b = map(leaves, list_operands(SHAPES, device))
+    biases, gain = leaves(randn(n, device=device) for _, n, _ in SHAPES), torch.tensor(3.0, device=device)
+    traced, _ = compiled(layer)
+    for scales in ([0.5, 2.0, -1.0], [3.0, 1.0, 0.25]):
+        assert_same(traced, layer, a, b, biases, scales, gain)
+
+
+def test_a_shared_input_compiles_with_a_function_for_each():
+    def layer(x, weights, bias):
+        functions = [lambda y, b: {"y": F.dropout(y + b), "sum": y.sum(0)}, lambda y, b: F.silu(y), lambda y, b: y * b]
+        with torch.autocast("cpu", torch.bfloat16):
+            return evtc.grouped_gemm(x, weights, functions, [bias, None, bias])
+
+    x, *weights, bias = leaves(torch.randn(shape) for shape in [(2, 5, 16), (16, 8), (16, 3), (16, 8), (8,)])
+    assert_same(compiled(layer)[0], layer, x, weights, bias)
+
+
+def test_out_compiles():
+    def update(a, b, totals, x, w, offs, y):
+        evtc.grouped_gemm(x, w, swiglu, offs=offs, out=y)
+        return evtc.grouped_gemm(a, b, torch.add, totals, out=[totals[0], None, totals[2]])
+
+    a, b = list_operands(SHAPES, "cpu")
+    totals, ragged = [randn(m, n, device="cpu") for m, n, _ in SHAPES], ragged_operands(SIZES, 48, 64, "cpu")
+    results = []
+    for call in (update, compiled(update)[0]):
+        own, y = [total.clone() for total in totals], torch.empty(sum(SIZES), 24, dtype=torch.bfloat16)
+        results.append((call(a, b, own, *ragged, y), own, y))
+    assert_close(*results)
+
+
+def test_checkpointing():
+    assert_same(
+        lambda *inputs: checkpoint(ragged_layer, *inputs, use_reentrant=False), ragged_layer, *ragged_inputs("cpu")
+    )
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_grouped_linear_is_a_linear_for_each_group(device, bias):
+    layer = evtc.nn.GroupedLinear(5, 64, 48, bias, "swiglu", device=device)
+    assert layer.weight.shape == (5, 48, 64) and 0.12 < layer.weight.abs().max() <= 0.125
+    assert f"num_groups=5, in_features=64, out_features=48, bias={bias}, activation=swiglu" in repr(layer)
+    x, offs, parameters = torch.randn(sum(SIZES), 64, device=device), ends(SIZES, device), list(layer.parameters())
+
+    def stock(x, weight, bias=None):
+        each = (F.linear(x[rows], weight[i], None if bias is None else bias[i]) for i, rows in enumerate(spans(offs)))
+        return swiglu(torch.cat(list(each)))
+
+    def step(y):
+        return y, *torch.autograd.grad(y, parameters, g.to(y.dtype))
+
+    g = randn(len(x), 24, device=device)
+    want = step(stock(x.double(), *(each.double() for each in parameters)))
+    with torch.autocast(device, torch.bfloat16):
+        ys = layer(x, offs), stock(x, *parameters)
+    assert_accurate(step(ys[0]), want, step(ys[1]), floor=2**-8)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_grouped_linear_exports_with_open_rows(strict):
+    layer = evtc.nn.GroupedLinear(5, 16, 8, activation="gelu")
+    example = torch.randn(sum(SIZES), 16), ends(SIZES, "cpu")
+    program = torch.export.export(layer, example, dynamic_shapes=({0: torch.export.Dim("rows")}, None), strict=strict)
+    x, offs = torch.randn(20, 16), ends([3, 0, 9, 1, 5], "cpu")
+    assert_close(program.module()(x, offs), layer(x, offs))
