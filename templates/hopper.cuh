@@ -196,10 +196,12 @@ CUTLASS_DEVICE void run_hopper(Segments const&... segments) {
   using Role = typename Kernel::Role;
   Kernel kernel;
   if (threadIdx.x == Kernel::kProducer) {
-    auto prefetch = [](Mapped const& operand) {
-      cute::prefetch_tma_descriptor(static_cast<cute::TmaDescriptor const*>(operand.map()));
+    auto prefetch = [](auto const& list) {
+      if (list.size() == 0) return;
+      cute::prefetch_tma_descriptor(static_cast<cute::TmaDescriptor const*>(list[0].a.map()));
+      cute::prefetch_tma_descriptor(static_cast<cute::TmaDescriptor const*>(list[0].b[0].map()));
     };
-    ((prefetch(segments[0].a), prefetch(segments[0].b[0])), ...);
+    (prefetch(segments), ...);
   }
   if (threadIdx.x < 8 * 16) load_barrier(kernel.shared, 0, threadIdx.x).init(1);
   auto pipe = kernel.template pipeline<cute::true_type, cute::true_type>(Role::Consumer);

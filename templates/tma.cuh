@@ -112,6 +112,7 @@ struct TmaLoad : Node<F> {
     load_barrier(tile.shared, tile.warp, barrier).wait(tile.rings.phases >> barrier & 1);
     tile.rings.phases ^= 1 << barrier;
     auto values = slot(tile, fragment).load();
+    cute::tma_store_fence();  // these reads come before TMA's next write
     __syncwarp();
     if (fragment + Depth < F::kChunks * F::kBlocks && cute::elect_one_sync()) fetch(tile, fragment + Depth);
     return values;

@@ -18,7 +18,7 @@ def needs_copy(side: Side, segment: Segment, kernel: str) -> bool:
 
 def is_large(segment: Segment) -> bool:
     """Whether loading an operand element by element would cost more than a copy's launch."""
-    return segment.depth > 512 or math.prod(segment.sizes) * segment.depth > 2**26
+    return segment.depth > 512 or (segment.depth >= 16 and math.prod(segment.sizes) * segment.depth > 2**26)
 
 
 class Copies:
@@ -55,7 +55,7 @@ class Copies:
         sizes, strides = zip(*batch, *(matrix if k_major else matrix[::-1]), strict=True)
         source = Access(operand.access.buffer, operand.access.offset, strides)
         if (source, sizes) not in self._made:
-            shape = (*sizes[:-1], round_up(sizes[-1], 128 // dtype.itemsize))
+            shape = (*sizes[:-1], round_up(sizes[-1], (128 if sizes[-1] >= 512 else 16) // dtype.itemsize))
             packed = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
             copy = self._made[source, sizes] = Buffer(operand.access.buffer.name, dtype, shape, packed)
             self.buffers.append(copy)
