@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from benchmarks import training
+from benchmarks import groups, training
 from benchmarks.cases import Case, Forward
 from tests.support import assert_accurate, randn
 
@@ -158,6 +158,7 @@ def qkv_rotary(p):
 
 
 _UNCOMPILED = ("bare", "eager")
+_MOE = (65536, 1536, 2048)
 _decode = partial(bias_then, F.silu, weights=4)
 _float32 = partial(bias_then, F.relu, dtype=torch.float32)
 _loss = partial(Workload, make=training.head_and_loss, target=(1.40, "bare"), graphs=False, memory="logits")
@@ -171,6 +172,11 @@ WORKLOADS = {
     "W6": Workload("bias + dropout + residual", (16384, 1024, 1024), dropout_residual, (1.60, "bare")),
     "W7": Workload("softcap + row logsumexp", (8192, 50304, 768), softcap_logsumexp, (1.30, "bare")),
     "W8": Workload("× GELU′ and its column sum", (16384, 3072, 768), training.gelu_slope, (1.45, "bare")),
+    "W9": Workload("128 SwiGLU experts (_grouped_mm)", _MOE, groups.experts, (0.95, "bare")),
+    "W9-skew": Workload(
+        "the same, half the rows on four", _MOE, partial(groups.experts, skewed=True), (1.0, "compile")
+    ),
+    "W9-step": Workload("W9 forward and backward", _MOE, partial(groups.experts, backward=True), (1.0, "compile")),
     "W10": Workload("plain (bare: N rounded up)", (16384, 50257, 768), plain, (1.50, "bare")),
     "T1": Workload("GELU MLP step", (16384, 3072, 768), training.gelu_mlp, (1.12, "bare"), memory="compile"),
     "T1-host": Workload(
@@ -182,6 +188,9 @@ WORKLOADS = {
     ),
     "T3": _loss("LM head + cross-entropy step", (16384, 50304, 768)),
     "T3-large": _loss("the same, at Llama 3's size", (16384, 128256, 4096), rivals=("bare",)),
+    "lora": Workload(
+        "64 pairs up to this size, step", (512, 64, 4096), groups.Adapters, (0.5, "eager"), _UNCOMPILED, graphs=False
+    ),
     "rms": Workload("residual + RMS norm", (16384, 4096, 4096), residual_rms_norm, (1.0, "compile")),
     "rotary": Workload("QKV + rotary", (16384, 6144, 4096), qkv_rotary, (1.0, "compile")),
     "int8": Workload("scales + bias (bare: _int_mm)", (8192, 8192, 8192), int8, (1.05, "bare"), _UNCOMPILED),
