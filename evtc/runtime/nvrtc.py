@@ -10,7 +10,11 @@ from typing import Any
 from evtc.errors import CompileError
 from evtc.runtime import precompiled, toolchain
 
-OPTIONS = ("-std=c++17", "-default-device", "-DNDEBUG", "--ptxas-options=-v")
+OPTIONS = (
+    *("-std=c++17", "-default-device", "-DNDEBUG", "--ptxas-options=-v"),
+    # CCCL's <type_traits> has the preprocessor unroll its type lists. At the default, 16, that is a third of a compile.
+    "-D_CCCL_META_UNROLL_LIMIT=4",
+)
 _LOG_LINES = 60
 
 
