@@ -39,14 +39,21 @@ def run(program: Program, tensors: Sequence[torch.Tensor], numbers: Mapping[str,
     """Fill the outputs. `tensors` has one tensor for each of `program.buffers`."""
     if not program.stages:
         return
-    device = tensors[-1].device
+    device, scalars = tensors[-1].device, _scalars(program, numbers)
     with torch.no_grad(), torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False):
         memory = {buffer: tensor.detach().to(device) for buffer, tensor in zip(program.buffers, tensors, strict=True)}
         memory.update((buffer, _temporary(buffer, device)) for buffer in program.temporaries)
         for stage in program.stages:
             for segment in stage.segments:
                 for each, bounds in _by_group(segment, memory):
-                    _Loop(each, memory, numbers, device, bounds).run()
+                    _Loop(each, memory, scalars, device, bounds).run()
+
+
+def _scalars(program: Program, numbers: Mapping[str, Any]) -> dict[Node, Any]:
+    """The numbers that tensors are made from. Working them out may raise, and then nothing has been written."""
+    values = [write.value for stage in program.stages for segment in stage.segments for write in segment.writes]
+    hosts = [node.args[0] for node in walk(values) if node.op == "scalar"]
+    return dict(zip(hosts, evaluator(hosts)(numbers), strict=True))
 
 
 def _by_group(segment: Segment, memory: Mapping[Any, torch.Tensor]) -> Iterator[tuple[Segment, tuple[int, int]]]:
@@ -91,12 +98,12 @@ class _Loop:
         self,
         segment: Segment,
         memory: Mapping[Any, torch.Tensor],
-        numbers: Mapping[str, Any],
+        scalars: Mapping[Node, Any],
         device: torch.device,
         bounds: tuple[int, int],
     ) -> None:
         self.segment, self.sizes, self.bounds = segment, segment.sizes, bounds
-        self.memory, self.numbers, self.device = memory, numbers, device
+        self.memory, self.scalars, self.device = memory, scalars, device
 
     def run(self) -> None:
         writes = self.segment.writes
@@ -116,8 +123,7 @@ class _Loop:
 
     def evaluate(self, roots: Sequence[Node]) -> list[torch.Tensor]:
         order = [node for node in walk(roots) if not node.is_host]
-        hosts = [node.args[0] for node in order if node.op == "scalar"]
-        values: dict[Node, Any] = dict(zip(hosts, evaluator(hosts)(self.numbers), strict=True))
+        values = dict(self.scalars)
         uses = Counter([*roots, *(arg for node in order for arg in node.args)])
         for node in order:
             values[node] = self.compute(node, *(values[arg] for arg in node.args)).to(held(node.dtype))

@@ -1,5 +1,7 @@
 """`out=`: where results may be written, and what is refused before anything is."""
 
+import math
+
 import pytest
 import torch
 
@@ -130,3 +132,28 @@ def test_a_function_with_its_own_out_takes_it_by_position(device):
     assert_accurate(result, exact(residual, a, b, other))
     with pytest.raises(evtc.OperandError, match="ambiguous"):
         evtc.gemm(a, b, residual, out=other)
+
+
+def test_an_inference_tensor_is_refused_before_it_is_written(device):
+    a, b = operands(150, 72, 40, device)
+    with torch.inference_mode():
+        out = evtc.gemm(a, b, out=nans(150, 72, device=device))
+    with pytest.raises(evtc.OperandError, match="inference_mode"):
+        evtc.gemm(-a, b, out=out)
+    assert_accurate(out, exact(None, a, b))
+
+
+@pytest.mark.parametrize(
+    ("formula", "bad"),
+    [(lambda step: 1 / (1 - 0.9**step), 0.0), (lambda step: step**0.5, -1.0), (math.sqrt, -1.0), (math.exp, 1e3)],
+)
+def test_a_number_that_python_would_refuse_on_a_later_call_is_named_and_nothing_is_written(formula, bad, device):
+    def scaled(accum, step):
+        return accum, accum / accum.abs().amax() * formula(step)
+
+    a, b = operands(150, 72, 40, device)
+    out = nans(150, 72, device=device)
+    evtc.gemm(a, b, scaled, 2.0, out=(out.clone(), None))
+    with pytest.raises(evtc.OperandError, match=f"`step` = {bad}"):
+        evtc.gemm(a, b, scaled, bad, out=(out, None))
+    assert out.isnan().all()

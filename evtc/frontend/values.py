@@ -14,6 +14,7 @@ from evtc.frontend.spec import GroupSpec
 from evtc.ir import build, symbols
 from evtc.ir.host import FUNCTIONS
 from evtc.ir.node import Node, walk
+from evtc.ir.rows import RowCheck
 from evtc.ir.shapes import ROWS, Shapes
 
 Plain = bool | int | float
@@ -23,11 +24,12 @@ SEED = "<seed>"  # no parameter can have this name
 class Tracer:
     """The state of one parse, which holds for one set of input shapes."""
 
-    def __init__(self, device: torch.device | str = "cpu") -> None:
+    def __init__(self, device: torch.device | str = "cpu", group: GroupSpec | None = None) -> None:
         self.device = torch.device(device)
         self.autocast: torch.dtype | None = None  # the dtype that autocast narrows to, while it is on
-        self.group: GroupSpec | None = None  # in a ragged call
         self.shapes = Shapes({})
+        self.group = group  # in a ragged call
+        self.rows = RowCheck(self.shapes) if group and group.total is not None else None
         self.origin = Origin()  # the place that is being evaluated
         self.origins: dict[Node, Origin] = {}
         self.inputs: list[Node] = []  # in order of creation, the seed too
@@ -57,6 +59,8 @@ class Tracer:
     def note(self, node: Node) -> None:
         self.origins.setdefault(node, self.origin)
         self.shapes[node]  # worked out step by step, so that no later look-up walks far
+        if self.rows:
+            self.rows.check(node, self.origin)
 
     def random(self, sizes: Sequence[Node]) -> "Value":
         if self.seed is None:
@@ -81,8 +85,6 @@ class Tracer:
             raise self.error(error.reason) from None
         except (ArithmeticError, TypeError, ValueError) as error:
             raise self.error(f"{type(error).__name__}: {error}") from None
-        if not isinstance(value, Plain):
-            raise self.error(f"the result, {value}, is not a real number")
         if function in ("min", "max") and any(operand.node.dtype is float for operand in operands):
             value = float(value)  # whichever operand wins on a later call
         if function == "pow" and isinstance(value, int):

@@ -7,7 +7,7 @@ from typing import Any
 
 from evtc.errors import OperandError
 
-_OPERATORS = "add sub mul truediv floordiv mod pow neg pos abs and_ or_ xor invert lshift rshift not_ eq ne lt le gt ge"
+_OPERATORS = "add sub mul truediv floordiv mod neg pos abs and_ or_ xor invert lshift rshift not_ eq ne lt le gt ge"
 _MATH = (
     "sqrt exp expm1 log log2 log10 log1p pow sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf "
     "erfc gamma lgamma floor ceil trunc fabs fmod copysign hypot degrees radians isnan isinf isfinite"
@@ -17,6 +17,13 @@ _MATH = (
 def reciprocal(x: float) -> float:
     """1 / x as a tensor would give it: infinite at 0, where Python raises."""
     return 1 / x if x else math.copysign(math.inf, x)
+
+
+def power(base: float, exponent: float) -> float:
+    result = base**exponent
+    if isinstance(result, complex):
+        raise OperandError(f"{base} to the power {exponent} is not a real number")
+    return result
 
 
 def probability(p: float) -> float:
@@ -30,4 +37,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in _OPERATORS.split()},
     **{f"math.{name}": getattr(math, name) for name in _MATH.split()},
     **{function.__name__: function for function in (bool, int, float, min, max, round, reciprocal, probability)},
+    "pow": power,
 }

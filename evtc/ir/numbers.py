@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from evtc.errors import EvtcError, OperandError
 from evtc.ir.host import FUNCTIONS
 from evtc.ir.node import Node, walk
 
@@ -24,8 +25,19 @@ def evaluator(nodes: Sequence[Node]) -> Callable[[Mapping[str, Any]], list[Any]]
         for slot, name in named:
             values[slot] = numbers[name]
         fetch = values.__getitem__
-        for slot, function, args in steps:
-            values[slot] = function(*map(fetch, args))
+        try:
+            for slot, function, args in steps:
+                values[slot] = function(*map(fetch, args))
+        except (ArithmeticError, TypeError, ValueError) as error:
+            raise _refusal(list(slots)[slot], numbers, error) from None
         return list(map(fetch, results))
 
     return evaluate
+
+
+def _refusal(node: Node, numbers: Mapping[str, Any], error: Exception) -> OperandError:
+    """Python would raise too. The function is not running, so this names the arguments and not a line."""
+    reason = error.reason if isinstance(error, EvtcError) else f"{type(error).__name__}: {error}"
+    names = [each.attrs[0] for each in walk([node]) if each.op == "number"]
+    given = ", ".join(f"`{name}` = {numbers[name]}" for name in names) or "these shapes"
+    return OperandError(f"the function's arithmetic on numbers fails for {given}: {reason}")

@@ -32,6 +32,11 @@ def as_outputs(out: Any) -> Sequence[Tensor | None]:
         check_tensor(name, tensor)
         if tensor.is_neg():
             raise OperandError(f"`{name}` is a lazily negated view, which cannot be written")
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            raise OperandError(
+                f"`{name}` was made under torch.inference_mode(), and cannot be written outside it",
+                advice="Call under torch.inference_mode(), or pass its .clone().",
+            )
         if tensor.requires_grad and torch.is_grad_enabled():
             raise OperandError(
                 f"`{name}` requires grad, and autograd cannot follow a write to it",
@@ -43,8 +48,8 @@ def as_outputs(out: Any) -> Sequence[Tensor | None]:
 def check_outputs(outs: Sequence[Tensor | None], specs: Sequence[TensorSpec], device: torch.device) -> None:
     if len(outs) != len(specs):
         raise OperandError(
-            f"the function returns {len(specs)} tensors, but `out` has {len(outs)}",
-            advice="Give a tuple with an entry for each; None has that one allocated.",
+            f"the function returns {len(specs)} tensor{'s' * (len(specs) > 1)}, but `out` has {len(outs)}",
+            advice="Give a flat tuple with an entry for each tensor; None has that one allocated.",
         )
     for index, (out, spec) in enumerate(zip(outs, specs, strict=True)):
         if out is not None:
