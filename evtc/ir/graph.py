@@ -17,6 +17,7 @@ class Graph:
     seed: Node | None = None  # the input that `random` nodes read: two int64, drawn afresh for each call
     output_names: tuple[str, ...] = field(default=(), compare=False)
     origins: Mapping[Node, Origin] = field(default_factory=dict, compare=False)
+    may_round: bool = True  # whether eager rounds each 16-bit node, so that a later kernel may read it rounded
 
     def nodes(self) -> Iterator[Node]:
         return walk(self.outputs)

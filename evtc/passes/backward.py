@@ -59,7 +59,8 @@ def backward_graph(
     roles = [node if node in used else None for node in (graph.accumulator, graph.seed)]
     origins = {new[node]: origin for node, origin in graph.origins.items() if node in new}
     labels = tuple(f"grad_{node.attrs[0]}" for node in targets)
-    backward = Graph(inputs, outputs, roles[0], roles[1], labels, origins)
+    # Eager rounds neither a slope nor any other factor that is made from the accumulator again.
+    backward = Graph(inputs, outputs, roles[0], roles[1], labels, origins, may_round=roles[0] is None)
     return Backward(simplify(backward), targets, gradients, tuple(values))
 
 

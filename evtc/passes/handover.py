@@ -108,7 +108,7 @@ class _Costs:
 
     def may_round(self, node: Node) -> bool:
         """Eager rounds here too, and no output has the precision to show that we did."""
-        return node.dtype.itemsize == 2 and node not in self.feed_wide_outputs
+        return self.problem.graph.may_round and node.dtype.itemsize == 2 and node not in self.feed_wide_outputs
 
     def dtype(self, node: Node) -> torch.dtype:
         # float16 could overflow where float32 does not.

@@ -79,7 +79,8 @@ def compare_with_eager(cases, parameters, a, b, y, shared, **tolerance):
 def test_pointwise_ops_and_their_kinks(group, device):
     group = [case for case in group if "float16" not in case and "half" not in case]
     x, y = (each.to(device) for each in grid(KINKS + ORDINARY[:-2], KINKS + ORDINARY[:-2], torch.float32))
-    compare_with_eager(group, "s", *factors(x), y, [0.75], rtol=1e-4, atol=1e-5)
+    cancels = any("sinc" in case for case in group)  # near 0, its slope is a difference of terms over 100
+    compare_with_eager(group, "s", *factors(x), y, [0.75], rtol=1e-4, atol=2e-4 if cancels else 1e-5)
 
 
 @pytest.mark.parametrize("group", groups(op_cases.STRUCTURAL, 30), ids=lambda group: group[0])

@@ -84,6 +84,14 @@ def test_accuracy_of_kernels(case, recompute, device):
     check_gradients(fn, *problem(device, dtype), via=evtc.Gemm(fn, recompute=recompute))
 
 
+@pytest.mark.parametrize("case", ["amax", "logsumexp", "layer_norm"])
+def test_recomputing_rounds_an_arguments_gradient_only_once(case):
+    fn, (a, b, bias), weights = SAVED[case][0], problem("cpu"), []
+    _, got = gradients_of(evtc.Gemm(fn, recompute=True), leaves_like((frozen(a), frozen(b), bias)), weights)
+    _, want = gradients_of(lambda *t: eager(fn, *t), leaves_like((a, b, bias), torch.float64), weights)
+    assert (got[0] - want[0]).norm() < 1.2 * (want[0].to(BF16) - want[0]).norm()
+
+
 @pytest.mark.parametrize("recompute", [None, True])
 def test_cross_entropy_of_confident_predictions(recompute):
     def loss(logits, target):
