@@ -4,16 +4,18 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from evtc.errors import EvtcError
+from evtc.frontend import ops
 from evtc.frontend.autocast import autocast_dtype
 from evtc.frontend.binding import Binding
 from evtc.frontend.evaluator import Evaluator
 from evtc.frontend.parameters import innermost, signature_of
-from evtc.frontend.reader import Reader
+from evtc.frontend.reader import Reader, package_of
 from evtc.frontend.results import Structure, flatten
 from evtc.frontend.spec import GroupSpec, TensorSpec
 from evtc.frontend.values import Tracer, Value
@@ -46,9 +48,8 @@ def parse(
     function = resolve(fn)
     check_callable(function)
     first, *names = _positional_names(function, 1 + len(args))
-    tracer = Tracer(device)
+    tracer = Tracer(device, accum if isinstance(accum, GroupSpec) else None)
     tracer.autocast = autocast_dtype(tracer.device.type)
-    tracer.group = accum if isinstance(accum, GroupSpec) else None
     reader = new_reader(tracer, {first})
     accumulator = tracer.input(first, accum.shape, accum.dtype, mutable=True)
     try:
@@ -62,12 +63,22 @@ def parse(
     except RecursionError:
         raise tracer.error("the function is nested too deeply", "Give its parts names of their own.") from None
     except Exception as error:
-        raise tracer.error(type(error).__name__ + (f": {error}" if str(error) else "")) from error
+        raise _explained(error, tracer) from error
     nodes = tuple(output.node for output in outputs)
     origins = {node: tracer.origins[node] for node in walk(nodes) if node in tracer.origins}
     output_names = _output_names(evaluator, outputs, structure)
     graph = Graph(tuple(tracer.inputs), nodes, tracer.inputs[0], tracer.seed, output_names, origins)
     return Parsed(graph, reader.binding(), structure.pack, dict(tracer.assumed), tracer.shapes)
+
+
+def _explained(error: Exception, tracer: Tracer) -> EvtcError:
+    """What Python raised in the user's function, with the names of the types that it would have met there."""
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType) and package_of(error.obj) == "torch":
+        return ops.unsupported(f"{error.obj.__name__.replace('torch.nn.functional', 'F')}.{error.name}", tracer.origin)
+    text = str(error).replace("'Value'", "'Tensor'").replace("'Number'", "'number'")
+    is_none = isinstance(error, TypeError | AttributeError) and "'NoneType'" in text
+    advice = "Test an optional argument first: `if bias is not None:`." if is_none else ""
+    return tracer.error(type(error).__name__ + (f": {text}" if text else ""), advice)
 
 
 def _positional_names(function: Any, count: int) -> list[str]:
@@ -107,7 +118,8 @@ def _outputs(evaluator: Evaluator, result: Any) -> tuple[list[Value], Structure]
         raise evaluator.tracer.error("the function returns no tensor", advice)
     for output in outputs:
         if not isinstance(output, Value):
-            raise evaluator.tracer.error(f"the function returns a {evaluator.type_of(output).__name__}", advice)
+            kind = evaluator.type_of(output).__name__
+            raise evaluator.tracer.error(f"the function returns a{'n' * (kind[0] in 'aeiou')} {kind}", advice)
     return outputs, structure
 
 

@@ -23,6 +23,8 @@ class SymbolicReader(Reader):
     def __init__(self, tracer: Tracer, names: set[str], left_open: bool) -> None:
         super().__init__(tracer, names)
         self._left_open = left_open
+        if left_open:
+            tracer.rows = None  # they were checked with the examples, and each comparison here would be a guard
         self._symbols: dict[int, Any] = {}
 
     def found(self, read: int) -> Any:

@@ -19,6 +19,7 @@ from evtc.ir.shapes import ROWS, Shapes
 
 Plain = bool | int | float
 SEED = "<seed>"  # no parameter can have this name
+_BINARY = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift"
 
 
 class Tracer:
@@ -27,6 +28,7 @@ class Tracer:
     def __init__(self, device: torch.device | str = "cpu", group: GroupSpec | None = None) -> None:
         self.device = torch.device(device)
         self.autocast: torch.dtype | None = None  # the dtype that autocast narrows to, while it is on
+        self.untracked: dict[Alias, Value] | None = None  # the tensors made so far, while under `torch.no_grad`
         self.shapes = Shapes({})
         self.group = group  # in a ragged call
         self.rows = RowCheck(self.shapes) if group and group.total is not None else None
@@ -162,7 +164,7 @@ class _Symbol:
         def __invert__(self) -> Any: ...
 
         __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _operator
-        __floordiv__ = __rfloordiv__ = __mod__ = __pow__ = __rpow__ = __and__ = __or__ = __xor__ = _operator
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __and__ = __or__ = __xor__ = _operator
         __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _operator
 
 
@@ -174,7 +176,7 @@ class Number(_Symbol):
         self.parameters = parameters or {}  # the run-time numbers that it depends on
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return repr(static(self) if self.parameters else self.value)
 
     def __str__(self) -> str:
         return str(static(self))
@@ -206,9 +208,16 @@ class Number(_Symbol):
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
 
 class Size(tuple[Number, ...]):
     """A tensor's `.shape`."""
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        return Size(part) if isinstance(index, slice) else part
 
     def numel(self) -> Any:
         return math.prod(self)
@@ -219,6 +228,8 @@ class Value(_Symbol):
 
     def __init__(self, tracer: Tracer, alias: Alias) -> None:
         self.tracer, self.alias = tracer, alias
+        if tracer.untracked is not None:
+            tracer.untracked[alias] = self
 
     @property
     def node(self) -> Node:
@@ -316,20 +327,7 @@ def _number_operator(function: str, reflected: bool = False) -> Callable[..., An
 
 
 def _define_operators() -> None:
-    for function in (
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and_",
-        "or_",
-        "xor",
-        "lshift",
-        "rshift",
-    ):
+    for function in _BINARY.split():
         name = function.rstrip("_")
         setattr(Number, f"__{name}__", _number_operator(function))
         setattr(Number, f"__r{name}__", _number_operator(function, reflected=True))

@@ -278,14 +278,26 @@ def _moved(index: Index, dim: int, start: int, step: int) -> Index:
 def break_chains(problem: Problem) -> set[Node]:
     """The shared values to store, so that no nest computes again a long chain of nodes that have nests of their own."""
     users = Counter(arg for node in problem.position for arg in problem.operands(node))
+    tapped = _tapped(problem, users)
     depth: dict[Node, int] = {}
     stored = set()
     for node in problem.position:
-        depth[node] = max((depth[arg] for arg in problem.operands(node)), default=0) + _CHAIN_WEIGHTS.get(node.op, 0)
+        weight = _CHAIN_WEIGHTS.get(node.op, 0) + (node in tapped)
+        depth[node] = max((depth[arg] for arg in problem.operands(node)), default=0) + weight
         if depth[node] >= _MAX_CHAIN and users[node] > 1:
             stored.add(node)
             depth[node] = 0
     return stored
+
+
+def _tapped(problem: Problem, users: Counter[Node]) -> set[Node]:
+    """The shared nodes from which a branch that is shared with nothing leads to a reduction."""
+    branches, tapped = set(), set()
+    for node in reversed(problem.position):
+        if node.op == "reduce" or node in branches:
+            for arg in problem.operands(node):
+                (branches if users[arg] == 1 else tapped).add(arg)
+    return tapped
 
 
 def _reduces_group(problem: Problem, node: Node, kind: str) -> bool:

@@ -1,6 +1,5 @@
 """A graph for one group of `ROWS` rows becomes one that holds for any number of them, found on the device."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 
@@ -10,14 +9,8 @@ from evtc.errors import EpilogueError
 from evtc.ir import build
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node
+from evtc.ir.rows import RowCheck
 from evtc.ir.shapes import ROWS, Shape, Shapes
-
-_OTHER_ROWS = 1_048_573  # a second prime: a size that is the same with both does not depend on the rows
-_LONGEST_ROW = ROWS // 2  # so that a position in a temporary tells its multiples of ROWS from the rest
-_ADVICE = (
-    "A group's rows are counted only on the device. They can be broadcast, transposed and reduced, but not sliced, "
-    "joined or reshaped. For those, pass lists of operands."
-)
 
 # The primitives that do what Python does to numbers, once their operands have the result's type.
 _ON_DEVICE = {
@@ -30,38 +23,10 @@ _ROUNDINGS = {"int": "trunc", "round": "round", "math.floor": "floor", "math.cei
 
 def for_any_rows(graph: Graph, shapes: Shapes) -> Graph:
     """Row indices start at each group's first, and numbers that depend on the rows become tensors."""
-    _check_rows(graph, shapes)
+    rows = RowCheck(shapes)
+    for node in graph.nodes():  # the frontend does not see those that it makes for in-place ops
+        rows.check(node, graph.origins.get(node))
     return graph.rewrite(_Counter(graph, shapes).rule)
-
-
-def _check_rows(graph: Graph, shapes: Shapes) -> None:
-    def other(shape: Shape) -> Shape:
-        return tuple(_OTHER_ROWS if n == ROWS else n for n in shape)
-
-    others = Shapes({node: other(shapes[node]) for node in graph.inputs if not node.is_host})
-    for node in graph.nodes():
-        if node.is_host:
-            continue
-        shape = shapes[node]
-        moves = node.op == "slice" and shapes.value(node.args[1]) != others.value(node.args[1])
-        if shape.count(ROWS) > 1 or moves or not _keeps_rows(node, shapes) or others[node] != other(shape):
-            raise EpilogueError("this cuts across the rows of a ragged group", graph.origins.get(node), _ADVICE)
-        if ROWS in shape and math.prod(shape) // ROWS >= _LONGEST_ROW:
-            raise EpilogueError(
-                f"a ragged group's row must have under {_LONGEST_ROW} elements", graph.origins.get(node)
-            )
-
-
-def _keeps_rows(node: Node, shapes: Shapes) -> bool:
-    """Whether each row of a view is the same row of its operand."""
-    if node.op not in ("slice", "reshape") or ROWS not in shapes[node.args[0]]:
-        return True
-    new, old = shapes[node], shapes[node.args[0]]
-    if ROWS not in new:
-        return False
-    if node.op == "slice":
-        return old[node.attrs[0]] != ROWS or node.attrs[1] == 1
-    return math.prod(new[: new.index(ROWS)]) == math.prod(old[: old.index(ROWS)]) or 0 in new
 
 
 class _Counter:

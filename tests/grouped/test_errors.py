@@ -67,6 +67,7 @@ def test_a_functions_error_names_its_group():
         (lambda accum: accum[-1], "cuts across the rows"),
         (lambda accum: accum.flip(0), "cuts across the rows"),
         (lambda accum: accum.flatten(), "cuts across the rows"),
+        (lambda accum: accum if len(accum.flatten()) > 99 else -accum, "cuts across the rows"),
         (lambda accum: accum.view(6, -1), "cuts across the rows"),
         (lambda accum: torch.cat([accum, accum]), "cuts across the rows"),
         (lambda accum: evtc.rows(accum) + evtc.rows(accum).T, "cuts across the rows"),

@@ -1,0 +1,63 @@
+"""Random functions in the ragged forms, against eager float64. One that cuts across rows may be refused."""
+
+import random
+
+import pytest
+import torch
+
+import evtc
+from tests.gradients import gradients_of, leaves_like
+from tests.grouped.common import ends, marked, spans
+from tests.random_epilogues import random_epilogue
+from tests.support import poisoned, randn
+
+ROWS = 37  # of the programs that are taken
+SIZES, SPARE = (5, 30, 2, 87), 3  # no program has a size of their sum
+
+
+def by_groups(fn, dims, offs, kinds, a, b, *args):
+    """`dims` has the dimension along which each output is joined, or None."""
+    results = []
+    for group, span in enumerate(spans(offs)):
+        own = [x if kind == "a" else x[span if kind == "r" else group] for x, kind in zip(args, kinds, strict=True)]
+        results.append(fn(a[span] @ b[group] if b.dim() == 3 else a[:, span] @ b[span], *own))
+    return [
+        torch.stack(parts) if dim is None else torch.cat([*parts, 0 * parts[1].detach().narrow(dim, 0, SPARE)], dim)
+        for parts, dim in zip(zip(*results, strict=True), dims, strict=True)
+    ]
+
+
+def agrees(number, by_rows, dtype=torch.float64, tolerance=1e-9):
+    """False if the program does not suit the form."""
+    program, draw, total = random_epilogue(number), random.Random(number), sum(SIZES) + SPARE
+    (m, n, k), shapes, fn = program.sizes, program.argument_shapes, program.function()
+    if program.batch or (by_rows and (m != ROWS or any(ROWS in s and s[:-1] != (ROWS,) for s in shapes))):
+        return False
+    kinds = ["r" if by_rows and ROWS in shape else draw.choice("ag") for shape in shapes]
+    args = [{"a": s, "g": (len(SIZES), *s), "r": (total, *s[1:])}[kind] for s, kind in zip(shapes, kinds, strict=True)]
+    operands = [(total, k), (len(SIZES), k, n)] if by_rows else [(m, total), (total, n)]
+    tensors = [randn(*shape, device="cpu", dtype=dtype, scale=0.5) for shape in (*operands, *args)]
+    offs, plan, weights = ends(SIZES, "cpu"), evtc.GroupedGemm(fn, recompute=number % 4 == 3), []
+    try:
+        with poisoned():
+            ours = lambda a, b, *args: plan(a, b, *marked(args, kinds), offs=offs)  # noqa: E731
+            got = gradients_of(ours, leaves_like(tensors), weights)
+    except evtc.EpilogueError as error:
+        assert by_rows and ("rows" in error.reason or "only on the device" in error.reason), error
+        return False
+    dims = [y.shape.index(total) if by_rows and total in y.shape else None for y in got[0]]
+    want = gradients_of(lambda *x: by_groups(fn, dims, offs, kinds, *x), leaves_like(tensors, torch.float64), weights)
+    for x, y in zip([*got[0], *got[1]], [*want[0], *want[1]], strict=True):
+        limit = tolerance * max(y.abs().max().item(), 1)
+        torch.testing.assert_close(x.double(), y, rtol=0, atol=limit, msg=lambda text: f"{text}\n{program.source}")
+    return True
+
+
+@pytest.mark.parametrize("first", range(0, 600, 100))
+def test_ragged_rows(first):
+    assert sum(agrees(number, by_rows=True) for number in range(first, first + 100)) >= 5
+
+
+@pytest.mark.parametrize("first", range(0, 40, 10))
+def test_ragged_k(first):
+    assert sum(agrees(number, by_rows=False) for number in range(first, first + 10)) >= 2
