@@ -1,5 +1,6 @@
 """The functions of Python and its libraries that are run at parse time, since they change nothing outside."""
 
+import contextlib
 import enum
 import functools
 import itertools
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 
+from evtc.frontend import contexts
 from evtc.frontend.objects import Objects
 from evtc.frontend.reader import package_of
 from evtc.frontend.values import Number, Value, static
@@ -29,9 +31,11 @@ _STATIC = (
     *(ascii, chr, format, issubclass, ord, repr, str),
     *(torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast, torch.broadcast_shapes),
 )
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift neg pos invert eq ne lt le gt ge"
+_OPERATORS = """
+    add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift abs neg pos invert eq ne lt le gt ge
+"""
 _SETTINGS = (
-    *(torch.get_default_dtype, torch.is_grad_enabled, torch.is_inference_mode_enabled),
+    *(torch.get_default_dtype, torch.is_inference_mode_enabled),
     *(torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling),
 )
 _SEARCHES = frozenset({"count", "get", "index", "pop", "remove", "setdefault", "add", "discard"})
@@ -165,8 +169,9 @@ def _print(objects: Objects, *args: Any, **kwargs: Any) -> None:
     print(*(arg.value if isinstance(arg, Number) else arg for arg in args), **kwargs)
 
 
-def _no_grad(objects: Objects, *args: Any) -> None:
-    raise objects.tracer.error("torch.no_grad cannot be used in an epilogue", "Call .detach() on the value instead.")
+def _check(objects: Objects, condition: Any, message: Any = None) -> None:
+    if not objects.truth(condition):
+        raise RuntimeError(objects.call(message, [], {}) if message else "a condition given to torch._check is false")
 
 
 def _setting(getter: Any, objects: Objects) -> Any:
@@ -210,7 +215,17 @@ def _handlers() -> dict[int, Handler]:
         operator.getitem: Objects.item,
         operator.not_: lambda objects, thing: not objects.truth(thing),
         torch.is_tensor: lambda objects, thing: isinstance(thing, Value),
-        torch.no_grad: _no_grad,
+        torch._check: _check,
+        torch.is_grad_enabled: lambda objects: (
+            objects.tracer.untracked is None and _setting(torch.is_grad_enabled, objects)
+        ),
+        torch.no_grad: contexts.no_grad,
+        torch.autocast: contexts.autocast,
+        torch.cuda.amp.autocast: lambda objects, enabled=True, dtype=torch.float16: contexts.autocast(
+            objects, "cuda", dtype, enabled
+        ),
+        torch.profiler.record_function: contexts.no_effect,
+        contextlib.nullcontext: contexts.no_effect,
         torch.Size: lambda objects, sizes=(): tuple(objects.contents(sizes)),
     }
     groups: list[tuple[Handler, Any]] = [

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from evtc.errors import OperandError
-from evtc.frontend import builtins, limits, ops
+from evtc.frontend import builtins, contexts, limits, ops
 from evtc.frontend.expressions import Closure, Place, Scope
 from evtc.frontend.native import Native
 from evtc.frontend.objects import Objects
@@ -37,6 +37,7 @@ class Evaluator(Objects):
         self.entry = entry
         self.returned: list[tuple[str, Value]] = []  # the variables in the latest `return` that had any
         self._native = Native(self, cleanup)
+        cleanup.callback(delattr, self, "_native")  # a cycle would keep the caller's tensors until a collection
         self._definitions: dict[int, Definition | None] = {}  # by id of the code
         self._depth = 0
         self._in_user_code = False
@@ -101,6 +102,8 @@ class Evaluator(Objects):
         if "_torchdynamo_orig_callable" in vars(function) and package_of(function) == "torch":
             return self.call(self.attribute(function, "_torchdynamo_orig_callable"), args, kwargs)
         if package_of(function) == "torch" and not module.startswith(_INLINED):
+            if block := contexts.decorator_of(self, function):
+                return block(self.attribute(function, "__wrapped__"))(*args, **kwargs)
             raise ops.unsupported(function, self.tracer.origin)
         if package_of(function) == "evtc" and not module.startswith(_INLINED):
             raise builtins.cannot_call(self, function)

@@ -16,6 +16,7 @@ from types import CellType, CodeType, FrameType, FunctionType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from evtc.errors import EpilogueError, EvtcError
+from evtc.frontend.contexts import as_block
 from evtc.frontend.expressions import Place
 from evtc.frontend.parameters import Parameters
 from evtc.frontend.reader import CONSTANTS, is_record
@@ -246,4 +247,6 @@ class Proxy:
     __hash__ = _forward(lambda evaluator, target: evaluator.identify(target) or hash(target))
     __or__ = _forward(lambda evaluator, target, other: evaluator.operate(operator.or_, target, other))
     __str__ = _forward(lambda evaluator, target: evaluator.call(str, [target], {}))
+    __enter__ = _forward(lambda evaluator, target: as_block(evaluator, target).__enter__())
+    __exit__ = _forward(lambda evaluator, target, *error: target.__exit__())
     __setattr__ = __delattr__ = __setitem__ = __delitem__ = __ior__ = _forward(_refuse_change)

@@ -4,10 +4,12 @@ import ast
 import enum
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 
 from evtc.frontend import limits
+from evtc.frontend.contexts import as_block
 from evtc.frontend.expressions import OPERATORS, Expressions
 from evtc.frontend.source import Function
 from evtc.frontend.values import Value
@@ -95,6 +97,15 @@ class Frame(Expressions):
             if jump in (Jump.BREAK, Jump.RETURN):
                 return jump if jump is Jump.RETURN else None
         return self.block(node.orelse)
+
+    def With(self, node: ast.With) -> Jump | None:
+        with ExitStack() as blocks:
+            for item in node.items:
+                manager = self.value(item.context_expr)
+                blocks.enter_context(as_block(self.at(item.context_expr), manager))
+                if item.optional_vars:
+                    self.assign(item.optional_vars, None)
+            return self.block(node.body)
 
     def Break(self, node: ast.Break) -> Jump:
         return Jump.BREAK

@@ -49,7 +49,7 @@ REFUSALS = [
     (lambda x: 1 + torch.cumsum(x, 0), "cumsum", "torch.cumsum(x, 0)"),
     (lambda x: 1 + F.conv1d(x, x), "conv1d", "F.conv1d(x, x)"),
     (lambda x: 1 + LINEAR(x), "linear", "LINEAR(x)"),
-    (lambda x: 1 + F.gleu(x), "gleu", "F.gleu"),
+    (lambda x: 1 + F.gleu(x), "F.gleu is not supported", "F.gleu"),
     (lambda x: 1 + missing(x), "'missing' is not defined", "missing"),  # noqa: F821
     (lambda x: 1 + (x if x.sum() else -x), "branch", "x.sum()"),
     (lambda x: 1 + (x + x[:, :5]), "broadcast|shape|size", "x + x[:, :5]"),
@@ -62,7 +62,7 @@ REFUSALS = [
     (lambda x: 1 + nn.LayerNorm(N)(x), "new parameters", "nn.LayerNorm(N)"),
     (lambda x: 1 + clipped(x), "missing the argument 'limit'", "clipped(x)"),
     (lambda x: 1 + evtc.gemm(x, x), "cannot be called", "evtc.gemm(x, x)"),
-    (lambda x: torch.no_grad()(clipped)(x), "detach", "torch.no_grad()"),
+    (lambda x: torch.enable_grad()(clipped)(x), "detach", "torch.enable_grad()"),
     (lambda x: LOG.append(x) or x, "cannot change a list", "LOG"),
     (lambda x: x + sum(range(10**9)), "limit of 50,000 steps", "range(10**9)"),
     (lambda x: x + len([0] * 10**9), "limit of 50,000 steps", "[0] * 10**9"),
@@ -222,3 +222,21 @@ def test_parsing_is_linear(line):
 def test_long_expressions():
     graph = parsed("lambda x: x" + ".sin()" * 150 + " + x" * 300).graph
     assert sum(node.op in ("sin", "add") for node in graph.nodes()) == 450
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (lambda x: torch.sqrtt(x), "nearest ops are torch.sqrt"),
+        (lambda x: F.geluu(x), "nearest ops are F.gelu"),
+        (lambda x: torch.digamma(x), r"nearest ops are (?!.*math\.)"),
+        (lambda x, bias=None: x + bias, "(?s)'Tensor' and 'NoneType'.*is not None"),
+        (lambda x: x.shape[0] + "", "'number' and 'str'"),
+        (lambda x: x * x.stride(0), "as an argument"),
+        (lambda x: torch._check(x.ndim == 3, lambda: "three, please"), "three, please"),
+        (torch.inference_mode()(clipped), "clipped is decorated with inference_mode"),
+    ],
+)
+def test_messages_are_in_the_users_terms(fn, words):
+    with pytest.raises(evtc.EpilogueError, match=words):
+        parsed(fn)

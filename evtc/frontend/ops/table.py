@@ -121,6 +121,12 @@ def assign(target: Any, result: Any) -> Value:
         raise fail(f"a result of shape {result.sizes} cannot be written into a tensor of shape {target.sizes}")
     if not torch.can_cast(result.dtype, target.dtype):
         raise fail(f"a {result.dtype} result cannot be written into a {target.dtype} tensor", "Write it out of place.")
+    untracked, root = current().untracked, target.alias.root
+    if untracked is not None and root not in untracked and not root.argument:
+        raise fail(
+            "under torch.no_grad, a tensor that was made outside it cannot be changed in place",
+            "Write the update out of place (x = x + y).",
+        )
     node = build.convert(result.node, target.dtype)
     current().note(node)
     target.alias.write(node, current().shapes)
@@ -185,6 +191,9 @@ _ADVICE = {
     "item tolist numpy cpu": "A tensor's values cannot leave the kernel. Keep it a tensor.",
     "nonzero masked_select unique": "A result's shape cannot depend on values. Use torch.where or masked_fill.",
     "index_select embedding take": "Look the values up outside the function, and pass them as an argument.",
+    "requires_grad grad is_contiguous stride data_ptr": "One kernel serves every case. Pass the answer as an argument.",
+    "ScriptFunction": "Pass the plain function, without torch.jit.script.",
+    "enable_grad set_grad_enabled inference_mode": "Use torch.no_grad() or .detach(), or put it around the call.",
     "cumsum cumprod sort argsort topk median": "Return its input, and apply it to the result.",
 }
 
@@ -199,7 +208,7 @@ def unsupported(function: Any, origin: Origin | None = None) -> EpilogueError:
             return EpilogueError(reason, origin, advice)
     known: dict[str, str] = {}
     for spelling in sorted(SPELLINGS, key=lambda spelling: spelling.rpartition(".")[0] != space):
-        if not spelling.endswith("_"):
+        if not spelling.endswith("_") and not spelling.startswith("math.") and "." in spelling:
             known.setdefault(spelling.rpartition(".")[2], spelling)
     nearest = ", ".join(known[match] for match in difflib.get_close_matches(short[:100], known, n=3, cutoff=0.3))
     advice = f"The nearest ops are {nearest}. " if nearest else ""
