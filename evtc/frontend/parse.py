@@ -68,7 +68,11 @@ def parse(
     origins = {node: tracer.origins[node] for node in walk(nodes) if node in tracer.origins}
     output_names = _output_names(evaluator, outputs, structure)
     graph = Graph(tuple(tracer.inputs), nodes, tracer.inputs[0], tracer.seed, output_names, origins)
-    return Parsed(graph, reader.binding(), structure.pack, dict(tracer.assumed), tracer.shapes)
+    parsed = Parsed(graph, reader.binding(), structure.pack, dict(tracer.assumed), tracer.shapes)
+    # These are part of cycles, which would keep the caller's tensors until a collection.
+    for spent in (evaluator, reader) if new_reader is Reader else ():
+        vars(spent).clear()
+    return parsed
 
 
 def _explained(error: Exception, tracer: Tracer) -> EvtcError:

@@ -42,16 +42,18 @@ _TENSOR = Structure("tensor")
 def flatten(result: Any, opened: Callable[[Any], Any] = lambda part: part) -> tuple[list[Any], Structure]:
     """The leaves of nested tuples, lists and dicts, in order and None aside, and how they were nested."""
     leaves: list[Any] = []
+    return leaves, _visit(result, opened, leaves)
 
-    def visit(part: Any) -> Structure:
-        part = opened(part)
-        if part is None:
-            return Structure(None)
-        if type(part) in (dict, OrderedDict):
-            return Structure(type(part), tuple(map(visit, part.values())), tuple(part))
-        if isinstance(part, tuple | list):
-            return Structure(type(part), tuple(map(visit, part)), getattr(part, "_fields", ()))
-        leaves.append(part)
-        return _TENSOR
 
-    return leaves, visit(result)
+def _visit(part: Any, opened: Callable[[Any], Any], leaves: list[Any]) -> Structure:
+    """As a closure it would hold itself, and so the caller's tensors, until a collection."""
+    part = opened(part)
+    if part is None:
+        return Structure(None)
+    if type(part) in (dict, OrderedDict):
+        return Structure(type(part), tuple(_visit(each, opened, leaves) for each in part.values()), tuple(part))
+    if isinstance(part, tuple | list):
+        parts = tuple(_visit(each, opened, leaves) for each in part)
+        return Structure(type(part), parts, getattr(part, "_fields", ()))
+    leaves.append(part)
+    return _TENSOR

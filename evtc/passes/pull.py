@@ -25,6 +25,7 @@ _MAX_INDICES = 16  # at which one nest computes one node
 _MAX_PIECES = 16  # of one loop, after which a cat is stored rather than cut
 _MAX_CHAIN = 48  # of the weights below, along a path on which nothing is stored
 _CHAIN_WEIGHTS = {"reduce": 4, "cat": 6, "reshape": 1}
+_MAX_TAPS = 8  # shared nodes that one reduction reads, for each of them to weigh 1 more
 
 _TRANSPARENT = VIEWS | {"cat", "detach", "first", "input"}  # they pass a value on; the input is the accumulator
 
@@ -291,12 +292,17 @@ def break_chains(problem: Problem) -> set[Node]:
 
 
 def _tapped(problem: Problem, users: Counter[Node]) -> set[Node]:
-    """The shared nodes from which a branch that is shared with nothing leads to a reduction."""
-    branches, tapped = set(), set()
-    for node in reversed(problem.position):
-        if node.op == "reduce" or node in branches:
-            for arg in problem.operands(node):
-                (branches if users[arg] == 1 else tapped).add(arg)
+    """The shared nodes that small reductions read. One that gathers a whole chain computes it only once."""
+    tapped: set[Node] = set()
+    for root in (node for node in problem.position if node.op == "reduce"):
+        shared, branch = set(), [root]
+        while branch:
+            for arg in problem.operands(branch.pop()):
+                if users[arg] > 1:
+                    shared.add(arg)
+                elif arg.op != "reduce":
+                    branch.append(arg)
+        tapped.update(shared if len(shared) <= _MAX_TAPS else ())
     return tapped
 
 

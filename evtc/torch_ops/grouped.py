@@ -79,14 +79,15 @@ class ListRoutine(Routine, kind="lists"):
             index, own = min(group, len(functions) - 1), [operands[i] for i in lists.operand_positions(shape, group)]
             with naming(group):
                 lists.check_group(own, (operands[0], operands[shape[1]]))
-                check_arguments(*functions[index], outs)
+                fn, args, kwargs = functions[index]
+                check_arguments(fn, args, kwargs, outs)
                 parsed = bind_layer(bind, index, product, own, own[0].device).parsed
                 if outs is not None and outs[group] != len(parsed.graph.outputs):
                     raise OperandError(
                         f"the function returns {len(parsed.graph.outputs)} tensors, but `out` has {outs[group]}",
                         advice="In a traced program, give this group a tuple with an entry, or None, for each.",
                     )
-            layers.append(Layer.describe(parsed, functions[index][0], product, options_of(options)))
+            layers.append(Layer.describe(parsed, fn, product, options_of(options)))
         return {"shape": shape, "layers": layers}
 
     @staticmethod

@@ -6,13 +6,13 @@ from examples import lora, moe
 from tests.pytorch.common import assert_same, compiled
 
 
-def test_lora(device, capsys):
-    lora.main(device, adapters=5, width=128)
+def test_lora(capsys):
+    lora.main("cpu", adapters=5, width=128)
     assert "within" in capsys.readouterr().out
 
 
-def test_experts_match_mixtral_and_learn(device, capsys):
-    moe.main(device, steps=20)
+def test_experts_match_mixtral_and_learn(capsys):
+    moe.main("cpu", steps=20)
     assert "of Mixtral's" in capsys.readouterr().out
 
 

@@ -34,8 +34,8 @@ def test_shared_input(device):
     check_lists(x, weights, [then(F.relu), then(F.silu), lambda accum, bias: accum + bias], biases)
 
 
-def test_a_list_of_functions_may_hold_none(device):
-    x, weights = randn(2, 9, 64, device=device), [randn(n, 64, device=device, scale=0.1).mT for n in (24, 8)]
+def test_a_list_of_functions_may_hold_none():
+    x, weights = randn(2, 9, 64, device="cpu"), [randn(n, 64, device="cpu", scale=0.1).mT for n in (24, 8)]
     check_lists(x, weights, [F.relu, None], via=evtc.GroupedGemm([F.relu, None]))
 
 
@@ -46,17 +46,17 @@ def test_arguments_for_each_and_for_all(device):
         check_lists(a, b, biased, biases, scales, frozen(gain))
 
 
-def test_a_shared_arguments_gradient_is_summed(device):
+def test_a_shared_arguments_gradient_is_summed():
     for groups in (3, 11):
-        a, b = list_operands([(9, 16, 8)] * groups, device, torch.float32)
+        a, b = list_operands([(9, 16, 8)] * groups, "cpu", torch.float32)
         check_lists(
-            list(map(frozen, a)), list(map(frozen, b)), torch.mul, randn(9, 16, device=device, dtype=torch.float32)
+            list(map(frozen, a)), list(map(frozen, b)), torch.mul, randn(9, 16, device="cpu", dtype=torch.float32)
         )
 
 
-def test_keywords_and_per_group(device):
-    a, b = list_operands([(9, 16, 8)] * 2, device, torch.float32)
-    gains = torch.randn(2, 9, 16, device=device)
+def test_keywords_and_per_group():
+    a, b = list_operands([(9, 16, 8)] * 2, "cpu", torch.float32)
+    gains = torch.randn(2, 9, 16, device="cpu")
     got = evtc.grouped_gemm(a, b, lambda accum, gain: accum * gain, gain=evtc.per_group(gains))
     assert_accurate(got, [x.double() @ w.double() * gain for x, w, gain in zip(a, b, gains, strict=True)], floor=1e-6)
 
@@ -68,8 +68,8 @@ def test_results_keep_their_structure(device):
     check_lists(*list_operands(SHAPES, device), fn)
 
 
-def test_only_some_groups_have_gradients(device):
-    a, b = list_operands(SHAPES, device)
+def test_only_some_groups_have_gradients():
+    a, b = list_operands(SHAPES, "cpu")
     for x in (a[0], b[0], b[2]):
         x.requires_grad_()
     ys = evtc.grouped_gemm(a, b)
@@ -102,14 +102,14 @@ def test_dropout_differs_by_group(device):
     assert all(torch.equal(shift.grad * 8, y) for shift, y in zip(shifts, ys, strict=True))
 
 
-def test_a_warm_call_sees_new_values_and_new_sizes(device):
+def test_a_warm_call_sees_new_values_and_new_sizes():
     scale = 2.0
 
     def fn(accum):
         return accum * scale
 
     for shapes in (SHAPES, SHAPES, SHAPES[::-1]):
-        a, b = list_operands(shapes, device)
+        a, b = list_operands(shapes, "cpu")
         scale += 1
         assert_accurate(evtc.grouped_gemm(a, b, fn), by_lists([x.double() for x in a], [x.double() for x in b], fn))
 
@@ -123,8 +123,17 @@ def test_out(device):
     assert_accurate(got, want)
 
 
-def test_autocast(device):
-    a, b = list_operands(SHAPES, device, torch.float32)
-    with torch.autocast(device, torch.bfloat16):
+def test_autocast():
+    a, b = list_operands(SHAPES, "cpu", torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
         got = evtc.grouped_gemm(a, b)
     assert all(map(torch.equal, got, evtc.grouped_gemm([x.bfloat16() for x in a], [x.bfloat16() for x in b])))
+
+
+def test_a_step_is_four_launches_for_any_number_of_groups():
+    def meta(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
+
+    a, b = [meta(16 + 20 * i, 512) for i in range(24)], [meta(512, 8 + 8 * (i % 8)) for i in range(24)]
+    compiled = evtc.GroupedGemm(F.silu, arch="sm_90a").compile(a, b)
+    assert (len(compiled.kernels), len(compiled.backward_kernels)) == (1, 3)

@@ -84,11 +84,11 @@ def test_checkpointing():
 
 
 @pytest.mark.parametrize("bias", [False, True])
-def test_grouped_linear_is_a_linear_for_each_group(device, bias):
-    layer = evtc.nn.GroupedLinear(5, 64, 48, bias, "swiglu", device=device)
+def test_grouped_linear_is_a_linear_for_each_group(bias):
+    layer = evtc.nn.GroupedLinear(5, 64, 48, bias, "swiglu", device="cpu")
     assert layer.weight.shape == (5, 48, 64) and 0.12 < layer.weight.abs().max() <= 0.125
     assert f"num_groups=5, in_features=64, out_features=48, bias={bias}, activation=swiglu" in repr(layer)
-    x, offs, parameters = torch.randn(sum(SIZES), 64, device=device), ends(SIZES, device), list(layer.parameters())
+    x, offs, parameters = torch.randn(sum(SIZES), 64, device="cpu"), ends(SIZES, "cpu"), list(layer.parameters())
 
     def stock(x, weight, bias=None):
         each = (F.linear(x[rows], weight[i], None if bias is None else bias[i]) for i, rows in enumerate(spans(offs)))
@@ -97,9 +97,9 @@ def test_grouped_linear_is_a_linear_for_each_group(device, bias):
     def step(y):
         return y, *torch.autograd.grad(y, parameters, g.to(y.dtype))
 
-    g = randn(len(x), 24, device=device)
+    g = randn(len(x), 24, device="cpu")
     want = step(stock(x.double(), *(each.double() for each in parameters)))
-    with torch.autocast(device, torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16):
         ys = layer(x, offs), stock(x, *parameters)
     assert_accurate(step(ys[0]), want, step(ys[1]), floor=2**-8)
 

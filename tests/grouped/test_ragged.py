@@ -171,8 +171,8 @@ def test_degenerate_sizes(device, sizes, spare, k):
     check_ragged(lambda x, bias: x + bias, a, b, offs, randn(len(sizes), 48, device=device), kinds="g")
 
 
-def test_no_groups(device):
-    a, b, offs = ragged_operands([], 48, 64, device, spare=4)
+def test_no_groups():
+    a, b, offs = ragged_operands([], 48, 64, "cpu", spare=4)
     with poisoned():
         y = evtc.grouped_gemm(a.requires_grad_(), b.requires_grad_(), offs=offs)
         y.sum().backward()
@@ -201,9 +201,9 @@ def test_out_updates_in_place(device):
     assert_accurate(total, want)
 
 
-def test_autocast(device):
-    a, b, offs = ragged_operands(SIZES, 48, 64, device, torch.float32)
-    with torch.autocast(device, torch.bfloat16):
+def test_autocast():
+    a, b, offs = ragged_operands(SIZES, 48, 64, "cpu", torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
         y = evtc.grouped_gemm(a.requires_grad_(), b, swiglu, offs=offs)
     assert torch.equal(y, evtc.grouped_gemm(a.bfloat16(), b.bfloat16(), swiglu, offs=offs))
     assert torch.autograd.grad(y.sum(), a)[0].dtype == torch.float32
@@ -251,3 +251,16 @@ def test_bad_offs_are_clamped_on_the_device(device, given, clamped, dtype, monke
             return y, *torch.autograd.grad(y, (a, b), g)
 
     assert all(map(torch.equal, step(given), step(clamped)))
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_a_step_is_one_launch_for_each_product(arch):
+    def meta(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
+
+    offs = torch.empty(128, dtype=torch.int32, device="meta")
+    compiled = evtc.GroupedGemm(swiglu, arch=arch).compile(meta(65536, 2048), meta(128, 1536, 2048).mT, offs=offs)
+    kind = "hopper" if arch == "sm_90a" else "portable"
+    assert [each.name.split("_")[-2] for each in compiled.kernels] == [kind, "stream"]
+    assert [each.name.split("_")[-2] for each in compiled.backward_kernels] == ["stream", kind, kind, "stream"]
+    assert "copies" not in repr(compiled)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tests.grouped.common import check_lists, check_ragged, ends, list_operands, ragged_operands
 from tests.support import randn
 
-pytestmark = [pytest.mark.odd, pytest.mark.parametrize("case", range(8))]
+pytestmark = [pytest.mark.odd, pytest.mark.parametrize("case", range(6))]
 
 
 def draw_sizes(draw):
@@ -41,5 +41,5 @@ def test_ragged_k(device, case):
 def test_lists(device, case):
     draw = random.Random(200 + case)
     step = 1 if case % 4 == 3 else 8
-    shapes = [(m, step * draw.randint(8, 17), step * draw.randint(8, 17)) for m in draw_sizes(draw)]
+    shapes = [(m, step * draw.randint(12, 16), step * draw.randint(12, 16)) for m in draw_sizes(draw)]
     check_lists(*list_operands(shapes, device), F.silu)

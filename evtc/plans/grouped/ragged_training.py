@@ -10,7 +10,8 @@ from torch import Tensor
 
 from evtc.ir import build
 from evtc.ir.graph import Graph
-from evtc.ir.node import held
+from evtc.ir.node import Node, held
+from evtc.ir.shapes import ROWS, Shape
 from evtc.passes.backward import backward_graph
 from evtc.passes.ragged import SHARED
 from evtc.plans.grouped.ragged import RaggedOperands, RaggedRunner, placement_of
@@ -21,6 +22,7 @@ from evtc.plans.runner import Runner
 from evtc.plans.training import Gradients, Training
 
 _OFFS = 2  # its position among a call's tensors
+_ONES = 8  # rows of the operand that sums another's, so that its lines fill 16 bytes
 
 
 class RaggedTraining(Training):
@@ -28,7 +30,8 @@ class RaggedTraining(Training):
         a, b, _ = operands
         self._by_rows, self._column_major, self._dtypes = b.dim() == 3, is_column_major(b), (a.dtype, b.dtype)
         self.total = a.shape[0 if self._by_rows else 1]
-        self._gemm = _gemm_runner(self.runner.options.arch, self.runner.options.kernel, ACCUMULATORS[a.dtype])
+        machine, dtype = (self.runner.options.arch, self.runner.options.kernel), ACCUMULATORS[a.dtype]
+        self._gemm, self._summing = _gemm_runner(*machine, dtype, dtype), _gemm_runner(*machine, dtype, held(dtype))
 
     def _saved_positions(self) -> list[int]:
         return sorted({*super()._saved_positions(), _OFFS})
@@ -56,6 +59,11 @@ class RaggedTraining(Training):
         if (g := found[0]) is None:
             return found
         g = as_operand(g)
+        if step.biases:
+            sums = launch(self._summing, (g.new_ones(len(g), _ONES).mT, g, offs), {})[0][:, 0]
+            for position, node, is_shared in step.biases:
+                shape = self.shapes[node] if is_shared else (len(sums), *self.shapes[node])
+                found[position] = (sums.sum(0) if is_shared else sums).reshape(shape).to(node.dtype, copy=True)
 
         def multiply(x: Any, y: Any) -> Tensor:
             return launch(self._gemm, (x.to(g.dtype), y.to(g.dtype), offs), {})[0]
@@ -72,10 +80,20 @@ class RaggedTraining(Training):
 
 
 @functools.cache
-def _gemm_runner(arch: str | None, kernel: str | None, dtype: torch.dtype) -> Runner:
+def _gemm_runner(arch: str | None, kernel: str | None, dtype: torch.dtype, result: torch.dtype) -> Runner:
     accumulator = build.tensor("accum", dtype, 2)
-    graph = Graph((accumulator,), (accumulator,), accumulator)
+    graph = Graph((accumulator,), (build.convert(accumulator, result),), accumulator)
     return RaggedRunner(graph, RaggedOperands(), Options(arch, kernel), "gemm", {})
+
+
+def _sums_rows(node: Node, g: Node, shape: Shape) -> bool:
+    """Whether it is the sum of the rows of `g`, the accumulator's gradient, as a bias's gradient is.
+
+    A product with ones finds that far sooner than a kernel that walks down each group, and in 16 bits it is exact.
+    """
+    while node.op == "reshape" or (node.op in ("convert", "cast") and node.dtype.itemsize >= 2):
+        node = node.args[0]
+    return shape[0] == ROWS and g.dtype.itemsize == 2 and node is build.reduce("sum", g, [0])
 
 
 class _Step:
@@ -95,6 +113,9 @@ class _Step:
         results = dict(zip(backward.targets, graph.outputs, strict=True))
         g = results.pop(training.nodes[0], None)
         self.passed = places[g] if g and g in backward.gradients.values() else None
+        biases = [x for x, y in results.items() if g and _sums_rows(y, g, shapes[training.nodes[0]])]
+        self.biases = [(training.nodes.index(x), x, placements[x] == SHARED) for x in biases]
+        results = {x: y for x, y in results.items() if x not in biases}
         zeroed = len(results)
         if g is not None and self.passed is None:
             results[training.nodes[0]] = g
