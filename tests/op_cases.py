@@ -44,6 +44,8 @@ POINTWISE = APPROXIMATED + cases("""
     torch.ops.aten.gelu_backward(y.tanh(), x.clamp(-9, 9), approximate="tanh")
     torch.ops.aten.silu_backward(y.tanh().detach(), x.clamp(-9, 9).detach())
     x + x.element_size() // x.itemsize + (x.is_cuda == (x.device.type == "cuda"))
+    x + x.is_complex() + (x.is_cpu == x.is_cuda); torch.special.entr(x); x * torch.scalar_tensor(s)
+    x * divmod(7, len(x))[1] / x.shape[1:].numel()
 """)
 
 INTEGER = cases("""
@@ -86,6 +88,9 @@ STRUCTURAL = cases("""
     F.batch_norm(x, None, None, training=True)
     F.huber_loss(x, y); F.binary_cross_entropy_with_logits(x, y.sigmoid(), pos_weight=w.detach().abs())
     (lambda z: (z.__setitem__((..., slice(2, 5)), s), z)[1])(x.clone())
+    (lambda z: (z[:, 1::3].mul_(y[:, :4]), z)[1])(x.clone()); x * torch.eye(7, 12, device=x.device)
+    torch.hstack([x, y]); torch.vstack([x, w]); F.cosine_similarity(x, w); F.smooth_l1_loss(x, y, beta=s)
+    F.kl_div(x, y.sigmoid(), reduction="batchmean"); F.kl_div(x, y, reduction="none", log_target=True)
 """)
 
 DOUBLE = ["x.double()"]  # it is run by the interpreter on any device

@@ -194,7 +194,7 @@ def test_what_eager_refuses_is_refused(case):
         ("torch.special.erfcx(x)", "torch.special.erfc,"),
         ("x.to('cuda')", "accum.device"),
         ("x.to(torch.complex64)", "not a supported dtype"),
-        ("x[:, ::2].mul_(2)", "clone"),
+        ("x[:, 3::2].mul_(2)", "clone"),
         ("(x.reshape(-1).mul_(2), x + 1)[1]", "may share memory"),
         ("w[:1].expand(10**9).unbind()", "limit"),
     ],

@@ -101,6 +101,31 @@ def test_nan_to_num_keeps_a_float16_output_finite(device):
     assert (evtc.gemm(a, a.T, torch.nan_to_num) == 65504).all()
 
 
+def test_a_narrow_argument_equals_the_number_that_it_was_filled_with(device):
+    def masked(x, mask, fill):
+        return x.masked_fill(mask == -1e9, 0), mask[0] != fill, x.masked_fill(mask < 0, fill) == fill
+
+    a, b = operands(37, 24, 16, device)
+    mask = torch.where(torch.rand(37, 24, device=device) < 0.5, -1e9, 0).bfloat16()
+    assert_close(evtc.gemm(a, b, masked, mask, -1e9), masked(a @ b, mask, -1e9))
+
+
+def test_ldexp_past_the_range_of_a_power_of_two(device):
+    x, exponent = torch.tensor([[2.0**-100], [0.0], [2.0**100]]), torch.tensor([[150], [200], [-171]])
+    got = evtc.gemm(*factors(x.to(device)), torch.ldexp, exponent.to(device))
+    assert got.flatten().tolist() == [2.0**50, 0.0, 2.0**-71]
+
+
+def test_interleaved_rotary_by_assignment(device):
+    def rotary(x, cos, sin):
+        y = torch.empty_like(x)
+        y[..., 0::2] = x[..., 0::2] * cos - x[..., 1::2] * sin
+        y[..., 1::2] = x[..., 0::2] * sin + x[..., 1::2] * cos
+        return y
+
+    check(rotary, *operands(135, 72, 16, device), *randn(2, 135, 36, device=device))
+
+
 def test_a_target_that_is_no_class_gives_nan(device):
     a, b = operands(4, 19, 16, device)
     target = torch.tensor([3, 19, -100, -1], device=device)

@@ -1,5 +1,6 @@
 """`out=`: where results may be written, and what is refused before anything is."""
 
+import functools
 import math
 
 import pytest
@@ -157,3 +158,20 @@ def test_a_number_that_python_would_refuse_on_a_later_call_is_named_and_nothing_
     with pytest.raises(evtc.OperandError, match=f"`step` = {bad}"):
         evtc.gemm(a, b, scaled, bad, out=(out, None))
     assert out.isnan().all()
+
+
+def test_a_parameter_named_out_that_a_partial_fills_is_not_ambiguous(device):
+    a, b = operands(150, 72, 40, device)
+    fn, out = functools.partial(lambda accum, out: accum + out, out=1.0), nans(150, 72, device=device)
+    assert_accurate(evtc.gemm(a, b, fn, out=out), exact(fn, a, b))
+
+
+def test_meta_tensors_are_planned_in_place_as_real_ones_are():
+    def upside_down(accum, old):
+        return accum + old.flip(0)
+
+    a, b, old, new = (torch.empty(64, 64, dtype=torch.bfloat16, device="meta") for _ in range(4))
+    plan = evtc.Gemm(upside_down, arch="sm_80")
+    assert [len(plan.compile(a, b, old, out=out).kernels) for out in (new, old, old.view(64, 64))] == [1, 2, 2]
+    with pytest.raises(evtc.OperandError, match="overlaps `old`"):
+        plan.compile(a, b, old, out=old.T)

@@ -72,10 +72,20 @@ def _write_back(view: Node, base: Node, new: Node, shapes: Shapes) -> Node:
         raise AliasError("a detached tensor cannot be changed in place", _OUT_OF_PLACE)
     if view.op == "reshape" or (view.op == "expand" and shapes[view] == shapes[source]):
         return build.reshape(new, [build.size(source, dim) for dim in range(source.rank)])
-    if view.op == "expand" or view.attrs[1] != 1:
-        raise AliasError("an expanded or strided view cannot be changed in place", _OUT_OF_PLACE)
-    dim, (start, length) = view.attrs[0], sizes
+    if view.op == "expand":
+        raise AliasError("an expanded view cannot be changed in place", _OUT_OF_PLACE)
+    (dim, step), (start, length) = view.attrs, sizes
+    if step == 1:
+        return _replaced(base, dim, start, length, new, shapes)
+    if shapes[source][dim] != shapes[view][dim] * step or shapes.value(start) >= step:
+        raise AliasError("a strided view can be changed in place only if it spans its dimension", _OUT_OF_PLACE)
+    whole = [build.size(source, each) for each in range(source.rank)]
+    lanes, lane = (build.reshape(x, [*whole[:dim], length, n, *whole[dim + 1 :]]) for x, n in ((base, step), (new, 1)))
+    return build.reshape(_replaced(lanes, dim + 1, start, build.const(1), lane, shapes), whole)
+
+
+def _replaced(base: Node, dim: int, start: Node, length: Node, new: Node, shapes: Shapes) -> Node:
     stop = build.host("add", int, start, length)
     before = build.slice_(base, dim, 0, start)
-    after = build.slice_(base, dim, stop, build.host("sub", int, build.size(source, dim), stop))
+    after = build.slice_(base, dim, stop, build.host("sub", int, build.size(base, dim), stop))
     return build.cat([part for part in (before, new, after) if part is new or shapes[part][dim]], dim)

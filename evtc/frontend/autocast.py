@@ -14,7 +14,7 @@ from evtc.ir import build
 # the version of torch, whose dispatcher is asked.
 _SAME_NAME = """
     cosh erfinv exp expm1 log log10 log2 log1p rsqrt sinh tan softplus layer_norm group_norm rms_norm logsumexp prod sum
-    nll_loss l1_loss huber_loss mse_loss binary_cross_entropy_with_logits
+    nll_loss l1_loss smooth_l1_loss huber_loss mse_loss kl_div cosine_similarity binary_cross_entropy_with_logits
 """
 _WIDENED = {
     **{name: name for name in _SAME_NAME.split()},

@@ -94,7 +94,7 @@ def no_effect(objects: Objects, *args: Any) -> Block:
 
 
 def decorator_of(objects: Objects, function: FunctionType) -> Block | None:
-    """The block that one of torch's decorators made `function` with. The reader ties the graph to that very function."""
+    """The block that a decorator of torch's made `function` with. The reader ties the graph to that very function."""
     if function.__code__.co_name not in ("decorate_context", "decorate_autocast"):
         return None
     cells = inspect.getclosurevars(function).nonlocals

@@ -15,7 +15,7 @@ from evtc.frontend import builtins, contexts, limits, ops
 from evtc.frontend.expressions import Closure, Place, Scope
 from evtc.frontend.native import Native
 from evtc.frontend.objects import Objects
-from evtc.frontend.parameters import BindError, Parameters
+from evtc.frontend.parameters import BindError, Parameters, binding_advice
 from evtc.frontend.reader import Reader, package_of
 from evtc.frontend.source import Definition, find_definition
 from evtc.frontend.statements import Frame, can_evaluate
@@ -37,7 +37,6 @@ class Evaluator(Objects):
         self.entry = entry
         self.returned: list[tuple[str, Value]] = []  # the variables in the latest `return` that had any
         self._native = Native(self, cleanup)
-        cleanup.callback(delattr, self, "_native")  # a cycle would keep the caller's tensors until a collection
         self._definitions: dict[int, Definition | None] = {}  # by id of the code
         self._depth = 0
         self._in_user_code = False
@@ -154,8 +153,7 @@ class Evaluator(Objects):
             reason = f"{function.__name__}({parameters}) {error}"
             if self._depth and function is not self.entry:
                 raise self.tracer.error(reason) from None
-            advice = "The accumulator is its first argument; the others follow the function in the call."
-            raise OperandError(reason, self.tracer.origin, advice) from None
+            raise OperandError(reason, self.tracer.origin, binding_advice(kwargs, parameters)) from None
         reader = self.reader
         for name in (name for name in parameters.named if name not in variables):
             attribute, key = ("__defaults__", positions[name]) if name in positions else ("__kwdefaults__", name)

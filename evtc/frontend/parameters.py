@@ -3,7 +3,7 @@
 import ast
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, MethodType
 from typing import Any
@@ -12,9 +12,18 @@ import torch
 
 from evtc.frontend.wrappers import FromSource, Traced, resolve
 
+_PLAN_OPTIONS = frozenset({"arch", "config", "autotune", "precise", "recompute"})
+
 
 class BindError(Exception):
     """The arguments do not fit the parameters."""
+
+
+def binding_advice(keywords: Collection[str], parameters: "Parameters") -> str:
+    """For a call whose own arguments do not fit."""
+    if options := sorted(_PLAN_OPTIONS.intersection(keywords).difference(parameters.named)):
+        return f"Options go on a plan: evtc.Gemm(fn, {options[0]}=...)(a, b)."
+    return "The accumulator is its first argument; the others follow the function in the call."
 
 
 @dataclass(frozen=True)
@@ -84,8 +93,10 @@ def signature_of(fn: Any) -> list[inspect.Parameter]:
 
 
 def parameter_names(fn: Any) -> tuple[str, ...]:
-    """The names of `fn`'s parameters after the accumulator, less `*args` and `**kwargs`."""
-    return tuple(each.name for each in signature_of(fn)[1:] if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    """The names of `fn`'s parameters after the accumulator, less `*args`, `**kwargs` and those that a partial fills."""
+    filled = fn.keywords if isinstance(fn, functools.partial) else ()
+    named = (each.name for each in signature_of(fn)[1:] if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return tuple(name for name in named if name not in filled)
 
 
 def _visible(fn: Any) -> Any:

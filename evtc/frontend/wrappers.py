@@ -41,6 +41,8 @@ def epilogue(fn: Any) -> Any:
 
 
 def check_callable(fn: Any) -> None:
+    if isinstance(fn, type):
+        raise EpilogueError(f"{fn.__name__} is a class", advice=f"Pass an instance of it: {fn.__name__}(...).")
     if not callable(fn):
         raise EpilogueError(
             f"an epilogue is a function, but this is a {type(fn).__name__}",
@@ -76,7 +78,8 @@ def from_source(source: str) -> FromSource:
         origin = Origin(file, error.lineno or 1, "<module>", line, start, start + 1)
         raise EpilogueError(f"the source is not valid Python: {error.msg}", origin) from None
     except Exception as error:
-        raise EpilogueError(f"running the source raised {type(error).__name__}: {error}") from error
+        advice = "A string is Python source. Pass an activation itself, such as F.gelu." if text.isidentifier() else ""
+        raise EpilogueError(f"running the source raised {type(error).__name__}: {error}", advice=advice) from error
     if not callable(function):
         raise EpilogueError("the source defines no function", advice="Write `def name(accum): ...` or a lambda.")
     return FromSource(source, function)

@@ -203,3 +203,19 @@ def test_an_update_in_place_of_a_dict_from_outside_is_refused(either):
     with pytest.raises(evtc.EpilogueError):
         parsed(either(fn))
     assert OPTIONS == {"act": "relu"}
+
+
+def test_a_number_that_is_made_into_text_is_static(either):
+    fn = either(lambda x, n: x if str({"n": n}) == "{'n': 1}" else -x)
+    binding = parsed(fn, 1).binding
+    assert binding.read(fn, (1,), {}) is not None and binding.read(fn, (2,), {}) is None
+
+
+def test_a_negative_power_of_integers_is_refused_on_a_later_call_too():
+    def fn(x, n):
+        return x.long() ** n
+
+    a = torch.ones(3, 3)
+    assert (evtc.gemm(a, a, fn, 2) == 9).all()
+    with pytest.raises(evtc.EpilogueError, match="negative"):
+        evtc.gemm(a, a, fn, -2)

@@ -240,3 +240,16 @@ def test_long_expressions():
 def test_messages_are_in_the_users_terms(fn, words):
     with pytest.raises(evtc.EpilogueError, match=words):
         parsed(fn)
+
+
+@pytest.mark.parametrize(
+    ("fn", "keywords", "words"),
+    [
+        (nn.ReLU, {}, r"instance of it: ReLU\("),
+        ("gelu", {}, "such as F.gelu"),
+        (lambda x: x, {"precise": True}, r"evtc.Gemm\(fn, precise="),
+    ],
+)
+def test_common_slips_in_a_call(fn, keywords, words, ab):
+    with pytest.raises(evtc.EvtcError, match=words):
+        evtc.gemm(*ab, fn, **keywords)

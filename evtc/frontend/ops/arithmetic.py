@@ -61,7 +61,7 @@ def div(x: Operand, other: Operand, *, rounding_mode: str | None = None) -> Valu
 
 @op("pow __pow__")
 def power(x: Operand, exponent: Operand) -> Value:
-    if not isinstance(exponent, Value) and not result_type(x, exponent).is_floating_point and peek(exponent) < 0:
+    if not isinstance(exponent, Value) and not result_type(x, exponent).is_floating_point and exponent < 0:
         raise fail("an integer tensor cannot be raised to a negative integer power", "Cast it first, as with .float().")
     if isinstance(exponent, int | float) and exponent in POWERS:
         return wrap(POWERS[exponent](Term(promote(x, exponent)[0].node)).node)

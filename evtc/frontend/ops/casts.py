@@ -147,3 +147,13 @@ def promoted_type(tensor: Operand, other: Operand) -> torch.dtype:
 @tensor_property("is_cuda")
 def is_cuda(x: Value) -> bool:
     return x.device.type == "cuda"
+
+
+@tensor_property("is_cpu")
+def is_cpu(x: Value) -> bool:
+    return x.device.type == "cpu"
+
+
+@op("is_complex")
+def is_complex(x: Value) -> bool:
+    return False

@@ -110,6 +110,11 @@ def tensor(data: Any, **options: Any) -> Value:
     return x.expand(len(items)).reshape(sizes).clone() if sizes else x
 
 
+@op("torch.scalar_tensor")
+def scalar_tensor(s: Scalar, **options: Any) -> Value:
+    return _constant(s, torch.get_default_dtype(), options)
+
+
 @op("Tensor.new_tensor")
 def new_tensor(x: Value, data: Any, **options: Any) -> Value:
     return tensor(data, **{**options, "dtype": options.get("dtype") or x.dtype})
@@ -123,6 +128,11 @@ def positions(x: Value, dim: int) -> Value:
     """Each element's index along `dim`, shaped to broadcast against `x`."""
     trailing = x.ndim - 1 - dim % x.ndim
     return iota(x.shape[dim])[(..., *[None] * trailing)].clone()
+
+
+@op("torch.eye")
+def eye(n: Scalar, m: Scalar | None = None, **options: Any) -> Value:
+    return cast(iota(n)[:, None] == iota(n if m is None else m), chosen_dtype(options, torch.get_default_dtype()))
 
 
 @op("torch.arange")

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from evtc.frontend.ops.arithmetic import binary, unary
 from evtc.frontend.ops.operands import Operand, Scalar, apply, floating, promote, select
 from evtc.frontend.ops.table import op
@@ -28,8 +30,12 @@ def rad2deg(x: Value) -> Value:
 
 @op("ldexp")
 def ldexp(x: Value, other: Value) -> Value:
-    x, other = promote(x, other, to_float=True)
-    return x * other.exp2()
+    # In two steps where that is exact, since 2 ** other may be out of range when the result is not.
+    parts = [other] if other.dtype.is_floating_point or other.dtype == torch.bool else [other // 2, other - other // 2]
+    for part in parts:
+        x, exponent = promote(x, part, to_float=True)
+        x = x * exponent.exp2()
+    return x
 
 
 @op("sinc")
@@ -49,6 +55,11 @@ def logit(x: Value, eps: Scalar | None = None) -> Value:
 @op("ndtr")
 def ndtr(x: Value) -> Value:
     return 0.5 * (x * -math.sqrt(0.5)).erfc()
+
+
+@op("entr")
+def entr(x: Value) -> Value:
+    return select(x < 0, -math.inf, -xlogy(x, x))
 
 
 @op("logaddexp")

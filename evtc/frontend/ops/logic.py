@@ -5,18 +5,39 @@ import math
 import torch
 
 from evtc.frontend.ops.arithmetic import binary, reflected
-from evtc.frontend.ops.operands import Operand, Scalar, apply, promote, select
-from evtc.frontend.ops.table import fail, op
+from evtc.frontend.ops.operands import Operand, Scalar, apply, promote, select, typed, wrap
+from evtc.frontend.ops.table import current, fail, op
 from evtc.frontend.values import Value
+from evtc.ir import build
+from evtc.ir.node import VIEWS, held
 
-binary("eq", "eq __eq__")
-binary("ne", "ne not_equal __ne__")
 binary("lt", "lt less __lt__")
 binary("le", "le less_equal __le__")
 for _name in ("and", "or", "xor"):
     reflected(f"__r{_name}__", binary(_name, f"bitwise_{_name} __{_name}__"))
 reflected("__rlshift__", binary("lshift", "bitwise_left_shift __lshift__"))
 reflected("__rrshift__", binary("rshift", "bitwise_right_shift __rshift__"))
+
+
+@op("eq __eq__")
+def eq(x: Value, other: Operand) -> Value:
+    return apply("eq", x, _rounded_like(x, other))
+
+
+@op("ne not_equal __ne__")
+def ne(x: Value, other: Operand) -> Value:
+    return apply("ne", x, _rounded_like(x, other))
+
+
+def _rounded_like(x: Value, other: Operand) -> Operand:
+    """A 16-bit argument that was filled with -1e9 must equal -1e9, so the number is rounded as the tensor was."""
+    if isinstance(other, Value) or held(x.dtype) == x.dtype:
+        return other
+    source = x.node
+    while source.op in VIEWS or source.op == "detach":
+        source = source.args[0]
+    is_rounded = source.op == "cast" or (source.op == "input" and source is not current().inputs[0])
+    return wrap(build.cast(typed(other, x.dtype), x.dtype)) if is_rounded and x.dtype.itemsize == 2 else other
 
 
 @op("gt greater __gt__")

@@ -140,6 +140,29 @@ def huber_loss(x: Value, target: Value, reduction: str = "mean", delta: Scalar =
     return _reduced(near * (gap - 0.5 * near), reduction)
 
 
+@op("F.smooth_l1_loss")
+def smooth_l1_loss(
+    x: Value, target: Value, size_average: Any = None, reduce: Any = None, reduction: str = "mean", beta: Scalar = 1.0
+) -> Value:
+    loss = huber_loss(x, target, "none", beta) / beta if beta else (x - target).abs()
+    return _reduced(loss, reduction, size_average, reduce)
+
+
+@op("F.kl_div")
+def kl_div(
+    x: Value,
+    target: Value,
+    size_average: Any = None,
+    reduce: Any = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Value:
+    loss = target.exp() * (target - floating(x)) if log_target else target.xlogy(target) - target * floating(x)
+    if reduction == "batchmean":
+        return _reduced(loss, "sum", size_average, reduce) / (x.shape[0] if x.ndim else 1)
+    return _reduced(loss, reduction, size_average, reduce)
+
+
 @op("F.binary_cross_entropy_with_logits")
 def binary_cross_entropy_with_logits(
     x: Value,

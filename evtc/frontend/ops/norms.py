@@ -127,3 +127,10 @@ def batch_norm(
 @op("F.normalize")
 def normalize(x: Value, p: int | float = 2.0, dim: Dims = 1, eps: Scalar = 1e-12) -> Value:
     return x / norm(x, p, dim, keepdim=True).clamp_min(eps)
+
+
+@op("cosine_similarity")
+def cosine_similarity(x1: Value, x2: Value, dim: int = 1, eps: Scalar = 1e-8) -> Value:
+    """The norms are divided out after the sum, so all three reductions take one pass."""
+    x1, x2 = torch.broadcast_tensors(x1, x2)
+    return (x1 * x2).sum(dim) / norm(x1, 2, dim).clamp_min(eps) / norm(x2, 2, dim).clamp_min(eps)

@@ -153,6 +153,17 @@ def stack(tensors: Any, dim: int = 0) -> Value:
     return cat([x.unsqueeze(dim) for x in tensors], dim)
 
 
+@op("hstack")
+def hstack(tensors: Any) -> Value:
+    parts = [x if x.ndim else x[None] for x in _tensors(tensors)]
+    return cat(parts, min(parts[0].ndim - 1, 1))
+
+
+@op("vstack row_stack")
+def vstack(tensors: Any) -> Value:
+    return cat([x[(None,) * (2 - x.ndim)] for x in _tensors(tensors)])
+
+
 @op("F.pad")
 def pad(x: Value, pad: Any, mode: str = "constant", value: Scalar | None = None) -> Value:
     if mode != "constant":
