@@ -111,6 +111,8 @@ def test_a_dimension_that_broadcasts_in_one_call_and_not_in_the_next():
 def test_gradients_are_laid_out_as_their_operands(layout):
     a, b = operands(M, N, K, "cpu", layout=layout)
     assert [g.stride() for g in check_gradients(squared_relu, a, b)] == [a.stride(), b.stride()]
+    gradients = check_against(evtc.Linear(squared_relu), lambda x, weight: squared_relu(x @ weight.T), a, b.T)
+    assert [g.stride() for g in gradients] == [a.stride(), b.T.stride()]
 
 
 @pytest.mark.parametrize("still", [(), (1,)], ids=str)
@@ -235,6 +237,47 @@ def test_a_result_is_freed_without_the_garbage_collector():
         gc.enable()
 
 
+def test_a_new_shape_keeps_no_argument_until_a_collection():
+    def step(rows):
+        a, b, residual, scale = leaves_like(doubles((rows, 5), (5, 4), (rows, 4), (rows, 1)))
+        evtc.gemm(a, b, lambda x, residual: F.gelu(x) * scale + residual, residual).sum().backward()
+        return [weakref.ref(x) for x in (a, b, residual, scale)]
+
+    step(2)
+    gc.disable()
+    try:
+        assert [ref() for ref in step(3)] == [None] * 4
+    finally:
+        gc.enable()
+
+
+def test_weight_tying_and_accumulation_over_batches_of_any_size():
+    def gradients(mlp, loss):
+        embedding, weight, bias = leaves = leaves_like(inputs)
+        for tokens in batches:
+            x = F.embedding(tokens, embedding)
+            hidden = mlp(x, weight, weight.T, bias_gelu, bias, then=lambda y, x=x: y + x)
+            loss(hidden.mul_(2), embedding, tokens.roll(1), reduction="sum").div_(4).backward()
+        return [x.grad for x in leaves]
+
+    def mlp(x, w1, w2, fn, bias, then):
+        return then(F.linear(fn(F.linear(x, w1), bias), w2))
+
+    def loss(x, weight, target, reduction):
+        return F.cross_entropy(F.linear(x, weight), target, reduction=reduction)
+
+    inputs, batches = doubles((9, 5), (7, 5), (7,)), [torch.randint(9, (n,)) for n in (6, 1, 0, 6, 5)]
+    assert_close(gradients(evtc.mlp, evtc.linear_cross_entropy), gradients(mlp, loss))
+
+
+def test_a_loss_scale_that_overflows_shows_in_the_gradients():
+    x, weight = leaves_like([randn(*shape, device="cpu", dtype=torch.float16) for shape in [(M, K), (N, K)]])
+    loss = evtc.linear_cross_entropy(x, weight, torch.randint(N, (M,))).float()
+    for scale, is_finite in [(2.0**10, True), (2.0**30, False)]:
+        gradients = torch.autograd.grad(loss * scale, (x, weight), retain_graph=True)
+        assert [bool(g.isfinite().all()) for g in gradients] == [is_finite] * 2
+
+
 def test_unusual_gradients():
     def uses(y, sparse):
         return F.embedding(torch.tensor([0, 2]), y[0], sparse=sparse), torch._neg_view(y[1])
@@ -256,6 +299,8 @@ def test_what_is_refused():
         torch.autograd.grad(evtc.gemm(a, b, F.gelu), a, *doubles((2, 3, 4)), is_grads_batched=True)
     with pytest.raises(evtc.OperandError, match=r"torch\.func"):
         torch.func.grad(lambda a: evtc.gemm(a, b).sum())(a)
+    with pytest.raises(evtc.OperandError, match=r"torch\.func"):
+        torch.vmap(lambda x: evtc.gemm(a, b) * x)(torch.ones(2))
 
 
 def test_autocast(device):

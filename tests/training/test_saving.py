@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import evtc
 from evtc.ir.text import from_text, to_text
+from evtc.passes import pull
 from evtc.passes.saving import Kept, Saving
 from evtc.plans.operands import Operands
 from evtc.plans.options import Options
@@ -173,6 +174,23 @@ def test_a_saving_goes_with_the_text_of_a_graph_to_other_sizes():
         weights = []
         want = gradients_of(lambda *t: eager(swiglu, *t), leaves_like(tensors), weights)
         torch.testing.assert_close((outputs, again.backward(saved, {}, weights)), want, rtol=1e-4, atol=1e-4)
+
+
+def test_many_arguments_gradients_do_not_each_compute_the_whole_chain(monkeypatch):
+    def polynomial(x, *coefficients):
+        y = x.tanh()
+        for each in coefficients:
+            y = y * each + 0.1
+        return y
+
+    def steps(count):
+        taken.clear()
+        check_gradients(polynomial, *operands(3, 4, 5, "cpu", F32), *(1 + 0.01 * torch.randn(count, 4)), floor=1e-5)
+        return len(taken)
+
+    taken, step = [], pull._Loop.step
+    monkeypatch.setattr(pull._Loop, "step", lambda *args: taken.append(0) or step(*args))
+    assert steps(240) < 2.5 * steps(120)
 
 
 def test_planning_takes_time_in_proportion_to_the_function():
