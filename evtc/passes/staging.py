@@ -5,10 +5,11 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from evtc.ir.stage import Buffer, Stage, Target
+from evtc.ir.stage import Buffer, Segment, Stage, Target
 from evtc.passes import reductions
 from evtc.passes.accumulator import Accumulator
 from evtc.passes.groups import Group
+from evtc.passes.heads import side_by_side
 from evtc.passes.nests import Nest
 from evtc.passes.reductions import Share
 from evtc.passes.segments import Draft
@@ -43,7 +44,10 @@ class Stager:
             self._step([], after)
 
     def stages(self) -> tuple[Stage, ...]:
-        return tuple(Stage(tuple(draft.segment() for draft in drafts), config) for drafts, config in self._stages)
+        return tuple(Stage(self._segments(drafts), config) for drafts, config in self._stages)
+
+    def _segments(self, drafts: Sequence[Draft]) -> tuple[Segment, ...]:
+        return tuple(side_by_side(draft.segment(), self.target) for draft in drafts)
 
     def _count(self, nests: Iterable[Nest], change: int) -> None:
         for nest in nests:
@@ -78,7 +82,7 @@ class Stager:
         limit = self.target.max_segments
         for start in range(0, len(drafts), limit):
             stage = drafts[start : start + limit]
-            config, tiles = self.target.schedule([draft.segment() for draft in stage])
+            config, tiles = self.target.schedule(self._segments(stage))
             for draft, tile in zip(stage, tiles, strict=True):
                 draft.set_tile(tile)
                 for share in draft.shares:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import evtc
 from evtc import epilogues
 from tests.lowering.common import blank, layout, lowered
 from tests.support import check, operands, randn
@@ -134,3 +135,22 @@ def test_outputs_that_are_empty_or_ignore_the_product(device):
 
     check(fn, *operands(45, 40, 40, device), randn(40, device=device))
     assert lowered(None, blank(0, 40), blank(40, 45)).stages == ()
+
+
+def block_scaled(accum, bias, residual):
+    x = (accum.float() + bias + residual + (evtc.cols(accum) % 7)).unflatten(-1, (-1, 32))
+    scale = x.abs().amax(-1, keepdim=True)
+    return (x / scale).flatten(-2), scale
+
+
+def heads_of_64(accum, bias, residual):
+    q, k, v = (accum + bias).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+    return rotate_half(q, residual[:, :64], residual[:, 64:128]), k * 0.125, v
+
+
+@pytest.mark.parametrize(("fn", "parts"), [(block_scaled, [3]), (heads_of_64, [4, 2, 2])])
+def test_narrow_heads_share_a_tile(fn, parts, device):
+    m, n = 4201, 768
+    check(fn, *operands(m, n, 40, device, batch=(2,)), randn(n, device=device), randn(m, n, device=device))
+    program = lowered(fn, blank(2, m, 40), blank(40, n), blank(n), blank(m, n))
+    assert (layout(program), program.temporaries) == ([parts], ())
