@@ -13,6 +13,7 @@ from evtc.frontend import TensorSpec
 from evtc.plans.operands import check_tensor
 
 Layout = tuple[Sequence[int], Sequence[int], int]  # sizes, strides, and the bytes of an element
+_FEW_OUTPUTS = 8  # each of which is compared with every other tensor
 _SEARCH_STEPS = 100_000  # for a byte that two tensors share; past it, they are taken to overlap
 
 
@@ -81,11 +82,14 @@ def find_aliases(
     inputs: Sequence[Tensor], names: Sequence[str], operands: int, outs: Sequence[Tensor | None]
 ) -> tuple[tuple[int, int], ...]:
     """Each (output, input) that are the same elements. Any other overlap is refused, and any with an operand."""
-    spans = [_span(tensor) for tensor in inputs]
+    spans = [(0, 0) if tensor is None else _span(tensor) for tensor in (*inputs, *outs)]
+    near = _neighbours(spans) if len(outs) > _FEW_OUTPUTS else None
     aliases = []
     for index, out in enumerate(outs):
-        start, end = span = (0, 0) if out is None else _span(out)
-        for other, (other_start, other_end) in enumerate(spans):
+        own = len(inputs) + index
+        start, end = spans[own]
+        for other in range(own) if near is None else near[own]:
+            other_start, other_end = spans[other]
             if start < other_end and other_start < end:
                 earlier = other - len(inputs)
                 tensor = inputs[other] if earlier < 0 else outs[earlier]
@@ -100,15 +104,28 @@ def find_aliases(
                         advice="An output may be the very tensor that is passed as one of the function's arguments, "
                         "but must share no other memory with an operand, an argument or another output.",
                     )
-        spans.append(span)
     return tuple(aliases)
+
+
+def _neighbours(spans: Sequence[tuple[int, int]]) -> list[list[int]]:
+    """For each span, the earlier ones that it meets, found by a sweep so that many groups need not take long."""
+    near: list[list[int]] = [[] for _ in spans]
+    open_: list[int] = []
+    for index in sorted(range(len(spans)), key=spans.__getitem__):
+        open_ = [other for other in open_ if spans[other][1] > spans[index][0]]
+        for other in open_:
+            near[max(index, other)].append(min(index, other))
+        open_.append(index)
+    return list(map(sorted, near))
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
     """The addresses of its first byte and of the one after its last."""
-    if tensor.is_meta or not tensor.numel():
+    if not tensor.numel():
         return 0, 0
     start = tensor.data_ptr()
+    if tensor.is_meta:  # every storage starts at 0, so each is moved apart from all others
+        start += tensor.untyped_storage()._cdata << 64
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
