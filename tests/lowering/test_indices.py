@@ -6,6 +6,8 @@ import torch.nn.functional as F
 
 import evtc
 from evtc.ir import philox
+from tests.gradients import check_gradients
+from tests.lowering.common import blank, lowered, temporary_bytes
 from tests.lowering.test_reductions import constant
 from tests.support import check, operands
 
@@ -28,6 +30,46 @@ def test_gather_and_cross_entropy_with_ignored_rows(device):
     target = torch.randint(N, (M,), device=device)
     target[::7] = -100
     check(fn, *operands(M, N, 40, device), target)
+
+
+def log_probabilities(accum, labels):
+    return accum.float().log_softmax(-1).gather(2, labels.unsqueeze(2)).squeeze(2)
+
+
+def negative_log_likelihood(accum, labels):
+    return F.nll_loss(F.log_softmax(accum.flatten(0, 1), dim=1), labels.flatten(), ignore_index=3, reduction="none")
+
+
+@pytest.mark.parametrize("fn", [log_probabilities, negative_log_likelihood])
+def test_one_column_of_a_log_softmax_stores_no_logits(fn, device):
+    labels = torch.randint(N, (2, M), device=device)
+    labels[:, ::7] = 3
+    check(fn, *operands(M, N, 40, device, batch=(2,)), labels)
+    check_gradients(fn, *operands(M, N, 40, "cpu", batch=(2,)), labels.cpu())
+    assert temporary_bytes(lowered(fn, blank(2, M, 40), blank(40, N), labels.cpu())) < M * N
+
+
+def test_a_log_softmax_along_another_dimension_is_gathered_as_it_is():
+    def fn(accum, index):
+        return accum.log_softmax(0).gather(1, index), accum.log_softmax(1).gather(1, index[:70])
+
+    check(fn, *operands(M, N, 40, "cpu", torch.float32), torch.randint(N, (M, 1)))
+
+
+def test_a_list_of_positions_reads_a_copy(device):
+    def fn(accum):
+        heads = accum.unflatten(-1, (-1, 4, 26))
+        key = heads[:, :, [-2]]
+        key += 1
+        return key, heads[:, 1, [3, 0]]
+
+    def assigned(accum):
+        accum[:, [1]] = 0
+        return accum
+
+    check(fn, *operands(M, N, 40, device))
+    with pytest.raises(evtc.EpilogueError, match="list of indices"):
+        evtc.gemm(*operands(M, N, 40, device), assigned)
 
 
 def two_sites(accum, p):

@@ -7,10 +7,12 @@ import torch
 
 from evtc.frontend.ops.casts import copy
 from evtc.frontend.ops.creation import iota, positions
-from evtc.frontend.ops.operands import Operand, Scalar, axis, extent, peek, select
+from evtc.frontend.ops.norms import logits_of
+from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, extent, peek, select
 from evtc.frontend.ops.pieces import cat, narrow, select_index, sliced
 from evtc.frontend.ops.table import assign, fail, op
 from evtc.frontend.values import Value, static
+from evtc.ir.node import held
 
 MAX_GATHERED = 16  # each costs a reduction
 
@@ -36,15 +38,17 @@ def getitem(x: Value, index: Any) -> Value:
     if len(entries) == x.ndim == 2 and _is_row_index(x, entries[0]) and isinstance(entries[1], Value):
         columns = entries[1].expand(x.shape[:1])
         return gather(x, 1, select(columns < 0, columns + x.shape[1], columns)[:, None])[:, 0]
-    dim = 0
+    dim, lists = 0, [entry for entry in entries if isinstance(entry, list | tuple)]
     for entry in entries:
-        if isinstance(entry, Value | list | tuple):
+        if isinstance(entry, Value) or len(lists) > 1:
             raise fail(
-                "a tensor cannot be indexed by a tensor or a list",
+                "a tensor cannot be indexed by a tensor or by several lists",
                 "Use torch.where for a mask, gather for one column a row, or index outside the function.",
             )
         if entry is None:
             x = x.unsqueeze(dim)
+        elif isinstance(entry, list | tuple):
+            x = cat([select_index(x, dim, extent(each)).unsqueeze(dim) for each in entry], dim)
         elif not isinstance(entry, slice):
             x, dim = select_index(x, dim, extent(entry)), dim - 1
         elif any(part is not None for part in (entry.start, entry.stop, entry.step)):
@@ -63,8 +67,8 @@ def setitem(x: Value, index: Any, value: Operand) -> None:
             raise fail("a mask of the tensor's shape can be assigned one value", "Write torch.where(mask, value, x).")
         assign(x, select(index[(..., *[None] * (x.ndim - index.ndim))], value, x, x.dtype))
         return
-    if any(isinstance(entry, Value) for entry in _entries(x, index)):
-        raise fail("elements cannot be assigned by a tensor of indices", "Use torch.where with evtc.cols.")
+    if any(isinstance(entry, Value | list | tuple) for entry in _entries(x, index)):
+        raise fail("elements cannot be assigned by a tensor or a list of indices", "Use torch.where with evtc.cols.")
     target = getitem(x, index)
     while isinstance(value, Value) and value.ndim > target.ndim and value.sizes[0] == 1:
         value = value[0]
@@ -87,6 +91,25 @@ def integer_index(index: Value) -> Value:
     return index
 
 
+def at_target(x: Value, dim: int, target: Value) -> Value:
+    expected = x.sizes[:dim] + x.sizes[dim + 1 :]
+    if integer_index(target).sizes != expected:
+        raise fail(f"target has shape {target.sizes}, but an input of shape {x.sizes} needs {expected}")
+    return pick(x, dim, target.unsqueeze(dim)).squeeze(dim)
+
+
+def surprise(x: Value, dim: int, target: Value) -> tuple[Value, Value]:
+    """-log_softmax at the target, and the logsumexp, from one pass over the logits.
+
+    The target is set against the logsumexp of the other classes, so nothing cancels when the prediction is confident.
+    """
+    chosen, lowest = at_target(x, dim, target), torch.finfo(held(x.dtype)).min
+    # With -inf in the target's place, a row whose other classes are all masked would have NaN for a gradient.
+    others = select(positions(x, dim) == target.unsqueeze(dim), lowest, x).logsumexp(dim)
+    undefined = (others.maximum(chosen) == math.inf) | ((chosen == -math.inf) & (others == lowest))
+    return select(undefined, math.nan, apply("softplus", others - chosen)), others.logaddexp(chosen)
+
+
 @op("gather")
 def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
     """A kernel cannot raise, so an index out of range gives NaN, or 0 among integers."""
@@ -98,9 +121,14 @@ def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Va
             f"gather can take 1 to {MAX_GATHERED} elements along a dimension, not {index.sizes[dim]}",
             "Gather outside the function.",
         )
+    logits = logits_of(x, dim) if index.sizes[dim] == 1 else None
+    x = x if logits is None else logits
     for d in others:
         x = x if index.sizes[d] == x.sizes[d] else narrow(x, d, 0, index.shape[d])
-    picked = cat([pick(x, dim, one) for one in (index.split(1, dim) if index.sizes[dim] > 1 else [index])], dim)
+    if logits is None:
+        picked = cat([pick(x, dim, one) for one in (index.split(1, dim) if index.sizes[dim] > 1 else [index])], dim)
+    else:  # one pass, where log_softmax would have the logits stored
+        picked = -surprise(x, dim, index.squeeze(dim))[0].unsqueeze(dim)
     return select(within(index, x.shape[dim]), picked, math.nan) if x.dtype.is_floating_point else picked
 
 

@@ -3,14 +3,11 @@
 import math
 from typing import Any
 
-import torch
-
-from evtc.frontend.ops.creation import positions
-from evtc.frontend.ops.indexing import integer_index, pick, within
+from evtc.frontend.ops.indexing import at_target, surprise, within
+from evtc.frontend.ops.norms import logits_of
 from evtc.frontend.ops.operands import Scalar, apply, floating, peek, select, typed, wrap
 from evtc.frontend.ops.table import current, fail, op
 from evtc.frontend.values import Value
-from evtc.ir.node import held
 
 
 def _reduced(loss: Value, reduction: str, *legacy: Any, total_weight: Value | None = None) -> Value:
@@ -35,32 +32,13 @@ def _classes(x: Value, weight: Value | None) -> tuple[int, Value | None]:
     return dim, wrap(typed(weight, x.dtype))[(..., *[None] * (x.ndim - 1 - dim))]
 
 
-def _at_target(x: Value, dim: int, target: Value) -> Value:
-    expected = x.sizes[:dim] + x.sizes[dim + 1 :]
-    if integer_index(target).sizes != expected:
-        raise fail(f"target has shape {target.sizes}, but an input of shape {x.sizes} needs {expected}")
-    return pick(x, dim, target.unsqueeze(dim)).squeeze(dim)
-
-
 def _counted(loss: Value, target: Value, classes: Scalar, ignore_index: Scalar) -> Value:
     """0 for an ignored target. A kernel cannot raise, so one that is no class gives NaN."""
     return select(target == ignore_index, 0, select(within(target, classes), loss, math.nan))
 
 
-def _surprise(x: Value, dim: int, target: Value) -> tuple[Value, Value]:
-    """-log_softmax at the target, and the logsumexp, from one pass over the logits.
-
-    The target is set against the logsumexp of the other classes, so nothing cancels when the prediction is confident.
-    """
-    chosen, lowest = _at_target(x, dim, target), torch.finfo(held(x.dtype)).min
-    # With -inf in the target's place, a row whose other classes are all masked would have NaN for a gradient.
-    others = select(positions(x, dim) == target.unsqueeze(dim), lowest, x).logsumexp(dim)
-    undefined = (others.maximum(chosen) == math.inf) | ((chosen == -math.inf) & (others == lowest))
-    return select(undefined, math.nan, apply("softplus", others - chosen)), others.logaddexp(chosen)
-
-
 def _target_weights(x: Value, dim: int, target: Value, weight: Value | None, ignore_index: Scalar) -> Value:
-    each = 1 if weight is None else _at_target(weight.expand(x.shape), dim, target)
+    each = 1 if weight is None else at_target(weight.expand(x.shape), dim, target)
     return select(target == ignore_index, 0, each, x.dtype)
 
 
@@ -75,7 +53,8 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Value:
     dim, weight = _classes(x, weight)
-    loss = -_at_target(x, dim, target)
+    logits = logits_of(x, dim)
+    loss = -at_target(x, dim, target) if logits is None else surprise(logits, dim, target)[0]
     weights = _target_weights(x, dim, target, weight, ignore_index)
     loss = _counted(loss if weight is None else loss * weights, target, x.shape[dim], ignore_index)
     return _reduced(loss, reduction, size_average, reduce, total_weight=weights)
@@ -99,7 +78,7 @@ def cross_entropy(
             raise fail(f"probabilities of shape {target.sizes} do not match an input of shape {x.sizes}")
         terms = x.log_softmax(dim) * (target * (1 - smoothing) + smoothing / x.shape[dim])
         return _reduced(-(terms if weight is None else terms * weight).sum(dim), reduction, size_average, reduce)
-    loss, total = _surprise(x, dim, target)
+    loss, total = surprise(x, dim, target)
     weights = _target_weights(x, dim, target, weight, ignore_index)
     loss = loss if weight is None else loss * weights
     if label_smoothing:

@@ -31,6 +31,14 @@ def log_softmax(x: Value, dim: int | None, dtype: Any = None) -> Value:
     return shifted - reduce("sum", shifted.exp(), dim, keepdim=True).log()
 
 
+def logits_of(x: Value, dim: int) -> Value | None:
+    """What `x` is the log_softmax of along `dim`, if anything."""
+    if x.node.op != "sub" or x.node.args[0].op != "sub" or x.node.args[1].op != "log":
+        return None
+    logits = wrap(x.node.args[0].args[0])
+    return logits if logits.ndim == x.ndim and log_softmax(logits, dim).node is x.node else None
+
+
 @op("F.softmax")
 def functional_softmax(x: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
     return softmax(x, dim, dtype)
