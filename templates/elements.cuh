@@ -69,9 +69,19 @@ CUTLASS_DEVICE To convert(From x) {
   else return To(x);
 }
 
+// Without the hardware's conversion, CUTLASS's is a loop for each element, too slow even to compile.
+constexpr bool kConvertsFp8 = __CUDA_ARCH__ >= 890;
+
+// Two e4m3, each in the high byte of a half word. The exponent's bias differs by 8, and all ones is NaN.
+CUTLASS_DEVICE uint32_t e4m3_as_f16(uint32_t bytes) {
+  uint32_t size = (bytes & 0x7f007f00) >> 1, nan = (size + 0x00800080) & 0x40004000;
+  return bit_cast<uint32_t>(__hmul2(bit_cast<__half2>((bytes & 0x80008000) | size | nan), __float2half2_rn(256.f)));
+}
+
 template <class T>
 CUTLASS_DEVICE Held<T> widen(T x) {
   if constexpr (same<T, e5m2>) return float(f16::bitcast(uint16_t(x.storage << 8)));  // its bits are float16's first
+  else if constexpr (same<T, e4m3> && !kConvertsFp8) return float(f16::bitcast(uint16_t(e4m3_as_f16(x.storage << 8))));
   else return Held<T>(x);
 }
 template <class T>

@@ -67,8 +67,10 @@ struct Hopper {
     for (; tile.template find<Cluster>(index); index += gridDim.x / Cluster) {
       tile.template move<Cluster>(rank());
       int steps = tile.template steps<A::kDepth>(), col = tile.col * (Tree::kParts / kOperands);
+      // A group's steps end with it, so it is the first that has to be clipped.
+      int k = Tree::F::kSpan == Span::kDepth ? tile.end_k() - steps * A::kDepth : tile.first_k();
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int step = 0, k = tile.first_k(); step < steps; ++step, ++state, k += A::kDepth) {
+      for (int step = 0; step < steps; ++step, ++state, k += A::kDepth) {
         if (!cute::elect_one_sync()) continue;
         pipe.producer_acquire(state);
         uint64_t* full = pipe.producer_get_barrier(state);

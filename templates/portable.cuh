@@ -45,8 +45,10 @@ struct WidenedFp8 {
     for (int i = 0; i < 4; ++i) {
       // e5m2 is float16's high byte.
       uint2 wide = {__byte_perm(words[i], 0, 0x1404), __byte_perm(words[i], 0, 0x3424)};
-      if constexpr (same<T, e4m3>)
+      if constexpr (same<T, e4m3> && kConvertsFp8)
         wide = bit_cast<uint2>(cutlass::NumericArrayConverter<f16, T, 4>{}(bit_cast<cutlass::Array<T, 4>>(words[i])));
+      else if constexpr (same<T, e4m3>)
+        wide = {e4m3_as_f16(wide.x), e4m3_as_f16(wide.y)};
       halves[0][i] = wide.x, halves[1][i] = wide.y;
     }
     return halves;
@@ -141,12 +143,12 @@ struct Portable {
     constexpr int kWidth = Registers / 8, kEarly = kWidth < 4 ? kWidth : 4;  // in 16 columns
     struct Slice { Words left[Blocks], right[kWidth]; } now, ahead;
     auto read_right = [&](int stage, int slice, int i) {
-      return ring.right(stage, 16 * i).template fragment<false>(16 * i % B::kExtent, slice * kSlice);
+      return ring.right(stage, 16 * i).template fragment<false>(0, 16 * i % B::kExtent, slice * kSlice);
     };
     auto read_ahead = [&](int stage, int slice) {
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < Blocks; ++i)
-        ahead.left[i] = ring.left(stage).template fragment<true>(row + 64 * i, slice * kSlice);
+        ahead.left[i] = ring.left(stage).template fragment<true>(row, 64 * i, slice * kSlice);
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kEarly; ++i) ahead.right[i] = read_right(stage, slice, i);
     };

@@ -32,6 +32,10 @@ struct OperandTile {
     unsigned key = kLineBytes % 128 == 0 ? line % 8 : kLineBytes % 64 == 0 ? line / 2 % 4 : 0;
     return reinterpret_cast<T*>(memory + line * kLineBytes + (inner * unsigned(sizeof(T)) ^ key * 16));
   }
+  // `further` is a constant number of lines. A multiple of 8 leaves the swizzle alone, and costs no instruction.
+  CUTLASS_DEVICE char* beyond(unsigned further, unsigned line, unsigned inner) const {
+    return opaque_shared(in_line(line + further % 8, inner)) + further / 8 * 8 * kLineBytes;
+  }
   CUTLASS_DEVICE T* at(int index, int k) const { return KMajor ? in_line(index, k) : in_line(k, index); }
 
   // A thread's place in global memory, at the first step of a tile whose first element is `origin`.
@@ -61,7 +65,7 @@ struct OperandTile {
         if (turn * Slices / kTurns != slice || (kCount % kThreads && first + thread() >= kCount)) continue;
         int line = i / kUnits, inner = i % kUnits * kUnit, further = kRegular ? first / kUnits : 0;
         int64_t offset = kRegular ? further * from.line_bytes : line * from.line_bytes + inner * sizeof(T);
-        T* to = in_line(line + further, inner);
+        char* to = beyond(further, line, inner);
         char const* source = from.at + offset;
         bool inside = further < (inner < length_left ? lines_left - line : 0);
         if constexpr (Kind == Lines::kWhole) copy_async_if(inside, to, source);
@@ -79,20 +83,21 @@ struct OperandTile {
     }
   }
 
-  // 16 indices by 32 bytes of K, as four registers of 8 by 16. The MMA takes A's with the index changing first, and
-  // B's, which are two operands, with K changing first.
+  // 16 indices from `first + index` by 32 bytes of K, as four registers of 8 by 16. `index` and `k` are constants.
+  // The MMA takes A's with the index changing first, and B's, which are two operands, with K changing first.
   template <bool IsA>
-  CUTLASS_DEVICE Vector<uint32_t, 4> fragment(int index, int k) const {
+  CUTLASS_DEVICE Vector<uint32_t, 4> fragment(int first, int index, int k) const {
     int lane = threadIdx.x % 32;
-    auto index_of = [&](int i) { return index + (IsA ? i % 2 : i / 2) * 8; };
-    auto k_of = [&](int i) { return k + (IsA ? i / 2 : i % 2) * kUnit; };
+    auto index_of = [&](int i) { return first + (IsA ? i % 2 : i / 2) * 8; };
+    auto k_of = [&](int i) { return (IsA ? i / 2 : i % 2) * kUnit; };
     Vector<uint32_t, 4> r;
-    auto row = [](T const* first) -> auto& { return *reinterpret_cast<cute::uint128_t const*>(first); };
+    auto row = [](char const* start) -> auto& { return *reinterpret_cast<cute::uint128_t const*>(start); };
     if constexpr (KMajor) {
-      cute::SM75_U32x4_LDSM_N::copy(row(at(index_of(lane / 8) + lane % 8, k_of(lane / 8))), r[0], r[1], r[2], r[3]);
+      char const* start = beyond(index, index_of(lane / 8) + lane % 8, k + k_of(lane / 8));
+      cute::SM75_U32x4_LDSM_N::copy(row(start), r[0], r[1], r[2], r[3]);
     } else if constexpr (sizeof(T) == 2) {
-      T const* first = at(index_of(lane / 8), k_of(lane / 8) + lane % 8);
-      cute::SM75_U16x8_LDSM_T::copy(row(first), r[0], r[1], r[2], r[3]);
+      char const* start = beyond(k, k_of(lane / 8) + lane % 8, index + index_of(lane / 8));
+      cute::SM75_U16x8_LDSM_T::copy(row(start), r[0], r[1], r[2], r[3]);
     } else {
       constexpr int kPacked = 4 / sizeof(T);
       CUTLASS_PRAGMA_UNROLL
@@ -100,7 +105,7 @@ struct OperandTile {
         Vector<Bits<T>, kPacked> packed;
         CUTLASS_PRAGMA_UNROLL
         for (int e = 0; e < kPacked; ++e)
-          packed[e] = read<Bits<T>>(at(index_of(i) + lane / 4, k_of(i) + lane % 4 * kPacked + e));
+          packed[e] = read<Bits<T>>(at(index + index_of(i) + lane / 4, k + k_of(i) + lane % 4 * kPacked + e));
         r[i] = bit_cast<uint32_t>(packed);
       }
     }

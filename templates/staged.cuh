@@ -122,28 +122,30 @@ struct StagedLoad : Node<F> {
   }
 };
 
-// A full tensor with contiguous rows, written 16 bytes to a lane if `Wide`, and otherwise a row to an instruction.
+// Writes a slot to contiguous rows: 16 bytes to a lane if `Wide`, and otherwise a row to an instruction.
+template <bool Wide, class T, class F>
+CUTLASS_DEVICE void drain(Slot<T> slot, Tile<F> const& tile, Spot at, typename F::Access const& access) {
+  constexpr int kWidth = Wide ? Slot<T>::kUnitCols : 1, kRowLanes = 32 / kWidth;
+  int r = tile.lane() / kRowLanes, c = tile.lane() % kRowLanes * kWidth;
+  int row = tile.warp_row(at.block) + r, col = tile.chunk_col(at.chunk) + c;
+  int rows_left = tile.has_col(col) ? tile.rows() - row : 0;
+  T* to = tile.template matrix<T>(access) + row * access.row + col;
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < 16; i += kWidth, to += kWidth * access.row)
+    write_if(i < rows_left, to, read<Bits<Vector<T, kWidth>>>(slot.at(r + i, c)));
+}
+
 template <class F, class T, int Offset, bool Wide>
 struct StagedStore : Node<F> {
-  using S = Slot<T>;
-  static constexpr int kWidth = Wide ? S::kUnitCols : 1, kRowLanes = 32 / kWidth;
   typename F::Access const& access;
 
   CUTLASS_DEVICE void visit(Tile<F> const& tile, Spot at, Fragment<Held<T>> const& values) const {
-    S slot{tile.scratch() + Offset};
-    auto rounded = S::round(values);
+    Slot<T> slot{tile.scratch() + Offset};
+    auto rounded = Slot<T>::round(values);
     __syncwarp();
     slot.store(rounded);
     __syncwarp();
-    int r = tile.lane() / kRowLanes, c = tile.lane() % kRowLanes * kWidth;
-    int row = tile.warp_row(at.block) + r, col = tile.chunk_col(at.chunk) + c;
-    int rows_left = tile.has_col(col) ? tile.rows() - row : 0;
-    T* to = tile.template matrix<T>(access) + row * access.row + col;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 16; i += kWidth, to += kWidth * access.row) {
-      auto run = read<Bits<Vector<T, kWidth>>>(slot.at(r + i, c));
-      write_if(i < rows_left, to, run);
-    }
+    drain<Wide>(slot, tile, at, access);
   }
 };
 

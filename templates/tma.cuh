@@ -17,15 +17,14 @@ struct Mapped {
 
   CUTLASS_DEVICE void const* map() const { return reinterpret_cast<char const*>(this) + distance; }
 
-  // Calls `copy` with all of the map's coordinates. A clipped map's outer axis ends where the group does: the map
-  // starts a whole tensor early, and its group axis steps by rows, which slides any row onto the outer axis's end.
+  // Calls `copy` with all of the map's coordinates. In a clipped map the group axis steps by rows, so that the outer
+  // axis can start where the group does: what lies before that is then out of bounds, and loads as zeros.
   template <class F, class Copy>
   CUTLASS_DEVICE void locate(Tile<F> const& tile, int inner, int outer, Copy copy) const {
     auto at = [&](int axis) { return flags >> axis & 1 ? tile.batch[axis] : 0; };
     int first = at(0);
-    if constexpr (F::kGrouped) {
-      if (flags & kClipped) first = tile.span.end, outer += tile.problem.offsets.total - tile.span.end;
-    }
+    if (F::kSpan == Span::kDepth && flags & kClipped)
+      first = min(tile.span.begin, tile.problem.depth - 1), outer -= tile.span.begin;
     if constexpr (F::kBatch == 0) copy(inner, outer);
     if constexpr (F::kBatch == 1) copy(inner, outer, first);
     if constexpr (F::kBatch == 2) copy(inner, outer, first, at(1));
@@ -119,10 +118,14 @@ struct TmaLoad : Node<F> {
   }
 };
 
+// TMA knows where the tensor ends but not where a group does, so a group's last rows go out by plain stores.
+template <class F>
+struct MappedAndPlain : Mapped { typename F::Access plain; };
+
 // All of a tree's stores share one ring, of `Slots` slots, at the start of the warp's scratch.
 template <class F, class T, int Slots, int SlotBytes>
 struct TmaStore : Node<F> {
-  Mapped const& to;
+  Choose<F::kRaggedRows, MappedAndPlain<F>, Mapped> const& to;
 
   CUTLASS_DEVICE void visit(Tile<F>& tile, Spot at, Fragment<Held<T>> const& values) const {
     Slot<T> slot{tile.scratch() + tile.rings.turn * SlotBytes};
@@ -133,9 +136,14 @@ struct TmaStore : Node<F> {
     slot.store(rounded);
     cute::tma_store_fence();
     __syncwarp();
+    bool whole = !F::kRaggedRows || tile.has_row(tile.warp_row(at.block) + 15);
+    if constexpr (F::kRaggedRows) {
+      if (!whole) drain<true>(slot, tile, at, to.plain);
+    }
     if (cute::elect_one_sync()) {
-      to.locate(tile, tile.chunk_col(at.chunk), tile.warp_row(at.block),
-                [&](auto... where) { cute::SM90_TMA_STORE::copy(to.map(), slot.memory, where...); });
+      if (whole)
+        to.locate(tile, tile.chunk_col(at.chunk), tile.warp_row(at.block),
+                  [&](auto... where) { cute::SM90_TMA_STORE::copy(to.map(), slot.memory, where...); });
       cute::tma_store_arrive();
     }
   }

@@ -31,6 +31,13 @@ CUTLASS_DEVICE T opaque(T value) {
   return value;
 }
 
+// The same for shared memory, whose addresses have 32 bits.
+CUTLASS_DEVICE char* opaque_shared(void const* at) {
+  uint32_t address = __cvta_generic_to_shared(at);
+  asm("" : "+r"(address));
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
 // The value that lane `source` holds.
 template <class T>
 CUTLASS_DEVICE T shuffle(T value, int source) {

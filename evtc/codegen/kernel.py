@@ -19,7 +19,7 @@ from evtc.ir.node import Node
 from evtc.ir.stage import Segment
 
 _RECORD_SIZES = (4096, 32704)  # of a list of segments; the last is within CUDA's limit on a kernel's parameters
-MAX_UNROLLED = 2400  # instructions: past about 32 KiB of code, warps wait for the instruction cache
+MAX_UNROLLED = 2600  # instructions: past about 32 KiB of code, warps wait for the instruction cache
 _BAND_ROWS = 2048
 
 

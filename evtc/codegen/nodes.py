@@ -180,19 +180,13 @@ class Chooser:
         tensors = list(self._paired(stores))
         staged = [tensor for tensor in tensors if self._can_stage(tensor)]
         wide = [tensor for tensor in staged if self._has_whole_units(tensor)]
-        clipped = ragged_axis(self.segment) == "rows"
         mapped = [tensor for tensor in wide if self.kernel == "hopper" and self._has_map(tensor)]
-        mapped = [
-            tensor
-            for tensor in mapped
-            if not (clipped and tensor.strides[0]) and (tensor.strides[-2] or self.segment.sizes[-2] == 1)
-        ]
         ring = _SLOT_POINTS * max((tensor.itemsize for tensor in mapped), default=0)
         self.chosen.reserve(2 * ring)
         slot = self.chosen.reserve(_SLOT_POINTS * max((t.itemsize for t in staged if t not in mapped), default=0))
         for tensor in tensors:
             if tensor in mapped:
-                visitor = self._mapped_visitor(tensor, clipped, "TmaStore", 2, ring)
+                visitor = self._mapped_visitor(tensor, ragged_axis(self.segment) == "rows", "TmaStore", 2, ring)
             elif tensor in staged:
                 visitor = self._visitor(tensor, "StagedStore", slot, tensor in wide)
             elif tensor.strides[-1] == 0:
@@ -202,14 +196,19 @@ class Chooser:
             self.chosen.sinks.append(visitor)
 
     def _has_map(self, tensor: _Tensor) -> bool:
-        return all(0 <= stride < 2**36 for stride in outer_strides(tensor.access, self.segment.sizes))
+        steps_down = tensor.strides[self.rank - 2] != 0 or self.segment.sizes[-2] == 1
+        return steps_down and all(0 <= stride < 2**36 for stride in outer_strides(tensor.access, self.segment.sizes))
 
-    def _mapped_visitor(self, tensor: _Tensor, clipped: bool, name: str, *arguments: object) -> Visitor:
+    def _mapped_visitor(self, tensor: _Tensor, also_plain: bool, name: str, *arguments: object) -> Visitor:
         *batch, rows, cols = self.segment.sizes
 
         def parameter(record: Record) -> str:
             row, packed = tensor.access.strides[-2], len(tensor.values)
-            return record.tensor_map(tensor.access, batch, (cols, rows), row, (32, 16), packed, clipped=clipped)
+            record.align(8 if also_plain else 4)
+            kind = record.tensor_map(tensor.access, batch, (cols, rows), row, (32, 16), packed)
+            if also_plain:
+                record.access(tensor.access, self.rank, packed)
+            return "MappedAndPlain<F>" if also_plain else kind
 
         visitor = self._visitor(tensor, name, *arguments)
         visitor.parameter = parameter

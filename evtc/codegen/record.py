@@ -103,12 +103,10 @@ class Record:
         outer = [(sizes[1], stride), *zip(batch, access.strides, strict=False)]
         outer = [(size, step * itemsize) if size > 1 and step else (1, 16) for size, step in outer]
         flags = sum(1 << axis for axis, (size, _) in enumerate(outer[1:]) if size > 1)
-        offset = access.offset * itemsize
         if clipped:
-            rows, pitch = outer[0]
-            outer[1], offset, flags = (rows + 1, pitch), offset - rows * pitch, flags | _CLIPPED
+            outer[1], flags = outer[0], flags | _CLIPPED
         counts, steps = zip(*outer, strict=True)
-        at = Pointer(self.align(4), access.buffer, offset)
+        at = Pointer(self.align(4), access.buffer, access.offset * itemsize)
         self.maps.append(TensorMap(at, (sizes[0], *counts), steps, (*box, *[1] * len(batch)), packed * itemsize, tf32))
         self.data += struct.pack("2HI", 0, flags, box[0] * box[1] * packed * itemsize)
         return "Mapped"

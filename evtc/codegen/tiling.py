@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 from evtc.codegen import analysis
 from evtc.codegen.access import dtype_of, has_wide_rows, ragged_axis
@@ -9,6 +10,7 @@ from evtc.ir.stage import Access, Segment, Store
 
 MMA_WIDTHS = (32, 64, 96, 128, 192, 256)
 STREAM_THREADS = 256
+_SMALL = 2**19  # points
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
+@lru_cache(maxsize=4096)
 def part_width(tile_n: int, parts: int, cols: int) -> int:
     """How many columns of each part a tile takes; 0 if it is too narrow for so many parts."""
     widths = [n // parts for n in MMA_WIDTHS if n <= tile_n and n % (32 * parts) == 0]
@@ -117,11 +120,15 @@ def _stream_frame(segment: Segment) -> Frame:
     whole_rows = analysis.takes_whole_rows(segment)
     if ragged_axis(segment) == "cols":
         return Frame(STREAM_THREADS, 4 if transposed else 32, 1, 1, 0)
-    if over_rows or transposed or cols <= 128:
+    # Little work takes the same time on any frame, so it gets one that a new size seldom changes.
+    small = math.prod(segment.sizes) <= _SMALL
+    if over_rows or (not small and (transposed or cols <= 128)):
         lanes, chunks = 4, 4
     else:
-        lanes, chunks = 256 if cols > 1024 and (whole_rows or rows < 8) else 32, 4 if analysis.partials(segment) else 1
-    return Frame(STREAM_THREADS, lanes, _run(full, segment), 1, 0 if whole_rows else chunks)
+        few_rows = rows == 1 or (cols > 1024 and (whole_rows or rows < 8))
+        lanes, chunks = 256 if few_rows else 32, 4 if analysis.partials(segment) else 1
+    run = 1 if math.prod(segment.sizes) <= _SMALL // 16 else _run(full, segment)
+    return Frame(STREAM_THREADS, lanes, run, 1, 0 if whole_rows else chunks)
 
 
 def _run(full: list[Access], segment: Segment) -> int:

@@ -89,7 +89,7 @@ def _activation(
         Primitive(name, function, f"{name}({{0}})", f"fast::{name}({{0}})", cost=cost, fast_cost=fast_cost,
                   grad=lambda g, y, x: g * x.apply(slope)),
         Primitive(slope, lambda x: backward(torch.ones_like(x), x), f"{slope}({{0}})", f"fast::{slope}({{0}})",
-                  cost=cost + 10, fast_cost=fast_cost + 5, grad=lambda g, y, x: g * curve(x)),
+                  cost=cost + 10, fast_cost=fast_cost + 3, grad=lambda g, y, x: g * curve(x)),
     ]  # fmt: skip
 
 
@@ -178,10 +178,10 @@ _TABLE = [
     Primitive("softplus", lambda x: -F.logsigmoid(-x), "softplus({0})", "fast::softplus({0})", cost=35, fast_cost=17,
               grad=lambda g, y, x: g * x.apply("sigmoid")),
     Primitive("relu", torch.relu, "relu({0})", takes="fi", grad=lambda g, y, x: where(y <= 0, 0, g)),
-    *_activation("silu", F.silu, _aten.silu_backward, _silu_curve, 21, 6),
-    *_activation("gelu", F.gelu, _aten.gelu_backward, _gelu_curve, 30, 13),
+    *_activation("silu", F.silu, _aten.silu_backward, _silu_curve, 21, 5),
+    *_activation("gelu", F.gelu, _aten.gelu_backward, _gelu_curve, 30, 9),
     *_activation("gelu_tanh", partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh"),
-                 _gelu_tanh_curve, 25, 8),
+                 _gelu_tanh_curve, 25, 6),
     # Choices. A clamp differs from `maximum` and `minimum` only in who gets the gradient at a tie.
     Primitive("maximum", torch.maximum, "maximum({0}, {1})", takes="fib",
               grad=lambda g, y, a, b: (_share(g, a < b, a.equals(b)), _share(g, b < a, a.equals(b)))),

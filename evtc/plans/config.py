@@ -37,6 +37,7 @@ _HOPPER_TILES = [
 _PORTABLE_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 64), (64, 192), (64, 256), (64, 32)]
 _L2_BYTES = 64  # that an SM gets in a cycle
 _MEMORY_BYTES = 13  # that memory gives in a cycle, for each SM
+_SAMPLE = 8  # segments
 _LAUNCH = 5000  # cycles that one more kernel adds
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -67,6 +68,7 @@ class _Work:
     registers: int  # beside the accumulator's, roughly
     whole_rows: bool
     row_reductions: int
+    dtype: torch.dtype  # A's
 
 
 def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> list[Tiling]:
@@ -81,8 +83,12 @@ def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices
         raise OperandError(
             f"no {kernel} kernel with the config {wanted} can run this call", advice="Fix fewer choices."
         )
-    tilings = [split for tiling in tilings for split in _splits(tiling, work, machine, wanted.get("splits"))]
-    cycles = {tiling: _cycles(tiling, work, machine) for tiling in tilings}
+    most = _most_splits(work, tilings[0].kernel)
+    # A long list is judged by a sample, on a machine that is smaller in proportion.
+    sample = work[:: ceil_div(len(work), _SAMPLE)]
+    machine = replace(machine, multiprocessors=ceil_div(machine.multiprocessors * len(sample), len(work)))
+    tilings = [split for tiling in tilings for split in _splits(tiling, sample, machine, wanted.get("splits"), most)]
+    cycles = {tiling: _cycles(tiling, sample, machine) for tiling in tilings}
     # Near ties go to the order of preference, so that neighbouring sizes share a kernel.
     close = min(cycles.values()) + 1500
     return sorted(cycles, key=lambda tiling: max(cycles[tiling], close))
@@ -109,7 +115,8 @@ def _kernel(segments: Sequence[Segment], machine: Machine, wanted: str | None) -
 
 def _work(segment: Segment, precise: bool) -> _Work:
     stores = [write for write in segment.writes if isinstance(write, Store)]
-    exact = analysis.exact_nodes(segment, [s for s in stores if precise or not analysis.is_narrow(s.to.buffer)])
+    wide = [store for store in stores if precise or not analysis.is_narrow(store.to.buffer)]
+    exact = analysis.exact_nodes(segment, [*wide, *analysis.partials(segment)])  # where those end is not yet known
     registers = sum(store.to.buffer.dtype.itemsize * 4 for store in stores[1:] if store.to.buffer)
     registers += sum(16 if write.over_rows and not write.over_cols else 8 for write in analysis.partials(segment))
     for node in analysis.body(segment):
@@ -119,7 +126,14 @@ def _work(segment: Segment, precise: bool) -> _Work:
         registers += {"row_reduce": 12, "uniform": 16, "index": 4}.get(node.op, 0)
     whole_rows = sum(node.op == "row_reduce" for node in analysis.body(segment))
     across_tiles = sum(not write.over_rows for write in analysis.partials(segment))
-    return _Work(segment, analysis.weight(segment, exact), registers, whole_rows > 0, whole_rows + across_tiles)
+    return _Work(
+        segment,
+        analysis.weight(segment, exact),
+        registers,
+        whole_rows > 0,
+        whole_rows + across_tiles,
+        side_a(segment).dtype,
+    )
 
 
 def _tilings(kernel: str, wanted: Mapping[str, Any]) -> Iterator[Tiling]:
@@ -131,19 +145,15 @@ def _tilings(kernel: str, wanted: Mapping[str, Any]) -> Iterator[Tiling]:
     return iter(dict.fromkeys(replace(tiling, **{**wanted, "splits": 1}) for tiling in usual))
 
 
-def _accumulator_registers(tiling: Tiling, segment: Segment) -> int:
-    width = len(segment.b) * part_width(tiling.tile_n, len(segment.b), segment.sizes[-1])
-    promoted = tiling.kernel == "hopper" and side_a(segment).dtype in _FP8
-    return tiling.tile_m * width // tiling.tile_threads + promoted * width // 2
-
-
 def _can_run(tiling: Tiling, work: _Work) -> bool:
     segment = work.segment
     width = part_width(tiling.tile_n, len(segment.b), segment.sizes[-1])
+    promoted = tiling.kernel == "hopper" and work.dtype in _FP8  # one block's products are then held twice
+    registers = width * len(segment.b) * (tiling.tile_m / tiling.tile_threads + promoted / 2)
     return (
         width >= (segment.sizes[-1] if work.whole_rows else 1)
         and 2 * tiling.tile_m >= tiling.tile_threads
-        and _accumulator_registers(tiling, segment) <= (192 if tiling.kernel == "hopper" else 128)
+        and registers <= (192 if tiling.kernel == "hopper" else 128)
     )
 
 
@@ -157,17 +167,17 @@ def _tiles(tiling: Tiling, segment: Segment) -> int:
     return clusters * tiling.cluster * tiling.splits
 
 
-def _splits(tiling: Tiling, work: Sequence[_Work], machine: Machine, wanted: int | None) -> Iterator[Tiling]:
-    """The tiling itself, and with K split as many ways as fill the machine."""
-    most = max(ceil_div(min(each.segment.depth for each in work), GRAIN), 1)
+def _most_splits(work: Sequence[_Work], kernel: str) -> int:
     for each in work:
         over_rows = any(write.over_rows for write in analysis.partials(each.segment))
-        if (
-            each.segment.groups
-            or (each.whole_rows and over_rows)
-            or (tiling.kernel == "hopper" and len(each.segment.sizes) == 5)
-        ):
-            most = 1
+        full_map = kernel == "hopper" and len(each.segment.sizes) == 5  # a split is one more batch axis
+        if each.segment.groups or (each.whole_rows and over_rows) or full_map:
+            return 1
+    return max(ceil_div(min(each.segment.depth for each in work), GRAIN), 1)
+
+
+def _splits(tiling: Tiling, work: Sequence[_Work], machine: Machine, wanted: int | None, most: int) -> Iterator[Tiling]:
+    """The tiling itself, and with K split as many ways as fill the machine."""
     if wanted:
         yield replace(tiling, splits=min(wanted, most))
         return
@@ -195,7 +205,7 @@ def _cycles(tiling: Tiling, work: Sequence[_Work], machine: Machine) -> float:
     points = sum(math.prod(each.segment.sizes) * len(each.segment.b) for each in work)
     operands = sum((s.sizes[-2] + s.sizes[-1] * len(s.b)) * s.depth for s in (each.segment for each in work))
     bandwidth = _MEMORY_BYTES * machine.multiprocessors
-    memory = operands * side_b(work[0].segment).dtype.itemsize / bandwidth
+    memory = operands * work[0].dtype.itemsize / bandwidth
     finishing = _LAUNCH + 8 * points * tiling.splits / bandwidth if tiling.splits > 1 else 0
     return max(busy, memory) + 0.2 * min(busy, memory) + finishing
 
@@ -203,7 +213,7 @@ def _cycles(tiling: Tiling, work: Sequence[_Work], machine: Machine) -> float:
 def _tile_cycles(tiling: Tiling, work: _Work, machine: Machine) -> tuple[float, float]:
     """One tile's mainloop and epilogue."""
     segment, m = work.segment, tiling.tile_m
-    dtype, cols = side_a(segment).dtype, frame_of(segment, tiling).cols
+    dtype, cols = work.dtype, frame_of(segment, tiling).cols
     n = cols * len(segment.b)
     high, wide = tiling.cluster_shape
     fetched = 128 * (min(m, segment.sizes[-2]) / wide + n / high) / _L2_BYTES
@@ -218,7 +228,7 @@ def _tile_cycles(tiling: Tiling, work: _Work, machine: Machine) -> tuple[float, 
     shares = segment.sizes[0] if ragged_axis(segment) == "depth" else tiling.splits
     steps = ceil_div(ceil_div(segment.depth * dtype.itemsize, 128), shares)
     weight = 3 if tiling.splits > 1 else work.weight + 2
-    epilogue = m * cols / 128 * weight * (3 if tiling.pingpong else 2) + 1500
+    epilogue = m * cols / 128 * weight * (4.2 if tiling.pingpong else 2) + 1500  # beside MMAs, code runs slowly
     epilogue += 1000 * work.row_reductions * m / tiling.tile_threads
     is_heavy = work.registers > 24 or m * cols // tiling.tile_threads * work.weight > MAX_UNROLLED
     if tiling.splits == 1 and m * n > 128 * tiling.tile_threads and is_heavy:
