@@ -321,7 +321,9 @@ def compared_with_extremes(problem: Problem) -> set[Node]:
     stored = set()
     for node in problem.position:
         for x, extreme in (node.args, node.args[::-1]) if node.op == "eq" else ():
-            if extreme.op == "reduce" and extreme.args[0] is x and x.dtype.is_floating_point:
+            while extreme.op == "reduce" and extreme.args[0] is not x:  # over a group's rows, it takes two steps
+                extreme = extreme.args[0]
+            if extreme.op == "reduce" and x.dtype.is_floating_point:
                 source = x
                 while source.op in VIEWS or source.op in ("convert", "detach"):
                     source = source.args[0]

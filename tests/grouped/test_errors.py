@@ -25,6 +25,10 @@ X, W, SUMS = torch.ones(5, 4), torch.ones(4, 6), torch.ones(3, 6)
         (lambda: grouped_gemm([X], [W], out=[torch.ones(5, 7)]), r"in group 0, `out` is \(5, 7\)"),
         (lambda: grouped_gemm([X], [W.clone().requires_grad_()], out=[X @ W]), "in group 0, `b` requires a gradient"),
         (lambda: grouped_gemm(X, [W, W], out=[X @ W] * 2), r"`out\[1\]` overlaps `out\[0\]`"),
+        (
+            lambda: grouped_gemm(X, [W] * 12, out=[*map(torch.clone, [X @ W] * 10), *[X @ W] * 2]),
+            r"`out\[11\]` overlaps",
+        ),
         (lambda y=X @ W: grouped_gemm(X, [W, W], torch.add, y, out=[y, None]), "which group 1 reads"),
         (lambda: grouped_gemm(X, W), "there is no `offs`"),
         (lambda: grouped_gemm([A], [B], offs=OFFS), "not with lists"),

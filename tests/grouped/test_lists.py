@@ -26,12 +26,12 @@ def test_a_list_of_one_unaligned_product(device):
 def test_shared_input(device):
     x = randn(4, 512, device=device)
     weights = [randn(512, 1024, device=device, scale=512**-0.5) for _ in range(3)]
-    biases = [randn(1024, device=device), None, randn(1024, device=device)]
+    biases = [randn(1024, device=device), None, None]
 
     def then(activation):
         return lambda accum, bias: activation(accum if bias is None else accum + bias)
 
-    check_lists(x, weights, [then(F.relu), then(F.silu), lambda accum, bias: accum + bias], biases)
+    check_lists(x, weights, [then(F.relu), then(F.silu), None], biases)
 
 
 def test_a_list_of_functions_may_hold_none():
@@ -121,6 +121,14 @@ def test_out(device):
     got = evtc.grouped_gemm(a, b, torch.add, totals, out=[totals[0], None, totals[2]])
     assert got[0] is totals[0] and got[1] is not totals[1] and got[2] is totals[2]
     assert_accurate(got, want)
+
+
+def test_many_groups_update_in_place():
+    a, b = list_operands([(9, 8, 16)] * 12, "cpu")
+    totals = list(randn(9, 12, 8, device="cpu").unbind(1))
+    want = [x.double() @ w.double() + total for x, w, total in zip(a, b, totals, strict=True)]
+    evtc.grouped_gemm(a, b, torch.add, totals, out=totals)
+    assert_accurate(totals, want)
 
 
 def test_autocast():

@@ -154,8 +154,8 @@ def test_ragged_k(device):
 @pytest.mark.odd
 def test_over_a_thousand_groups(device):
     sizes = (torch.randint(0, 4, (1100,)) * (torch.rand(1100) < 0.3)).tolist()
-    a, b, offs = ragged_operands(sizes, 16, 16, device)
-    g = randn(len(a), 16, device=device)
+    a, b, offs = ragged_operands(sizes, 48, 64, device)
+    g = randn(len(a), 48, device=device)
     with poisoned():
         y = evtc.grouped_gemm(a.requires_grad_(), b.requires_grad_(), offs=offs)
         got = y, *torch.autograd.grad(y, (a, b), g)

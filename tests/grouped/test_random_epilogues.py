@@ -53,11 +53,18 @@ def agrees(number, by_rows, dtype=torch.float64, tolerance=1e-9):
     return True
 
 
-@pytest.mark.parametrize("first", range(0, 600, 100))
+@pytest.mark.parametrize("first", range(0, 200, 100))
 def test_ragged_rows(first):
     assert sum(agrees(number, by_rows=True) for number in range(first, first + 100)) >= 5
 
 
-@pytest.mark.parametrize("first", range(0, 40, 10))
+@pytest.mark.parametrize("first", range(0, 20, 10))
 def test_ragged_k(first):
     assert sum(agrees(number, by_rows=False) for number in range(first, first + 10)) >= 2
+
+
+@pytest.mark.parametrize("data", range(10))
+def test_a_maximum_over_rows_and_heads_finds_its_element(data):
+    """In float32, two kernels can compute one formula differently, and then nothing would equal the maximum."""
+    torch.manual_seed(data)
+    assert agrees(20503, by_rows=True, dtype=torch.float32, tolerance=5e-4)

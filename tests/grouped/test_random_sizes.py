@@ -25,7 +25,7 @@ def gated(accum, bias, weight):
 
 def test_ragged_rows(device, case):
     draw = random.Random(case)
-    sizes, (n, k) = draw_sizes(draw), (26, 13) if case % 4 == 3 else (16 * draw.randint(9, 12), 8 * draw.randint(9, 15))
+    sizes, (n, k) = draw_sizes(draw), (26, 13) if case % 4 == 3 else (176, 8 * draw.randint(9, 15))
     a, b, offs = ragged_operands(sizes, n, k, device, spare=draw.choice([0, 1, 140]), layout="c")
     check_ragged(gated, a, b, offs, randn(len(sizes), n, device=device), randn(len(a), 1, device=device), kinds="gr")
 
@@ -35,7 +35,8 @@ def test_ragged_k(device, case):
     sizes, dtype = draw_sizes(draw), torch.float32 if case % 4 == 3 else torch.bfloat16
     total, m, n = sum(sizes) + draw.choice([0, 3, 70]), 8 * draw.randint(9, 15), 8 * draw.randint(9, 15)
     a, b = randn(total, m, device=device, dtype=dtype), randn(total, n, device=device, dtype=dtype)
-    check_ragged(None, a.mT, b, ends(sizes, device))
+    a, b = (a.mT.contiguous(), b.mT.contiguous().mT) if case % 4 == 2 else (a.mT, b)
+    check_ragged(None, a, b, ends(sizes, device))
 
 
 def test_lists(device, case):

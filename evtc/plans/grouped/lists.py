@@ -55,9 +55,14 @@ def spread(a: Any, b: Any, fn: Any, args: Args, kwargs: Kwargs, out: Any) -> tup
     given = zip((fn, *args, *kwargs.values()), (lists[1][1], *values), strict=True)
     columns = [[x] * groups if entries is None else entries for x, entries in given]
     rows, end = list(zip(*columns, strict=True)), 1 + len(args)
-    if not kwargs:
-        return shape, operands, [(row[0], row[1:], kwargs) for row in rows]
-    return shape, operands, [(row[0], row[1:end], dict(zip(kwargs, row[end:], strict=True))) for row in rows]
+    return shape, operands, [_function(row[0], row[1:end], dict(zip(kwargs, row[end:], strict=True))) for row in rows]
+
+
+def _function(fn: Any, args: Args, kwargs: Kwargs) -> Function:
+    """A group with no function has None in the place of each argument that the others' take."""
+    if fn is None and all(x is None for x in (*args, *kwargs.values())):
+        return None, (), {}
+    return fn, args, kwargs
 
 
 def _unequal(name: str | int, count: int, lead: str, groups: int) -> OperandError:
