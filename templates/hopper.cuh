@@ -29,7 +29,7 @@ CUTLASS_DEVICE void fence(T (&acc)[N]) {
   for (T& value : acc) cute::warpgroup_fence_operand(reinterpret_cast<MmaRegister<T>&>(value));
 }
 
-// Shared memory holds the barriers of the epilogue's loads, the warps' scratch, the stages, and the pipeline's barriers.
+// Shared memory holds the epilogue's barriers, the warps' scratch, the stages, and the pipeline's barriers.
 template <bool PingPong, int Cluster, int Stages, int StageBytes, int Scratch>
 struct Hopper {
   using Pipeline = cutlass::PipelineTmaAsync<Stages>;

@@ -75,7 +75,7 @@ struct Slot {
   }
 };
 
-// A full tensor whose rows are whole, aligned units. `Depth` fragments are in flight, the first of them during the mainloop.
+// A full tensor whose rows are whole, aligned units. `Depth` fragments are in flight, the first during the mainloop.
 // The tree has `Peers` such nodes, all in one pass, and `cp.async` counts their copies together.
 template <class F, class T, int Offset, int Depth, int Peers>
 struct StagedLoad : Node<F> {

@@ -59,7 +59,7 @@ CUTLASS_DEVICE void follow_previous_kernel() {
 
 // Where a warp is in its rings of fragments, which runs on from tile to tile.
 struct Rings {
-  int turn = 0;         // the next slot for a fragment on its way out
+  unsigned turn = 0;    // which of two slots takes the next fragment on its way out
   unsigned phases = 0;  // a bit for each barrier that waits for one on its way in
 };
 

@@ -122,31 +122,40 @@ struct TmaLoad : Node<F> {
 template <class F>
 struct MappedAndPlain : Mapped { typename F::Access plain; };
 
-// All of a tree's stores share one ring, of `Slots` slots, at the start of the warp's scratch.
-template <class F, class T, int Slots, int SlotBytes>
+// Holds `Copies` fragments. With two, one is written while TMA reads the other.
+template <class F, class T, int Offset, int Copies>
 struct TmaStore : Node<F> {
+  static constexpr int kCopies = Copies;
   Choose<F::kRaggedRows, MappedAndPlain<F>, Mapped> const& to;
+  typename Slot<T>::Rounded rounded;
 
-  CUTLASS_DEVICE void visit(Tile<F>& tile, Spot at, Fragment<Held<T>> const& values) const {
-    Slot<T> slot{tile.scratch() + tile.rings.turn * SlotBytes};
-    tile.rings.turn = unsigned(tile.rings.turn + 1) % Slots;
-    auto rounded = Slot<T>::round(values);
-    cute::tma_store_wait<Slots - 1>();
-    __syncwarp();
-    slot.store(rounded);
-    cute::tma_store_fence();
-    __syncwarp();
-    bool whole = !F::kRaggedRows || tile.has_row(tile.warp_row(at.block) + 15);
-    if constexpr (F::kRaggedRows) {
-      if (!whole) drain<true>(slot, tile, at, to.plain);
-    }
-    if (cute::elect_one_sync()) {
-      if (whole)
-        to.locate(tile, tile.chunk_col(at.chunk), tile.warp_row(at.block),
-                  [&](auto... where) { cute::SM90_TMA_STORE::copy(to.map(), slot.memory, where...); });
-      cute::tma_store_arrive();
-    }
+  static CUTLASS_DEVICE Slot<T> slot(Tile<F> const& tile) {
+    return {tile.scratch() + Offset + tile.rings.turn % Copies * Slot<T>::kBytes};
+  }
+  CUTLASS_DEVICE void visit(Tile<F> const&, Spot, Fragment<Held<T>> const& values) { rounded = Slot<T>::round(values); }
+  CUTLASS_DEVICE void send(Tile<F> const& tile, Spot at) const {
+    to.locate(tile, tile.chunk_col(at.chunk), tile.warp_row(at.block),
+              [&](auto... where) { cute::SM90_TMA_STORE::copy(to.map(), slot(tile).memory, where...); });
   }
 };
+
+// Sends the fragment that each of a tree's `TmaStore`s was just given, with one wait and one fence for all.
+template <class F, class... Stores>
+CUTLASS_DEVICE void send_fragments(Tile<F>& tile, Spot at, Stores const&... stores) {
+  cute::tma_store_wait<((Stores::kCopies > 1) && ...)>();
+  __syncwarp();
+  (stores.slot(tile).store(stores.rounded), ...);
+  cute::tma_store_fence();
+  __syncwarp();
+  bool whole = !F::kRaggedRows || tile.has_row(tile.warp_row(at.block) + 15);
+  if constexpr (F::kRaggedRows) {
+    if (!whole) (drain<true>(stores.slot(tile), tile, at, stores.to.plain), ...);
+  }
+  if (cute::elect_one_sync()) {
+    if (whole) (stores.send(tile, at), ...);
+    cute::tma_store_arrive();
+  }
+  tile.rings.turn ^= 1;
+}
 
 }  // namespace evtc

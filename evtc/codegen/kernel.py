@@ -21,6 +21,7 @@ from evtc.ir.stage import Segment
 _RECORD_SIZES = (4096, 32704)  # of a list of segments; the last is within CUDA's limit on a kernel's parameters
 MAX_UNROLLED = 2600  # instructions: past about 32 KiB of code, warps wait for the instruction cache
 _BAND_ROWS = 2048
+_AMPLE_STAGES = 5
 
 
 @dataclass(frozen=True)
@@ -78,18 +79,21 @@ class KernelWriter:
         return round_up(max(chosen.scratch for chosen in visitors), self.mainloop.scratch_unit)
 
     def _choose_visitors(self) -> list[Visitors]:
-        """Stage as many tensors as fit beside a good pipeline, and deeper where that is free."""
+        """Stage as many tensors as fit beside a good pipeline, and as deeply as costs it nothing that it needs."""
         mainloop, kernel = self.mainloop, self.tiling.kernel
         budget = mainloop.scratch_beside(self.tiling.stages or mainloop.good_stages)
         pairs = list(zip(self.segments, self.frames, strict=True))
-        shallow = [Chooser(s, frame, kernel, budget, 2).choose() for s, frame in pairs]
-        if not any(chosen.staged_loads for chosen in shallow):
-            return shallow
-        deep = [Chooser(s, frame, kernel, 1 << 20, 4).choose() for s, frame in pairs]
-        stages = min(mainloop.stages_beside(self._scratch(shallow)), self.tiling.stages or 5)
-        if any(each.staged_loads < other.staged_loads for each, other in zip(deep, shallow, strict=True)):
-            return shallow
-        return deep if mainloop.stages_beside(self._scratch(deep)) >= stages else shallow
+
+        def choose(depth: int, copies: int) -> list[Visitors]:
+            return [Chooser(segment, frame, kernel, budget, depth, copies).choose() for segment, frame in pairs]
+
+        def merit(visitors: list[Visitors]) -> tuple[int, int]:
+            stages = mainloop.stages_beside(self._scratch(visitors))
+            return sum(chosen.staged for chosen in visitors), min(stages, self.tiling.stages or _AMPLE_STAGES)
+
+        least = choose(1, 1)
+        deeper = (choose(*depths) for depths in ((4, 2), (2, 2), (2, 1)) if merit(least)[0])
+        return next((visitors for visitors in deeper if merit(visitors) >= merit(least)), least)
 
     def write(self, name: str) -> Generated:
         if not self.fits:

@@ -35,8 +35,9 @@ class Visitors:
     sources: list[Visitor] = field(default_factory=list)
     reductions: dict[Node, Visitor] = field(default_factory=dict)
     sinks: list[Visitor] = field(default_factory=list)
+    sent: list[Visitor] = field(default_factory=list)  # the sinks that `send_fragments` finishes
     scratch: int = 0  # bytes for each warp
-    staged_loads: int = 0
+    staged: int = 0  # how many tensors move asynchronously
 
     def reserve(self, size: int, alignment: int = 128) -> int:
         offset = round_up(self.scratch, alignment)
@@ -66,12 +67,12 @@ class _Tensor:
 
 
 class Chooser:
-    """`budget` is the scratch that a warp may use to stage tensors, with `depth` fragments of each load in flight."""
+    """A warp may use `budget` bytes to stage tensors: `depth` fragments of each load, and `copies` of each store."""
 
-    def __init__(self, segment: Segment, frame: Frame, kernel: str, budget: int, depth: int):
+    def __init__(self, segment: Segment, frame: Frame, kernel: str, budget: int, depth: int, copies: int):
         self.segment, self.frame, self.kernel, self.budget = segment, frame, kernel, budget
         self.depth = min(depth, frame.blocks * frame.chunks)
-        self.rank = len(segment.sizes)
+        self.copies, self.rank = copies, len(segment.sizes)
         self.chosen = Visitors()
 
     def choose(self) -> Visitors:
@@ -118,6 +119,9 @@ class Chooser:
         """Whether each row is a whole number of aligned units of 16 bytes."""
         return self._is_wide(tensor, 16 // tensor.itemsize) and self.segment.sizes[-1] * tensor.itemsize % 16 == 0
 
+    def _has_room(self, size: int, alignment: int) -> bool:
+        return round_up(self.chosen.scratch, alignment) + size <= self.budget
+
     def _width(self, tensor: _Tensor) -> int:
         run = self.frame.run
         return run if self.segment.sizes[-1] % run == 0 and self._is_wide(tensor, run) else 1
@@ -148,7 +152,7 @@ class Chooser:
                 and (self.kernel != "hopper" or self._has_map(tensor))
                 and earlier.isdisjoint(tensor.values)
                 and not analysis.writes_only_rows(self.segment)
-                and round_up(self.chosen.scratch, period) + self.depth * slot <= self.budget
+                and self._has_room(self.depth * slot, period)
                 and self.depth * (len(staged) + 1) <= _LOAD_BARRIERS
             ):
                 staged[tensor] = self.chosen.reserve(self.depth * slot, period)
@@ -159,7 +163,7 @@ class Chooser:
                 visitor = self._visitor(tensor, "StagedLoad", offset, self.depth, len(staged))
             self.chosen.sources.append(visitor)
         self.chosen.sources += [self._unstaged_load(tensor) for tensor in tensors if tensor not in staged]
-        self.chosen.staged_loads = len(staged)
+        self.chosen.staged += len(staged)
 
     def _unstaged_load(self, tensor: _Tensor) -> Visitor:
         row, col = tensor.strides[self.rank - 2 : self.rank]
@@ -180,13 +184,18 @@ class Chooser:
         tensors = list(self._paired(stores))
         staged = [tensor for tensor in tensors if self._can_stage(tensor)]
         wide = [tensor for tensor in staged if self._has_whole_units(tensor)]
-        mapped = [tensor for tensor in wide if self.kernel == "hopper" and self._has_map(tensor)]
-        ring = _SLOT_POINTS * max((tensor.itemsize for tensor in mapped), default=0)
-        self.chosen.reserve(2 * ring)
+        mapped: dict[_Tensor, int] = {}
+        for tensor in wide:
+            slot = _SLOT_POINTS * tensor.itemsize
+            if self.kernel == "hopper" and self._has_map(tensor) and self._has_room(self.copies * slot, slot // 2):
+                mapped[tensor] = self.chosen.reserve(self.copies * slot, slot // 2)
         slot = self.chosen.reserve(_SLOT_POINTS * max((t.itemsize for t in staged if t not in mapped), default=0))
+        self.chosen.staged += len(mapped)
         for tensor in tensors:
             if tensor in mapped:
-                visitor = self._mapped_visitor(tensor, ragged_axis(self.segment) == "rows", "TmaStore", 2, ring)
+                ragged = ragged_axis(self.segment) == "rows"
+                visitor = self._mapped_visitor(tensor, ragged, "TmaStore", mapped[tensor], self.copies)
+                self.chosen.sent.append(visitor)
             elif tensor in staged:
                 visitor = self._visitor(tensor, "StagedStore", slot, tensor in wide)
             elif tensor.strides[-1] == 0:

@@ -62,6 +62,8 @@ class TreeWriter:
             before.append(f"Fragment<{kind if len(values) == 1 else f'Pair<{kind}>'}> {result};")
             loop.append(f"{result}[i] = {texts[0] if len(values) == 1 else '{' + ', '.join(texts) + '}'};")
             after.append(f"{self.members[sink]}.visit(tile, at, {result});")
+        if sent := [self.members[sink] for sink in sinks if sink in self.visitors.sent]:
+            after.append(f"send_fragments(tile, at, {', '.join(sent)});")
         return [
             self._each(f"{tag}, ", sources + sinks),
             f"template <class Parts> CUTLASS_DEVICE void visit({tag}, Tile<F>& tile, Spot at, Parts const& parts) {{",

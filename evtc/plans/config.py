@@ -35,7 +35,7 @@ _HOPPER_TILES = [
     (128, 192, False), (64, 128, True), (128, 64, True), (128, 64, False), (64, 64, True), (64, 32, True),
 ]  # fmt: skip
 _PORTABLE_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 64), (64, 192), (64, 256), (64, 32)]
-_L2_BYTES = 64  # that an SM gets in a cycle
+_L2_BYTES = 52  # that an SM gets in a cycle
 _MEMORY_BYTES = 13  # that memory gives in a cycle, for each SM
 _SAMPLE = 8  # segments
 _LAUNCH = 5000  # cycles that one more kernel adds

@@ -1,6 +1,7 @@
 """Runs a graph on tensors and numbers. It knows nothing of Python functions, so a derived graph runs here too."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +29,14 @@ Aliases = tuple[tuple[int, int], ...]
 _LAYOUTS = 256  # kept for each graph
 
 
+def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
+    """Inductor's way to make a tensor takes a third of the time, but knows no other GPU and fills nothing with NaN."""
+    is_current = device.type == "cuda" and device.index == torch._C._cuda_getDevice()
+    if is_current and not torch._C._get_deterministic_algorithms():
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 @dataclass(frozen=True)
 class Executable:
     """A graph built for one layout of its inputs and outputs. Running it checks nothing."""
@@ -43,12 +52,11 @@ class Executable:
         self, tensors: Sequence[Tensor], numbers: Mapping[str, Any], outs: Outs = (), seed: Tensor | None = None
     ) -> list[Tensor]:
         """The outputs: those of `outs` that are given, and new tensors. A seed is drawn if one is needed."""
-        results = []
-        for index, buffer in enumerate(self.outputs):
-            out = outs[index] if outs else None
-            if out is None:
-                out = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype, device=self.device)
-            results.append(out)
+        empty = allocator(self.device)
+        results = [
+            empty(buffer.shape, buffer.strides, buffer.dtype) if out is None else out
+            for buffer, out in zip(self.outputs, outs or itertools.repeat(None), strict=False)
+        ]
         if self.random:
             tensors = [*tensors, draw_seed(self.device) if seed is None else seed]
         self.launch([*tensors, *results], numbers)

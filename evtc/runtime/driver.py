@@ -10,6 +10,7 @@ from evtc.errors import CompileError
 from evtc.runtime import toolchain
 from evtc.runtime.nvrtc import Kernel
 
+_SOME_ADDRESS = 0x7F1234567890
 _OLDEST_DRIVER = 13000  # NVRTC 13's cubins need it
 
 _functions: dict[tuple[int, str], Any] = {}
@@ -76,14 +77,15 @@ def launch_config(blocks: int, threads: int, shared_bytes: int, overlap: bool) -
     return config
 
 
-def encode(layout: TensorMap, address: int, into: int) -> Any:
-    """Write the tensor map for data at `address` to host memory at `into`, and give a handle on it."""
+def encode(layout: TensorMap, into: int) -> None:
+    """Write a tensor map to host memory at `into`. Its first word is the address, which a launch sets itself: a call
+    of `cuTensorMapReplaceAddress` for each of a list's hundreds of maps would cost more than the kernel."""
     driver = api()
     kind = "TFLOAT32" if layout.round_to_tf32 else f"UINT{8 * layout.itemsize}"
     encoded = driver.cuTensorMapEncodeTiled(
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
         len(layout.sizes),
-        address,
+        _SOME_ADDRESS,
         list(map(driver.cuuint64_t, layout.sizes)),
         list(map(driver.cuuint64_t, layout.strides)),
         list(map(driver.cuuint32_t, layout.box)),
@@ -94,4 +96,5 @@ def encode(layout: TensorMap, address: int, into: int) -> Any:
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     ctypes.memmove(into, checked(encoded, f"describe {layout.at.buffer.name} to TMA").getPtr(), MAP_BYTES)
-    return driver.CUtensorMap(_ptr=into)
+    if ctypes.c_uint64.from_address(into).value != _SOME_ADDRESS:
+        raise CompileError("this driver lays out tensor maps in an unknown way", advice='Use config="portable".')

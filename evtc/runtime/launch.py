@@ -19,7 +19,6 @@ Places = Mapping[Buffer, tuple[int, int]]  # a buffer's tensor, by position, and
 
 _UNSIGNED = {1: "B", 2: "H", 4: "I", 8: "Q"}
 _WORKSPACE_ALIGNMENT = 256
-_SOME_ADDRESS = 1024  # a tensor map needs one until the launch gives its own
 
 
 class Launcher:
@@ -96,14 +95,10 @@ class _Launch:
         self._arguments_at = ctypes.addressof(self._arguments)
 
         self._words = memory.cast("Q")
-        self._pointers = [
-            (p.position // 8, places[p.buffer][0], places[p.buffer][1] + p.offset) for p in record.pointers
-        ]
-        self._maps = [
-            [driver.encode(m, _SOME_ADDRESS, start + m.at.position), position, offset + m.at.offset, 0]
-            for m in record.maps
-            for position, offset in [places[m.at.buffer]]
-        ]
+        for each in record.maps:
+            driver.encode(each, start + each.at.position)
+        pointers = [*record.pointers, *(each.at for each in record.maps)]
+        self._pointers = [(p.position // 8, places[p.buffer][0], places[p.buffer][1] + p.offset) for p in pointers]
 
         scalars = sorted(record.scalars, key=lambda scalar: isinstance(scalar.source, Buffer))
         self.has_scalars = bool(scalars)
@@ -122,11 +117,6 @@ class _Launch:
         api, words = self._api, self._words
         for index, position, offset in self._pointers:
             words[index] = tensors[position].data_ptr() + offset
-        for entry in self._maps:
-            address = tensors[entry[1]].data_ptr() + entry[2]
-            if address != entry[3]:
-                driver.checked(api.cuTensorMapReplaceAddress(entry[0], address), "give TMA a tensor's address")
-                entry[3] = address
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         result = api.cuLaunchKernelEx(self._config, self._function, self._arguments_at, 0)
