@@ -92,6 +92,8 @@ STRUCTURAL = cases("""
     torch.hstack([x, y]); torch.vstack([x, w]); F.cosine_similarity(x, w); F.smooth_l1_loss(x, y, beta=s)
     F.kl_div(x, y.sigmoid(), reduction="batchmean"); F.kl_div(x, y, reduction="none", log_target=True)
 """)
+if torch.__version__ < "2.13":  # eager has no derivative for it
+    STRUCTURAL = [case.replace("x.aminmax", "x.detach().aminmax") for case in STRUCTURAL]
 
 DOUBLE = ["x.double()"]  # it is run by the interpreter on any device
 RANDOM = cases("""

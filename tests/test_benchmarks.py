@@ -21,6 +21,8 @@ def few_rounds(monkeypatch):
 
 @pytest.mark.parametrize("key", workloads.WORKLOADS)
 def test_every_row_is_checked_and_timed(key, tmp_path, capsys):
+    if key == "fp8" and torch.__version__ < "2.13":
+        pytest.skip("its rival takes no scales by row on the CPU")
     assert main([key, *SMALL, "--json", str(tmp_path / "results.json")]) == 0, capsys.readouterr().out
     times = json.loads((tmp_path / "results.json").read_text())["results"][key]["microseconds"]
     assert times["evtc"] > 0 and times["bare"] > 0

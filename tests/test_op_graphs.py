@@ -154,7 +154,7 @@ def test_promotion_is_eagers(fn):
             assert graph_of(fn, a=a, b=b).outputs[0].dtype == want, (a, b)
 
 
-@pytest.mark.parametrize("bounds", itertools.product([None, -9, -2, 0, 3, 9], [None, -9, -1, 0, 4, 9], [None, 2, 7]))
+@pytest.mark.parametrize("bounds", [*itertools.product([None, -9, -2, 0, 3, 9], [None, -9, -1, 0, 4, 9], [None, 2, 7])])
 def test_slices_follow_python(bounds):
     agrees(lambda x: x[..., slice(*bounds)], x=torch.randn(2, 5))
 
