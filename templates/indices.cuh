@@ -9,16 +9,19 @@ CUTLASS_DEVICE int64_t row_index(Tile<F> const& tile, typename F::Access const& 
   return access.offset + tile.batch_offset(access) + tile.row_of(block, h) * access.row;
 }
 
-// `Int` is int where every index of the segment, its tiles' padding aside, fits one.
-template <class F, class Int>
+// `Int` is int where every index of the segment, its tiles' padding aside, fits one. The steps from one row and from one
+// column to the next are constants where they are 0 or 1, and otherwise -1.
+template <class F, class Int, int RowStep, int ColStep>
 struct Index : Node<F> {
   typename F::Access const& access;
 
   CUTLASS_DEVICE Fragment<int64_t> visit(Tile<F> const& tile, Spot at) const {
     Fragment<int64_t> values;
+    int64_t first = access.offset + tile.batch_offset(access);
+    int64_t row = RowStep < 0 ? access.row : RowStep, col = ColStep < 0 ? access.col : ColStep;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 16; ++i)
-      values[i] = Int(row_index(tile, access, at.block, i / 8) + tile.col_of(at.chunk, i % 8) * access.col);
+      values[i] = Int(first + tile.row_of(at.block, i / 8) * row + tile.col_of(at.chunk, i % 8) * col);
     return values;
   }
 };
@@ -46,7 +49,8 @@ struct Random {
 
   CUTLASS_DEVICE operator float() const { return float(bits >> 8) * 0x1p-24f; }
   CUTLASS_DEVICE bool below(float limit) const {
-    return limit > 1.f - 0x1p-24f || bits < __float2uint_ru(limit * 0x1p24f) << 8;
+    // Behind `||`, the conversion would be done again for every element.
+    return (limit > 1.f - 0x1p-24f) | (bits < __float2uint_ru(limit * 0x1p24f) << 8);
   }
 };
 

@@ -4,18 +4,11 @@
 
 namespace evtc {
 
-// Reads only the first `bytes` of the 16; the rest become zeros. CUTLASS's atoms read all or none.
-CUTLASS_DEVICE void copy_async(void* to, void const* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(to)),
-               "l"(from), "r"(bytes) : "memory");
-}
-
 enum class Lines { kWhole, kRagged, kAny };
 
 // `Extent` rows of A or columns of B, by `Depth` along K. Shared memory has the same axis contiguous as global memory,
 // with each line's units swizzled against bank conflicts; padding would split `cp.async`'s requests.
-// The lines in global memory are aligned and a whole
-// number of 16 bytes long, or only aligned, or have any strides.
+// The lines in global memory are aligned and a whole number of 16 bytes long, or only aligned, or have any strides.
 template <class T, bool KMajor, Lines Kind, int Extent, int Depth, int Threads>
 struct OperandTile {
   using Element = T;
@@ -65,12 +58,11 @@ struct OperandTile {
         if (turn * Slices / kTurns != slice || (kCount % kThreads && first + thread() >= kCount)) continue;
         int line = i / kUnits, inner = i % kUnits * kUnit, further = kRegular ? first / kUnits : 0;
         int64_t offset = kRegular ? further * from.line_bytes : line * from.line_bytes + inner * sizeof(T);
-        char* to = beyond(further, line, inner);
-        char const* source = from.at + offset;
         bool inside = further < (inner < length_left ? lines_left - line : 0);
-        if constexpr (Kind == Lines::kWhole) copy_async_if(inside, to, source);
-        else copy_async(to, source, inside ? min(length_left - inner, kUnit) * sizeof(T) : 0);
+        if (Kind == Lines::kWhole || !is_cut(length_left - inner))
+          copy_async_if(inside, beyond(further, line, inner), from.at + offset);
       }
+      if (Kind == Lines::kRagged && slice == 0) fill_cut_units(from, lines_left, length_left);
     } else if (slice == 0) {
 #pragma unroll 8
       for (unsigned first = 0; first < kLines * kLength; first += kThreads) {
@@ -80,6 +72,25 @@ struct OperandTile {
           bits = __ldg(reinterpret_cast<Bits<T> const*>(from.at + line * from.line_bytes + inner * from.inner_bytes));
         write(in_line(line, inner), bits);
       }
+    }
+  }
+
+  // Whether a line ends within the unit that has `left` elements from its start on.
+  static CUTLASS_DEVICE bool is_cut(int left) { return unsigned(left - 1) < kUnit - 1; }
+
+  // Those units go element by element: `cp.async` can take fewer than 16 bytes, but it reads all of them.
+  CUTLASS_DEVICE void fill_cut_units(Cursor const& from, int lines_left, int length_left) const {
+    int count = length_left % kUnit, inner = length_left - count;
+    if (count <= 0 || inner >= kLength) return;
+    char const* origin = kRegular ? from.at - thread() / kUnits * from.line_bytes - thread() % kUnits * 16 : from.at;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int line = thread(); line < kLines; line += kThreads) {
+      auto source = reinterpret_cast<Bits<T> const*>(origin + line * from.line_bytes) + inner;
+      Vector<Bits<T>, kUnit> unit = {};
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kUnit - 1; ++i)
+        if (i < count && line < lines_left) unit[i] = __ldg(source + i);
+      write(in_line(line, inner), unit);
     }
   }
 

@@ -231,7 +231,8 @@ class Chooser:
         access, sizes = self.segment.reads[node.attrs[0]], self.segment.sizes
         if node.op == "index":
             reach = abs(access.offset) + sum(abs(s) * n for s, n in zip(access.strides, sizes, strict=True))
-            kind = template("Index", "F", "int" if reach < 2**31 else "int64_t")
+            steps = [step if step in (0, 1) else -1 for step in access.strides[self.rank - 2 : self.rank]]
+            kind = template("Index", "F", "int" if reach < 2**31 else "int64_t", *steps)
             return Visitor(kind, "index", (node,), lambda record: record.access(access, self.rank))
         even = all(step % 2 == 0 for step in (access.offset, *outer_strides(access, sizes)))
         kind = template("Uniform", "F", node.attrs[1], even and access.strides[-1] == 1 and self.frame.run > 1)
