@@ -44,6 +44,25 @@ def test_traced_and_then_in_place(state):
     assert_float32_accurate((m, v, step), want)
 
 
+@pytest.mark.odd
+def test_one_store_leaves_shared_memory_to_the_pipeline(device):
+    config = {"kernel": "hopper", "tile_m": 128, "tile_n": 128, "pingpong": True}
+    a, b = operands(*((2501, 2436, 328) if device == "cuda" else (131, 132, 328)), device)
+    m, v = torch.randn(len(a), b.shape[1], device=device), torch.rand(len(a), b.shape[1], device=device)
+    args = a, b, 0.9, 0.999, 1e-8, m, v
+    (kernel,) = evtc.Gemm(adam, config=config, arch="sm_90a").compile(*args).kernels
+    assert (kernel.source.count("TmaStore<"), kernel.source.count("DirectStore<"), kernel.spill_bytes) == (2, 1, 0)
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+
+    plan, want = evtc.Gemm(adam, config=config), exact(adam, *args)
+    with poisoned():
+        assert_float32_accurate(plan(*args), want)
+    step = torch.full_like(m, torch.nan)
+    plan(*args, out=(m, v, step))
+    assert_float32_accurate((m, v, step), want)
+
+
 def test_new_numbers_take_effect(state):
     a, b, m, v = state
     for beta1, beta2, eps in [(0.9, 0.999, 1e-8), (0.5, 0.25, 1.0)]:

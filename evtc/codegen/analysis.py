@@ -9,6 +9,7 @@ from evtc.ir.stage import Buffer, PartialReduce, Program, Segment, Store
 # An error in the last bit of these ops' arguments can move the result by a whole step.
 _STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floordiv", "truncdiv", "fmod", "remainder"})
 _LEAF_COSTS = {"load": 1, "index": 2, "uniform": 14, "cast": 2, "row_reduce": 3}
+_FRAGMENT_COLUMNS = 8
 
 
 def body(segment: Segment) -> Iterator[Node]:
@@ -52,13 +53,37 @@ def weight(segment: Segment, exact: frozenset[Node]) -> int:
     total = sum(
         2 if isinstance(write, Store) else 3 if write.kind in ("sum", "amax") else 9 for write in segment.writes
     )
-    for roots in [*passes, [write.value for write in segment.writes]]:
+    # A store's cost has its rounding in it.
+    written = [w.value.args[0] if isinstance(w, Store) and w.value.op == "cast" else w.value for w in segment.writes]
+    by_row, shared = _by_row(segment), 0
+    for roots in [*passes, written]:
         for node in pass_nodes(roots):
-            if primitive := PRIMITIVES.get(node.op):
-                total += primitive.fast_cost if primitive.fast and node not in exact else primitive.cost
-            else:
-                total += _LEAF_COSTS.get(node.op, 0)
-    return total
+            if node not in by_row:
+                total += _cost(node, exact)
+            elif node.op != "load":  # which is done before the mainloop
+                shared += _cost(node, exact)
+    return total + shared // _FRAGMENT_COLUMNS
+
+
+def _cost(node: Node, exact: frozenset[Node]) -> int:
+    if primitive := PRIMITIVES.get(node.op):
+        return primitive.fast_cost if primitive.fast and node not in exact else primitive.cost
+    if node.op == "cast" and not (node.dtype.is_floating_point or node.args[0].dtype.is_floating_point):
+        return 0
+    return _LEAF_COSTS.get(node.op, 0)
+
+
+def _by_row(segment: Segment) -> set[Node]:
+    """The values that are made only of numbers and of loads that stay the same along a row."""
+    found: set[Node] = set()
+    for node in body(segment):
+        if node.op == "load":
+            is_constant = segment.reads[node.attrs[0]].strides[len(segment.sizes) - 1] == 0
+        else:
+            is_constant = node.op == "scalar" or (bool(node.args) and found.issuperset(node.args))
+        if is_constant:
+            found.add(node)
+    return found
 
 
 def is_narrow(buffer: Buffer | None) -> bool:

@@ -84,14 +84,18 @@ class KernelWriter:
         budget = mainloop.scratch_beside(self.tiling.stages or mainloop.good_stages)
         pairs = list(zip(self.segments, self.frames, strict=True))
 
-        def choose(depth: int, copies: int) -> list[Visitors]:
-            return [Chooser(segment, frame, kernel, budget, depth, copies).choose() for segment, frame in pairs]
+        def choose(depth: int, copies: int, lean: bool = False) -> list[Visitors]:
+            return [Chooser(segment, frame, kernel, budget, depth, copies, lean).choose() for segment, frame in pairs]
 
         def merit(visitors: list[Visitors]) -> tuple[int, int]:
             stages = mainloop.stages_beside(self._scratch(visitors))
             return sum(chosen.staged for chosen in visitors), min(stages, self.tiling.stages or _AMPLE_STAGES)
 
         least = choose(1, 1)
+        if kernel == "hopper" and merit(least)[1] < _AMPLE_STAGES:
+            lean = choose(1, 1, lean=True)
+            if merit(lean)[1] > merit(least)[1]:  # a stage of the pipeline is worth more than a store by TMA
+                return lean
         deeper = (choose(*depths) for depths in ((4, 2), (2, 2), (2, 1)) if merit(least)[0])
         return next((visitors for visitors in deeper if merit(visitors) >= merit(least)), least)
 

@@ -67,10 +67,15 @@ class _Tensor:
 
 
 class Chooser:
-    """A warp may use `budget` bytes to stage tensors: `depth` fragments of each load, and `copies` of each store."""
+    """A warp may use `budget` bytes to stage tensors: `depth` fragments of each load, and `copies` of each store.
 
-    def __init__(self, segment: Segment, frame: Frame, kernel: str, budget: int, depth: int, copies: int):
-        self.segment, self.frame, self.kernel, self.budget = segment, frame, kernel, budget
+    With `lean`, one of several stores goes straight from registers, if it is of 32 bits and so fills whole sectors.
+    """
+
+    def __init__(
+        self, segment: Segment, frame: Frame, kernel: str, budget: int, depth: int, copies: int, lean: bool = False
+    ) -> None:
+        self.segment, self.frame, self.kernel, self.budget, self.lean = segment, frame, kernel, budget, lean
         self.depth = min(depth, frame.blocks * frame.chunks)
         self.copies, self.rank = copies, len(segment.sizes)
         self.chosen = Visitors()
@@ -184,6 +189,10 @@ class Chooser:
         tensors = list(self._paired(stores))
         staged = [tensor for tensor in tensors if self._can_stage(tensor)]
         wide = [tensor for tensor in staged if self._has_whole_units(tensor)]
+        if self.lean and len(wide) > 1:
+            for tensor in [each for each in wide if dtype_of(each.access).itemsize == 4][-1:]:
+                staged.remove(tensor)
+                wide.remove(tensor)
         mapped: dict[_Tensor, int] = {}
         for tensor in wide:
             slot = _SLOT_POINTS * tensor.itemsize
