@@ -86,6 +86,12 @@ def _by_row(segment: Segment) -> set[Node]:
     return found
 
 
+def bytes_moved(segment: Segment) -> int:
+    """What the epilogue of a product reads and writes at each point, in tensors that vary by row and by column."""
+    accesses = [*segment.reads, *(write.to for write in segment.writes if isinstance(write, Store))]
+    return sum(each.buffer.dtype.itemsize for each in accesses if each.buffer and all(each.strides[-2:]))
+
+
 def is_narrow(buffer: Buffer | None) -> bool:
     return buffer is not None and buffer.dtype.is_floating_point and buffer.dtype.itemsize <= 2
 

@@ -21,6 +21,7 @@ from evtc.ir.stage import Segment
 _RECORD_SIZES = (4096, 32704)  # of a list of segments; the last is within CUDA's limit on a kernel's parameters
 MAX_UNROLLED = 2600  # instructions: past about 32 KiB of code, warps wait for the instruction cache
 _BAND_ROWS = 2048
+_STREAMING_BYTES = 8  # a point: an epilogue that moves more pushes operands out of L2, so its bands are half as high
 _AMPLE_STAGES = 5
 
 
@@ -215,6 +216,7 @@ class KernelWriter:
         fold, band = 1, 1
         if segment.a is not None:
             fold = inner[-1] if inner and segment.a.strides[-4] == 0 and segment.b[0].strides[-4] else 1
-            band = self.tiling.band or _BAND_ROWS // (frame.rows * self.tiling.cluster_shape[0])
+            height = _BAND_ROWS // (2 if analysis.bytes_moved(segment) > _STREAMING_BYTES else 1)
+            band = self.tiling.band or height // (frame.rows * self.tiling.cluster_shape[0])
         sizes = [rows, cols, segment.depth, segment.split_depth]
         return [*sizes, min(tiles, 2**31), down, across, min(band, down), fold, *batch]
