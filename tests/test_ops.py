@@ -81,6 +81,12 @@ def test_large_angles(device):
     compare(["y.sin()", "y.cos()", "y.tan()"], got[1:], [y], "y", rtol=6e-7, atol=1e-44)
 
 
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_keeps_the_largest_floats(device, approximate):
+    x = torch.tensor([[3e38], [torch.inf]], device=device).expand(2, 40)
+    assert torch.equal(evtc.gemm(*factors(x), F.gelu, approximate=approximate), x)
+
+
 def test_random_tensors(device):
     def draws(x, p):
         noise = torch.rand_like(x), torch.randn_like(x), torch.bernoulli(torch.full_like(x, p))

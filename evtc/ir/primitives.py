@@ -93,6 +93,17 @@ def _activation(
     ]  # fmt: skip
 
 
+# On some CPUs torch hands GELU to oneDNN, which overflows on the largest floats and gives NaN at infinity.
+
+
+def _normal_cdf(x: Tensor) -> Tensor:
+    return torch.erfc(x * -math.sqrt(0.5)) * 0.5
+
+
+def _gelu_backward(g: Tensor, x: Tensor) -> Tensor:
+    return g * (_normal_cdf(x) + x * torch.exp(x * x * -0.5) * (2 * math.pi) ** -0.5)
+
+
 # Second derivatives.
 
 
@@ -179,7 +190,7 @@ _TABLE = [
               grad=lambda g, y, x: g * x.apply("sigmoid")),
     Primitive("relu", torch.relu, "relu({0})", takes="fi", grad=lambda g, y, x: where(y <= 0, 0, g)),
     *_activation("silu", F.silu, _aten.silu_backward, _silu_curve, 21, 5),
-    *_activation("gelu", F.gelu, _aten.gelu_backward, _gelu_curve, 30, 9),
+    *_activation("gelu", lambda x: x * _normal_cdf(x), _gelu_backward, _gelu_curve, 30, 9),
     *_activation("gelu_tanh", partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh"),
                  _gelu_tanh_curve, 25, 6),
     # Choices. A clamp differs from `maximum` and `minimum` only in who gets the gradient at a tie.
