@@ -70,6 +70,12 @@ def _described(activation: Activation) -> list[str]:
     return [f"activation={getattr(activation, '__name__', activation)}"]
 
 
+def _is_plain_linear(layer: nn.Module) -> bool:
+    """Whether calling it would do no more than `F.linear`."""
+    hooks = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks
+    return type(layer).forward is nn.Linear.forward and "forward" not in layer.__dict__ and not hooks
+
+
 class _Weights(nn.Module):
     _version = 1  # of the state dict, whose metadata records it
     weight: Tensor
@@ -141,10 +147,10 @@ class FusedMLP(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         fc1, fc2 = self.fc1, self.fc2
-        if not (isinstance(fc1, nn.Linear) and isinstance(fc2, nn.Linear)):
+        if not (_is_plain_linear(fc1) and _is_plain_linear(fc2)):
             raise OperandError(
-                "`fc1` or `fc2` is no longer an nn.Linear, and FusedMLP would use only its weight and bias",
-                advice="Merge the adapter into the weight, or use separate layers.",
+                "`fc1` or `fc2` has hooks or is no longer an nn.Linear, and FusedMLP would use only its parameters",
+                advice="Merge the adapter into the weight, use torch.nn.utils.parametrize, or use separate layers.",
             )
         then = functools.partial(_layer, bias=fc2.bias)
         return mlp(input, fc1.weight, fc2.weight, _layer, fc1.bias, _function(self.activation), then=then)

@@ -189,8 +189,21 @@ def test_a_wrong_activation_is_refused_at_once(activation, message):
             kind(2, 3, activation=activation)
 
 
-def test_a_wrapped_layer_is_not_passed_over():
+class Doubled(nn.Linear):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
+def test_a_parametrised_layer_is_trained():
+    module, x = FusedMLP(2, 3), torch.randn(4, 2)
+    nn.utils.parametrizations.weight_norm(module.fc1)
+    results = module(x), module.fc2(F.gelu(module.fc1(x)))
+    assert_close(*(torch.autograd.grad(y.square().sum(), list(module.parameters())) for y in results))
+
+
+@pytest.mark.parametrize("wrap", [nn.Sequential, nn.utils.spectral_norm, lambda layer: Doubled(2, 3)])
+def test_a_wrapped_layer_is_not_passed_over(wrap):
     module = FusedMLP(2, 3)
-    module.fc1 = nn.Sequential(module.fc1)
+    module.fc1 = wrap(module.fc1)
     with pytest.raises(evtc.OperandError, match=r"no longer an nn\.Linear"):
         module(torch.randn(4, 2))
