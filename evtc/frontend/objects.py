@@ -156,10 +156,12 @@ class Objects:
     def _check_growth(self, function: Callable[..., Any], left: Any, right: Any = None, modulus: Any = None) -> None:
         """Refuse `10 ** 10 ** 10` and `[x] * 10 ** 9` before Python starts on them."""
         name = function.__name__.removeprefix("i")
-        left, right = (x.value if isinstance(x, Number) else x for x in (left, right))
+        given = left, right
+        left, right = (x.value if isinstance(x, Number) else x for x in given)
         if isinstance(left, int) and isinstance(right, int) and name in ("pow", "lshift", "mul"):
             bits = {"pow": (left.bit_length() - 1) * right, "lshift": right, "mul": left.bit_length()}[name]
             if bits > limits.MAX_INT_BITS and modulus is None:
+                static(given)  # which has a better reason to give for a group's rows
                 raise self.tracer.error(f"this int passes the limit of {limits.MAX_INT_BITS:,} bits")
         for sequence, other in ((left, right), (right, left)):
             if isinstance(sequence, list | tuple | str):

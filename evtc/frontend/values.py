@@ -77,6 +77,8 @@ class Tracer:
         ]
         values, nodes = [operand.value for operand in operands], [operand.node for operand in operands]
         parameters = {name: v for operand in operands for name, v in operand.parameters.items()}
+        if function in ("pow", "lshift") and all(node.dtype is int for node in nodes):
+            self.check_static(nodes[1])  # before Python starts on a number of `ROWS` digits
         if symbols.is_open(values):
             if (formula := symbols.exact(function, values)) is not None:
                 return Number(self, self._host_node(function, int, nodes), formula, parameters)

@@ -11,7 +11,7 @@ from evtc.frontend.values import Number, Value, static
 from evtc.ir import build
 from evtc.ir.node import Node
 from evtc.ir.primitives import PRIMITIVES, kind_of
-from evtc.ir.shapes import broadcast
+from evtc.ir.shapes import ROWS, broadcast
 from evtc.ir.symbols import example, is_one
 
 Scalar = Number | int | float
@@ -152,10 +152,12 @@ def listed(args: Sequence[Any], keyword: Any = None) -> list[Any]:
     return list(args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args)
 
 
-def extent(n: Any) -> Any:
-    """A size or a position: an int, or a `Number` that depends on sizes alone."""
+def extent(n: Any, along: int = ROWS) -> Any:
+    """A size or a position: an int, or a `Number` that depends on sizes alone. `along` is the size that it cuts."""
     if not isinstance(peek(n), int | torch.SymInt) or isinstance(peek(n), bool):
         raise fail(f"a size or an index cannot be {describe(n)}", "Give an int; // divides sizes.")
+    if isinstance(n, Number) and n.tracer.rows and not n.parameters:
+        n.tracer.rows.check_extent(n.node, n.tracer.origin, along)
     return static(n) if isinstance(n, Number) and n.parameters else n
 
 

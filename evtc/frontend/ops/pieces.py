@@ -34,7 +34,7 @@ def sliced(x: Value, dim: int, start: Any, stop: Any, step: int = 1) -> Value:
     size = x.shape[dim]
 
     def clipped(bound: Any) -> Any:
-        bound = extent(bound)
+        bound = extent(bound, x.sizes[dim])
         bound = bound + size if peek(bound) < 0 else bound
         return 0 if peek(bound) < 0 else size if peek(bound) > peek(size) else bound
 
@@ -79,7 +79,8 @@ def split_with_sizes(x: Value, split_sizes: Any, dim: int = 0) -> tuple[Value, .
 def split(x: Value, split_size: Any, dim: int = 0) -> tuple[Value, ...]:
     if isinstance(split_size, tuple | list):
         return split_with_sizes(x, split_size, dim)
-    size, each = x.shape[_dimension(x, dim)], extent(split_size)
+    size = x.shape[_dimension(x, dim)]
+    each = extent(split_size, peek(size))
     if peek(each) < 0 or (peek(size) and not peek(each)):
         raise fail(f"a dimension of size {peek(size)} cannot be split into pieces of {peek(each)}")
     whole = len(_count((peek(size) - 1) // peek(each))) if peek(size) else 0
