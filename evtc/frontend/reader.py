@@ -19,6 +19,7 @@ from evtc.frontend import ops
 from evtc.frontend.binding import Binding, Guard, Read, Same
 from evtc.frontend.spec import PerGroup, TensorSpec
 from evtc.frontend.values import Number, Tracer, Value, static
+from evtc.ir import symbols
 from evtc.ir.node import Node
 from evtc.ir.shapes import ROWS
 
@@ -60,6 +61,7 @@ class Reader:
         self._copies: list[tuple[Any, list[Any], Any]] = []
         self._open: set[int] = set()  # the lists that are being copied, one of which may hold itself
         self._conditions: dict[Node, bool] = {}
+        self._module_state: set[int] = set()  # reads of parameters and buffers, whose sizes are never a batch's
         self.inputs: dict[int, int] = {}  # by id of a `Value` that stands for a caller's tensor: its read
 
     def record(self, kind: str, parent: int, key: Any, found: Any, label: str = "") -> int:
@@ -85,6 +87,8 @@ class Reader:
     def take(self, kind: str, owner: Any, key: Any, found: Any, label: str = "") -> Any:
         """What the function sees of `found`, which a step from the outside object `owner` gave."""
         index = self.record(kind, self.adopt(owner), key, found, label)
+        if isinstance(owner, torch.nn.Module) and (key in owner._parameters or key in owner._buffers):
+            self._module_state.add(index)
         if isinstance(owner, ModuleType) and package_of(owner) in _LIBRARIES and type(found) in (int, float):
             self._guard_number(index)
             return found
@@ -204,8 +208,8 @@ class Reader:
         name, shape, group = self._name(index), self._shape(found), self.tracer.group
         if stacked:
             shape = shape[1:]
-        elif group and group.total is not None and len(shape) == 2 and found.shape[0] == group.total:
-            shape = ROWS, shape[1]
+        elif group and group.total is not None and len(shape) == 2 and index not in self._module_state:
+            shape = (ROWS, shape[1]) if symbols.are_equal(found.shape[0], group.total) else shape
         value = self.tracer.input(name, shape, found.dtype)
         self._tensors[name] = index, value.node
         self.tracer.origins.setdefault(value.node, self.tracer.origin)

@@ -23,6 +23,18 @@ def is_one(size: Any) -> bool:
     return not (isinstance(size, torch.SymInt) and size.node.hint is None) and bool(size == 1)
 
 
+def are_equal(a: Any, b: Any) -> bool:
+    """Sizes that depend on a tensor's values, or that differ in an exported example, are taken to differ always."""
+    same = a == b
+    if not isinstance(same, torch.SymBool):
+        return bool(same)
+    if torch.compiler.is_exporting() and example(a) != example(b):
+        return False
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, and loaded by now
+
+    return guard_or_false(same)
+
+
 def example(value: Any) -> Any:
     """What `value` is in the call that is being traced. This adds no guard."""
     if not isinstance(value, SYMBOLS):

@@ -21,11 +21,14 @@ Gradients = Sequence[Tensor | None]
 _PATTERNS = 64  # of outputs that have gradients, kept for each call
 
 
-def needed_gradients(runner: Runner, requires_grad: Sequence[bool]) -> tuple[bool, ...]:
-    """Which of a call's tensors get a gradient: those that require one, and that an output passes one to."""
-    nodes = _nodes(runner)
+def needed_gradients(
+    runner: Runner, requires_grad: Sequence[bool], given: Sequence[int] | None = None
+) -> tuple[bool, ...]:
+    """Which of a call's tensors get a gradient: those that require one, and that an output in `given` passes one to."""
+    nodes, outputs = _nodes(runner), runner.graph.outputs
+    roots = outputs if given is None else [outputs[i] for i in given]
     active = differentiable(runner.graph, {node for node, asks in zip(nodes, requires_grad, strict=True) if asks})
-    reached = active.intersection(walk(runner.graph.outputs, stop=lambda node: node not in active))
+    reached = active.intersection(walk(roots, stop=lambda node: node not in active))
     return tuple(asks and node in reached for node, asks in zip(nodes, requires_grad, strict=True))
 
 
@@ -159,6 +162,10 @@ class Training:
         if self.needs[0]:
             found[0] = matrix.view(g.shape) if defer else products.of_a(matrix, operands[1:], multiplier)
         return found
+
+    def reached(self, given: Sequence[int]) -> tuple[bool, ...]:
+        """`needs`, when only the outputs `given` have a gradient."""
+        return needed_gradients(self.runner, self.needs, given)
 
     def passed(self, given: Sequence[int]) -> dict[int, int]:
         """The arguments whose gradient is just that of an output, and which, when the outputs `given` have one."""

@@ -131,6 +131,14 @@ class ListRoutine(Routine, kind="lists"):
     def write(self, inputs: Inputs, outs: Sequence[Tensor]) -> None:
         self._join(inputs.tensors, None)[0](inputs.tensors, _numbers(inputs), outs, _seed(inputs))
 
+    def reached(self, examples: Sequence[Tensor], given: Sequence[int], details: Any) -> Sequence[bool]:
+        (batch, joined), found, has_gradient = self._join(examples, details), [False] * len(examples), set(given)
+        for training, reads, writes in zip(joined.trainings, self.reads, batch.writes, strict=True):
+            own = [i for i, output in enumerate(writes) if output in has_gradient]
+            for position, is_reached in zip(reads, training.reached(own) if training else (), strict=False):
+                found[position] |= is_reached
+        return found
+
     def backward(
         self, examples: Sequence[Tensor], inputs: Inputs, outputs: Sequence[Any], gradients: Gradients, details: Any
     ) -> Gradients:

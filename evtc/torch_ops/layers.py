@@ -154,6 +154,9 @@ class GemmRoutine(Routine, kind="gemm"):
         else:
             runner(inputs.tensors, inputs.numbers[0], outs, seed)
 
+    def reached(self, examples: Sequence[Tensor], given: Sequence[int], details: Any) -> Sequence[bool]:
+        return self.layer.training(examples, details).reached(given)
+
     def passed(self, examples: Sequence[Tensor], given: Sequence[int], details: Any) -> dict[int, int]:
         return self.layer.training(examples, details).passed(given)
 
@@ -251,6 +254,10 @@ class MLPRoutine(Routine, kind="mlp"):
         early = self.first.forward(inner, inputs.numbers[0], seeds[0], details and details[0])
         late = self.second.forward([early[0], *outer], inputs.numbers[1], seeds[1], details and details[1])
         return late + early if details else late
+
+    def reached(self, examples: Sequence[Tensor], given: Sequence[int], details: Any) -> Sequence[bool]:
+        hidden, *outer = self._trainings(examples, details)[1].reached(given)
+        return self._join([hidden] * self.first.count, outer)
 
     def passed(self, examples: Sequence[Tensor], given: Sequence[int], details: Any) -> dict[int, int]:
         positions = self._split(range(len(examples)))[1]

@@ -221,10 +221,11 @@ def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, .
         with _disable_current_modes():
             examples = _examples(ctx.recipe, tuple(map(example, ctx.sizes)))
             passed = load(ctx.program).passed(examples, list(given), plan.details)
+            reached = load(ctx.program).reached(examples, list(given), plan.details)
         for position, output in passed.items():
             start = sum(rank for _, rank, _ in layouts[:position])
             found[position] = given[output].reshape(ctx.sizes[start : start + layouts[position][1]])
-        wanted = [i for i, needed in enumerate(plan.needs) if needed and i not in passed]
+        wanted = [i for i, needed in enumerate(plan.needs) if needed and reached[i] and i not in passed]
         call = ctx.program, ctx.numbers, saved[floats + seeds :], saved[:floats], ctx.ints, saved[floats:][:seeds]
         results = ctx.backward(*call, ctx.recipe, [*given.values()], [*given], wanted, ctx.sizes) if wanted else ()
         for position, gradient in zip(wanted, results, strict=True):

@@ -82,6 +82,10 @@ class Routine:
         """For the kinds that take `out=`."""
         raise NotImplementedError
 
+    def reached(self, examples: Sequence[Tensor], given: Sequence[int], details: Any) -> Sequence[bool]:
+        """Which tensors can get a gradient when only the outputs `given` have one."""
+        return [True] * len(examples)
+
     def passed(self, examples: Sequence[Tensor], given: Sequence[int], details: Any) -> dict[int, int]:
         """The tensors whose gradient is just that of an output, and which, when the outputs `given` have one."""
         return {}

@@ -111,3 +111,58 @@ def test_grouped_linear_exports_with_open_rows(strict):
     program = torch.export.export(layer, example, dynamic_shapes=({0: torch.export.Dim("rows")}, None), strict=strict)
     x, offs = torch.randn(20, 16), ends([3, 0, 9, 1, 5], "cpu")
     assert_close(program.module()(x, offs), layer(x, offs))
+
+
+@pytest.mark.parametrize("trace", [False, True])
+def test_a_modules_parameter_is_whole_though_it_has_as_many_rows_as_the_batch(trace):
+    norm = torch.nn.Sequential(torch.nn.Unflatten(-1, (2, 4)), torch.nn.LayerNorm((2, 4)))
+    torch.nn.init.normal_(norm[1].weight)
+    layer, x = evtc.nn.GroupedLinear(2, 5, 8, activation=norm), torch.randn(2, 5)
+    got = (compiled(layer)[0] if trace else layer)(x, ends([1, 1], "cpu"))
+    assert_close(got, norm((layer.weight @ x[..., None])[..., 0] + layer.bias))
+
+
+class Tabled(torch.nn.Module):
+    def forward(self, x, w, offs, table):
+        return evtc.grouped_gemm(x, w, lambda accum, table: accum + table.flatten(), table, offs=offs)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_shared_table_leaves_an_exported_programs_rows_open(strict):
+    w, table, shapes = torch.randn(2, 5, 8), torch.randn(2, 4), ({0: torch.export.Dim("rows")}, None, None, None)
+    example = torch.randn(7, 5), w, ends([3, 4], "cpu"), table
+    program = torch.export.export(Tabled(), example, dynamic_shapes=shapes, strict=strict)
+    x = torch.randn(2, 5)
+    assert_close(program.module()(x, w, ends([1, 1], "cpu"), table), (x[:, None] @ w)[:, 0] + table.flatten())
+
+
+def test_rows_that_a_mask_selects():
+    def layer(x, mask, w, offs, bias):
+        return evtc.grouped_gemm(x[mask], w, torch.add, bias, offs=offs)
+
+    inputs = torch.randn(9, 5), torch.arange(9) > 1, torch.randn(2, 5, 8), ends([3, 4], "cpu"), torch.randn(1, 8)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_close(compiled(layer)[0](*inputs), layer(*inputs))
+
+
+def test_an_unused_results_tensors_get_no_gradient_when_compiled():
+    def layer(x, used, unused, bias, scale):
+        first, _ = evtc.grouped_gemm(x, [used, unused], F.relu)
+        return evtc.gemm(first, used.mT, lambda accum, b, s: (accum + b, accum * s), bias, scale)[0]
+
+    inputs = leaves(torch.randn(shape) for shape in [(3, 5), (5, 4), (5, 4), (5,), (5,)])
+    got, want = (torch.autograd.grad(f(*inputs).sum(), inputs, allow_unused=True) for f in (compiled(layer)[0], layer))
+    assert [g is None for g in got] == [False, False, True, False, True]
+    assert_close(got, want)
+
+
+def test_lists_of_parameters_and_of_modules():
+    weights = torch.nn.ParameterList(torch.randn(5, n) for n in (4, 7))
+    functions, x = torch.nn.ModuleList([torch.nn.PReLU(), torch.nn.SiLU()]), torch.randn(3, 5)
+
+    def layer(x):
+        return evtc.grouped_gemm(x, weights, functions)
+
+    want = [fn(x @ weight) for fn, weight in zip(functions, weights, strict=True)]
+    for call in (layer, compiled(layer)[0], lambda x: evtc.GroupedGemm(functions)(x, weights)):
+        assert_close(call(x), want)

@@ -26,11 +26,12 @@ Function = tuple[Any, Args, Kwargs]
 Reading = tuple[Any, Sequence[Tensor], Mapping[str, Any]]  # a binding's `read`, and what it gave
 Shape = tuple[int, int, int]  # how many groups there are, and how many tensors for `a` and for `b`
 _CALLS = 256
+LISTS = (list, tuple, torch.nn.ParameterList, torch.nn.ModuleList)  # of operands, or of functions
 
 
 def spread(a: Any, b: Any, fn: Any, args: Args, kwargs: Kwargs, out: Any) -> tuple[Shape, list[Any], list[Function]]:
     """The call's operands, and its function with its arguments: once if all groups share them, or else for each."""
-    sides = [x if isinstance(x, (list, tuple)) else None for x in (a, b)]
+    sides = [x if isinstance(x, LISTS) else None for x in (a, b)]
     if sides[0] is None and sides[1] is None:
         raise OperandError(
             "`a` and `b` are not lists, and there is no `offs` to cut them into groups",
@@ -39,7 +40,7 @@ def spread(a: Any, b: Any, fn: Any, args: Args, kwargs: Kwargs, out: Any) -> tup
     lead, groups = ("b", len(b)) if sides[0] is None else ("a", len(a))
     if out is not None and not isinstance(out, (list, tuple)):
         raise OperandError("`out` must be a list, with an entry for each group")
-    lists = [("b", sides[1]), ("fn", fn if isinstance(fn, (list, tuple)) else None), ("out", out)]
+    lists = [("b", sides[1]), ("fn", fn if isinstance(fn, LISTS) else None), ("out", out)]
     values = [
         x.tensor.unbind(0) if type(x) is PerGroup else x if type(x) is list else None for x in (*args, *kwargs.values())
     ]

@@ -14,7 +14,7 @@ from evtc.frontend.spec import PerGroup
 from evtc.ir.shapes import ROWS
 from evtc.plans.calls import Args, Kwargs, Planner
 from evtc.plans.gemm import Plan
-from evtc.plans.grouped.lists import ListPlanner, check_offs_keyword, spread
+from evtc.plans.grouped.lists import LISTS, ListPlanner, check_offs_keyword, spread
 from evtc.plans.grouped.ragged import RaggedOperands, RaggedRunner, prepare
 from evtc.plans.grouped.ragged_training import RaggedTraining
 from evtc.plans.operands import Operands, autocast
@@ -66,7 +66,7 @@ class GroupedGemm(Plan):
     """`evtc.grouped_gemm` with options. `fn` may be a list, with a function or None for each group."""
 
     def __init__(self, fn: Any = None, **options: Any) -> None:
-        listed = isinstance(fn, list | tuple)
+        listed = isinstance(fn, LISTS)
         super().__init__(None if listed else fn, **options)
         if listed:
             self.fn = [None if each is None else epilogue(each) for each in fn]
@@ -108,7 +108,7 @@ class GroupedGemm(Plan):
 
 
 def _check_ragged(fn: Any, a: Any, b: Any, offs: Any) -> None:
-    if isinstance(a, (list, tuple)) or isinstance(b, (list, tuple)) or isinstance(fn, (list, tuple)):
+    if isinstance(a, LISTS) or isinstance(b, LISTS) or isinstance(fn, LISTS):
         raise OperandError(
             "`offs` goes with one tensor for `a`, one for `b` and one function, not with lists",
             advice="Stack the weights as (G, K, N), or pass lists and leave `offs` out.",
