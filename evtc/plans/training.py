@@ -76,6 +76,7 @@ class Training:
         self._slots = {position: slot for slot, position in enumerate(self.saved)}
         self._pick_saved = _picker(self.saved)
         self._steps: Memo[Any] = Memo(_PATTERNS)
+        self._reached: Memo[tuple[bool, ...]] = Memo(_PATTERNS)
         self._plan_products(tensors[: self.operands], runner.operands.transposed, separate)
 
     def _plan_products(self, operands: Sequence[Tensor], transposed: bool, separate: bool) -> None:
@@ -165,7 +166,8 @@ class Training:
 
     def reached(self, given: Sequence[int]) -> tuple[bool, ...]:
         """`needs`, when only the outputs `given` have a gradient."""
-        return needed_gradients(self.runner, self.needs, given)
+        key = tuple(given)
+        return self._reached.get(key) or self._reached.store(key, needed_gradients(self.runner, self.needs, key))
 
     def passed(self, given: Sequence[int]) -> dict[int, int]:
         """The arguments whose gradient is just that of an output, and which, when the outputs `given` have one."""
