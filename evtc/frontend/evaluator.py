@@ -222,9 +222,13 @@ def _is_custom_apply(function: Any) -> bool:
     return isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and function.__name__ == "apply"
 
 
-def _has_hooks(module: torch.nn.Module) -> bool:
+def has_own_hooks(module: torch.nn.Module) -> bool:
     forward = module._forward_pre_hooks or module._forward_hooks
-    return bool(forward or module._backward_pre_hooks or module._backward_hooks or any(_GLOBAL_HOOKS))
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
+def _has_hooks(module: torch.nn.Module) -> bool:
+    return has_own_hooks(module) or any(_GLOBAL_HOOKS)
 
 
 def _casts_of(traced: Traced) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from evtc import epilogues
 from evtc.errors import EpilogueError, OperandError
 from evtc.frontend import TensorSpec, epilogue, parse
+from evtc.frontend.evaluator import has_own_hooks
 from evtc.losses import linear_cross_entropy
 from evtc.plans.gemm import linear
 from evtc.plans.grouped.plan import grouped_gemm, per_group
@@ -72,8 +73,7 @@ def _described(activation: Activation) -> list[str]:
 
 def _is_plain_linear(layer: nn.Module) -> bool:
     """Whether calling it would do no more than `F.linear`."""
-    hooks = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks
-    return type(layer).forward is nn.Linear.forward and "forward" not in layer.__dict__ and not hooks
+    return type(layer).forward is nn.Linear.forward and "forward" not in layer.__dict__ and not has_own_hooks(layer)
 
 
 class _Weights(nn.Module):
