@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import costs, race, rows, training, workloads
-from benchmarks.__main__ import main
-from benchmarks.cases import Forward
+from evtc.bench import costs, race, rows, training, workloads
+from evtc.bench.cases import Forward
+from evtc.bench.command import main
 from evtc.runtime import cache
 
 SMALL = ["--device", "cpu", "--shape", "48x768x32", "--rivals", "bare,eager"]

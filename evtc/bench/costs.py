@@ -12,13 +12,10 @@ import torch
 import torch.nn.functional as F
 
 import evtc
-from benchmarks.race import race_on_host, synchronize
+from evtc.bench.functions import bias_gelu
+from evtc.bench.race import race_on_host, synchronize
 
 COLD_SECONDS, WARM_SECONDS = 4.0, 0.3
-
-
-def bias_gelu(accum, bias):
-    return F.gelu(accum + bias)
 
 
 def _tensors(m: int, n: int, k: int, device: str) -> list[torch.Tensor]:
@@ -53,7 +50,7 @@ def format_rows(costs: Mapping[str, float]) -> str:
 
 
 def _first_call_in_new_process(device: str, cache: str) -> float:
-    root = str(Path(__file__).resolve().parents[1])
+    root = str(Path(__file__).resolve().parents[2])
     path = os.pathsep.join([root, *map(os.path.abspath, filter(None, sys.path))])
     environment = os.environ | {"EVTC_CACHE_DIR": cache, "PYTHONPATH": path}
     child = subprocess.run([sys.executable, "-m", __name__, device], env=environment, capture_output=True, text=True)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import evtc
-from benchmarks.race import Call
-from tests.support import assert_accurate, exact
+from evtc.bench.oracle import assert_accurate, exact
+from evtc.bench.race import Call
 
 SAMPLE_ROWS = 256
 

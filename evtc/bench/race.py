@@ -4,10 +4,11 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
-Call = Callable[[], object]
+Call = Callable[[], Any]
 ROUNDS = 15
 REPEATS = 8  # calls in one CUDA graph
 REPLAY_MICROSECONDS = 6000  # a slow call is repeated less, to keep its graph near this

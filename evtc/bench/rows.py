@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.race import peak_bytes, race
-from benchmarks.workloads import Problem, Workload
+from evtc.bench.race import peak_bytes, race
+from evtc.bench.workloads import Problem, Workload
 
 RIVALS = ("bare", "eager", "compile")
 HEADER = (
@@ -50,7 +50,8 @@ def precompile(workloads: Sequence[Workload], configs: Sequence[Any], arch: str)
 def measure(workload: Workload, device: str, rivals: Sequence[str], configs: Sequence[Any]) -> dict[str, Any]:
     """Each entrant's microseconds, each evtc entrant's kernels, and the error of each that failed."""
     entrants = {"evtc": workload.config} | {f"evtc {json.dumps(config)}": config for config in configs}
-    calls, kernels, errors = {}, {}, {}
+    calls, kernels = {}, {}
+    errors: dict[str, str] = {}
     with matmul_precision(workload.precision), torch.no_grad():
         torch.manual_seed(0)
         case = workload.make(Problem(*workload.shape, device))

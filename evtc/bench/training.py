@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import evtc
-from benchmarks.cases import Forward
-from benchmarks.race import Call
+from evtc.bench import functions
+from evtc.bench.cases import Forward
+from evtc.bench.functions import add_bias, bias_gelu, swiglu
+from evtc.bench.oracle import assert_accurate
+from evtc.bench.race import Call
 from evtc.plans import cross_entropy
-from tests.support import assert_accurate
 
 ORACLE_ROWS = 2048  # at a time, so that float64 logits fit
 COMPARED_ROWS = 4096  # of each result
@@ -73,7 +75,7 @@ class Step:
             results.append(result if result.dim() else result * share)
             of_x.append(gradients.pop(0))
             sums = [total.add_(gradient) for total, gradient in zip(sums, gradients, strict=True)]
-        return [torch.cat(results) if self.g.dim() else sum(results), torch.cat(of_x), *sums]
+        return [torch.cat(results) if self.g.dim() else torch.stack(results).sum(), torch.cat(of_x), *sums]
 
 
 def _step(forward, leaves, target, g):
@@ -95,19 +97,6 @@ def _bare(p, *layers):
 
 def _weight(p, n, k):
     return p.random(n, k, scale=k**-0.5)
-
-
-def bias_gelu(accum, bias):
-    return F.gelu(accum + bias)
-
-
-def add_bias(accum, bias):
-    return accum + bias
-
-
-def swiglu(accum):
-    gate, up = accum.chunk(2, dim=-1)
-    return F.silu(gate) * up
 
 
 def _mlp(p, fn, stock, arrange, parameters, wide):
@@ -170,12 +159,10 @@ def head_and_loss(p):
 
 
 def gelu_slope(p):
-    def gelu_slope(accum, saved):
-        gradient = torch.ops.aten.gelu_backward(accum, saved)
-        return gradient, gradient.sum(0)
-
     # The weight lies as (K, N), as it does in a backward pass.
-    return ColumnSums(gelu_slope, p.random(p.m, p.k), [p.random(p.k, p.n, scale=p.k**-0.5).T], (p.random(p.m, p.n),))
+    return ColumnSums(
+        functions.gelu_slope, p.random(p.m, p.k), [p.random(p.k, p.n, scale=p.k**-0.5).T], (p.random(p.m, p.n),)
+    )
 
 
 class ColumnSums(Forward):

@@ -7,12 +7,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from benchmarks import groups, training
-from benchmarks.cases import Case, Forward
-from tests.support import assert_accurate, randn
-
-DROPOUT = 0.1
-HEAD = 128
+from evtc.bench import functions, groups, training
+from evtc.bench.cases import Case, Forward
+from evtc.bench.functions import DROPOUT, HEAD, dequantise, gelu_tanh
+from evtc.bench.oracle import assert_accurate, randn
 
 
 @dataclass(frozen=True)
@@ -49,43 +47,24 @@ def plain(p):
 
 
 def bias_then(activation, p, dtype=torch.bfloat16, weights=1):
-    def bias_activation(accum, bias):
-        return activation(accum + bias)
-
     return Forward(
-        bias_activation,
+        functions.bias_then(activation),
         *p.operands(dtype, weights),
         (p.random(p.n, dtype=dtype),),
         eager=lambda x, weight, bias: activation(F.linear(x, weight, bias)),
     )
 
 
-def gelu_tanh(x):
-    return F.gelu(x, approximate="tanh")
-
-
 def adam(p):
-    def adam(accum, beta1, beta2, eps, exp_avg, exp_avg2):
-        D = beta1 * exp_avg + (1 - beta1) * accum
-        E = beta2 * exp_avg2 + (1 - beta2) * accum * accum
-        return D, E, D / (torch.sqrt(E) + eps)
-
     m, v = (p.random(p.m, p.n, dtype=torch.float32) for _ in range(2))
-    return Forward(adam, *p.operands(), (0.9, 0.999, 1e-8, m, v.square()))
+    return Forward(functions.adam, *p.operands(), (0.9, 0.999, 1e-8, m, v.square()))
 
 
 def swiglu(p):
-    def swiglu(accum):
-        gate, up = accum.chunk(2, dim=-1)
-        return F.silu(gate) * up
-
-    return Forward(swiglu, *p.operands())
+    return Forward(functions.swiglu, *p.operands())
 
 
 def dropout_residual(p):
-    def dropout_residual(accum, bias, residual):
-        return F.dropout(accum + bias, DROPOUT) + residual
-
     def verify(got, x, weight, bias, residual):
         update = F.linear(x.double(), weight.double(), bias.double()) / (1 - DROPOUT)
         kept = (got - (residual + update)).abs() < (got - residual).abs()
@@ -97,18 +76,11 @@ def dropout_residual(p):
     def eager(x, weight, bias, residual):
         return F.dropout(F.linear(x, weight, bias), DROPOUT) + residual
 
-    return Forward(dropout_residual, *p.operands(), (p.random(p.n), p.random(p.m, p.n)), eager, verify=verify)
+    return Forward(functions.dropout_residual, *p.operands(), (p.random(p.n), p.random(p.m, p.n)), eager, verify=verify)
 
 
 def softcap_logsumexp(p):
-    def softcap_logsumexp(accum):
-        return torch.logsumexp(30 * torch.tanh(accum.float() / 30), dim=-1)
-
-    return Forward(softcap_logsumexp, *p.operands())
-
-
-def dequantise(accum, row_scale, col_scale, bias):
-    return (accum * row_scale * col_scale + bias).to(torch.bfloat16)
+    return Forward(functions.softcap_logsumexp, *p.operands())
 
 
 def _scales(p, size):
@@ -135,26 +107,12 @@ def fp8(p):
 
 
 def residual_rms_norm(p):
-    def residual_rms_norm(accum, residual, weight):
-        hidden = accum + residual
-        return hidden, F.rms_norm(hidden, hidden.shape[-1:], weight, 1e-6)
-
-    return Forward(residual_rms_norm, *p.operands(), (p.random(p.m, p.n), p.random(p.n)))
+    return Forward(functions.residual_rms_norm, *p.operands(), (p.random(p.m, p.n), p.random(p.n)))
 
 
 def qkv_rotary(p):
-    def rotate(x, cos, sin):
-        first, second = x.chunk(2, dim=-1)
-        return x * cos + torch.cat([-second, first], dim=-1) * sin
-
-    def qkv_rotary(accum, cos, sin):
-        width = accum.shape[-1] // 6  # four query heads to each key and value head
-        q, k, v = accum.split([4 * width, width, width], dim=-1)
-        q, k, v = q.unflatten(-1, (-1, HEAD)), k.unflatten(-1, (-1, HEAD)), v.unflatten(-1, (-1, HEAD))
-        return rotate(q, cos, sin), rotate(k, cos, sin), v
-
     angle = p.random(p.m, 1, HEAD // 2, dtype=torch.float32).repeat(1, 1, 2)
-    return Forward(qkv_rotary, *p.operands(), (angle.cos().bfloat16(), angle.sin().bfloat16()))
+    return Forward(functions.qkv_rotary, *p.operands(), (angle.cos().bfloat16(), angle.sin().bfloat16()))
 
 
 _UNCOMPILED = ("bare", "eager")

@@ -10,15 +10,22 @@ from typing import Any
 
 import torch
 
-from benchmarks import costs, rows
-from benchmarks.workloads import WORKLOADS
+from evtc.bench import costs, rows
+from evtc.bench.workloads import WORKLOADS
+from evtc.errors import EvtcError
 
 IDS = [*WORKLOADS, "costs"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="evtc bench", description=__doc__)
+    add_arguments(parser)
+    return run(parser.parse_args(argv))
+
+
+def run(options: argparse.Namespace) -> int:
     """The status is 1 if anything raised or gave a wrong result. A missed target is only printed."""
-    options = _parse(argv)
+    _check(options)
     workloads = {key: WORKLOADS[key] for key in options.ids if key in WORKLOADS}
     if options.shape:
         workloads = {key: replace(workload, shape=options.shape) for key, workload in workloads.items()}
@@ -48,22 +55,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(any(result.get("errors") for result in results.values()))
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", nargs="*", metavar="ID", help=f"the rows, by default all: {' '.join(IDS)}")
     parser.add_argument("--rivals", type=lambda text: text.split(","), default=rows.RIVALS, help=",".join(rows.RIVALS))
     parser.add_argument("--config", type=config, action="append", default=[], help="race evtc with this config too")
     parser.add_argument("--shape", type=shape, metavar="MxNxK", help="in place of each row's own")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
-    options = parser.parse_intermixed_args(argv)
+
+
+def _check(options: argparse.Namespace) -> None:
     options.ids = options.ids or IDS
     for given, known in [(options.ids, IDS), (options.rivals, rows.RIVALS)]:
         if unknown := [name for name in given if name not in known]:
-            parser.error(f"unknown: {', '.join(unknown)} (choose from {', '.join(known)})")
+            raise EvtcError(f"unknown: {', '.join(unknown)} (choose from {', '.join(known)})")
     if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("no GPU was found. To try a row without one: W1 --device cpu --shape 64x768x64 --rivals bare")
-    return options
+        raise EvtcError("no GPU was found. To try a row without one: W1 --device cpu --shape 64x768x64 --rivals bare")
 
 
 def config(text: str) -> Any:

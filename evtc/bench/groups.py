@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 import evtc
-from benchmarks.race import Call
-from benchmarks.training import swiglu
-from tests.support import assert_accurate
+from evtc.bench.functions import swiglu
+from evtc.bench.oracle import assert_accurate
+from evtc.bench.race import Call
 
 EXPERTS, BUSY_EXPERTS, ADAPTERS = 128, 4, 64
 CHECKED_GROUPS = 6  # beside the first and the last
@@ -81,7 +81,7 @@ class Experts:
             return _step(lambda x, w: swiglu(x @ w.T), leaves, None if self.g is None else self.g[rows].to(dtype))
 
         for group, rows in sample:
-            got = [result[index] for result, index in zip(results, (rows, rows, group), strict=False)]
+            got = [result[group] if number == 2 else result[rows] for number, result in enumerate(results)]
             assert_accurate(got, one(group, rows, torch.float64), one(group, rows, self.x.dtype))
 
 

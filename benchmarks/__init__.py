@@ -1,1 +1,0 @@
-"""evtc timed beside cuBLAS, eager PyTorch and torch.compile: `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""evtc timed beside cuBLAS, eager PyTorch and torch.compile: `evtc bench --help`."""
