@@ -1,0 +1,5 @@
+import sys
+
+from evtc.cli import main
+
+sys.exit(main())
