@@ -194,7 +194,6 @@ REFUSED = {
         lambda: evtc.gemm(ones(8, 8), ones(8, 8), bias_relu, ones(8, requires_grad=True), out=ones(8, 8)),
         "`bias` requires a gradient",
     ),
-    "autotune": (lambda: evtc.Gemm(autotune=True), "autotuning is not available"),
     "an old GPU": (lambda: evtc.Gemm(arch="sm_75"), "Ampere"),
     "no arch": (lambda: evtc.Gemm(arch=90), "sm_90a"),
 }

@@ -37,6 +37,7 @@ _HOPPER_TILES = [
 _PORTABLE_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 64), (64, 192), (64, 256), (64, 32)]
 _L2_BYTES = 52  # that an SM gets in a cycle
 _MEMORY_BYTES = 13  # that memory gives in a cycle, for each SM
+_CANDIDATES = 16
 _SAMPLE = 8  # segments
 _LAUNCH = 5000  # cycles that one more kernel adds
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -92,6 +93,15 @@ def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices
     # Near ties go to the order of preference, so that neighbouring sizes share a kernel.
     close = min(cycles.values()) + 1500
     return sorted(cycles, key=lambda tiling: max(cycles[tiling], close))
+
+
+def candidates(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> list[dict[str, Any]]:
+    """The configs that are worth timing."""
+    tilings = rank_tilings(segments, machine, choices, precise)[:_CANDIDATES]
+    return [
+        {key: getattr(tiling, key) for key in _ALLOWED if getattr(tiling, key) or key == "pingpong"}
+        for tiling in tilings
+    ]
 
 
 def _kernel(segments: Sequence[Segment], machine: Machine, wanted: str | None) -> str:

@@ -19,7 +19,7 @@ from evtc.plans.copies import Copies
 from evtc.runtime.cache import Kernel, compile_kernel, compile_kernels
 from evtc.runtime.launch import Launcher
 
-__all__ = ["CudaProgram", "CudaTarget", "build", "build_together", "check_config", "describe_device"]
+__all__ = ["CudaProgram", "CudaTarget", "build", "check_config", "describe_device", "together", "write"]
 
 _RETRIES = 3  # other tilings that are tried when a kernel spills
 
@@ -76,13 +76,14 @@ def _tiles(segments: Sequence[Segment], tiling: Tiling) -> list[tuple[int, int]]
 
 class CudaProgram:
     def __init__(self, program: Program, built: Sequence[tuple[Generated, Kernel]], report: Sequence[str]) -> None:
+        self.program, self.built = program, built
         self.kernels = [kernel for _, kernel in built]
         self.report = list(report)
         self._launcher = Launcher(program, built)
-        self.run = self._launcher.run
+        self.run: Callable[..., None] = self._launcher.run
 
 
-def build_together(lowerings: Sequence[Callable[[CudaTarget], Program]], target: CudaTarget, name: str) -> CudaProgram:
+def together(lowerings: Sequence[Callable[[CudaTarget], Program]], target: CudaTarget) -> Program:
     """Independent programs in the launches of one. It runs on all of their buffers, one program's after another's."""
     provisional = replace(target, pinned=(Tiling("portable", 64, 256),))
     programs = [lowering(provisional) for lowering in lowerings]
@@ -102,13 +103,13 @@ def build_together(lowerings: Sequence[Callable[[CudaTarget], Program]], target:
         stages.append(Stage(tuple(segments), (Tiling(),) if segments[0].a is None else config))
     buffers = tuple(buffer for program in programs for buffer in program.buffers)
     temporaries = tuple(buffer for program in programs for buffer in program.temporaries)
-    return build(Program(buffers, temporaries, tuple(stages)), target, name, listed=True)
+    return Program(buffers, temporaries, tuple(stages))
 
 
 def build(program: Program, target: CudaTarget, name: str, listed: bool = False) -> CudaProgram:
+    """A program from `together` is `listed`."""
     program, copied = _expand(program)
-    exact = analysis.exact_by_stage(program, target.precise)
-    choices = [_Choice(stage, nodes, target, name, listed) for stage, nodes in zip(program.stages, exact, strict=True)]
+    choices = _choose(program, target, name, listed)
     kernels = compile_kernels([(choice.generated.name, choice.generated.source) for choice in choices], target.arch)
     built = [choice.without_spills(kernel) for choice, kernel in zip(choices, kernels, strict=True)]
     report = [f"{choice.generated.name}: {choice.tiling}" for choice in choices]
@@ -116,6 +117,17 @@ def build(program: Program, target: CudaTarget, name: str, listed: bool = False)
         f"copies {buffer.name} into padded rows, since its strides or alignment suit no wide load" for buffer in copied
     ]
     return CudaProgram(program, built, report)
+
+
+def write(program: Program, target: CudaTarget, name: str, listed: bool) -> tuple[Program, list[Generated]]:
+    """What `build` would compile first, and the program that those kernels run."""
+    program, _ = _expand(program)
+    return program, [choice.generated for choice in _choose(program, target, name, listed)]
+
+
+def _choose(program: Program, target: CudaTarget, name: str, listed: bool) -> "list[_Choice]":
+    exact = analysis.exact_by_stage(program, target.precise)
+    return [_Choice(stage, nodes, target, name, listed) for stage, nodes in zip(program.stages, exact, strict=True)]
 
 
 def _expand(program: Program) -> tuple[Program, list[Buffer]]:

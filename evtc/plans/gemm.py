@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from evtc.errors import OperandError
 from evtc.frontend import epilogue
 from evtc.plans.calls import Planner
 from evtc.plans.options import Options, check_arch
@@ -32,19 +31,17 @@ class Plan:
             fn: The epilogue, whose first parameter is the accumulator. None makes a plain GEMM.
             arch: The GPU to compile for, such as "sm_90a". By default, the one that the tensors are on.
             config: "hopper" or "portable" picks the kernel, and a dict its settings. By default, chosen by shape.
-            autotune: Not available yet.
+            autotune: Time the likeliest configs on the first call of each size, and keep the fastest.
             precise: Use no hardware approximation, even for outputs of 16 bits or fewer.
             recompute: Whether a backward pass runs the GEMM again rather than keep its result.
         """
-        if autotune:
-            raise OperandError("autotuning is not available yet", advice="Leave `autotune` out, or pass a `config`.")
         if config is not None:
             from evtc.plans import cuda
 
             cuda.check_config(config)
         self.fn = None if fn is None else epilogue(fn)
         config = dict(config) if isinstance(config, Mapping) else config
-        self.options = Options(check_arch(arch), config, bool(precise), recompute)
+        self.options = Options(check_arch(arch), config, bool(precise), recompute, bool(autotune))
         self._prepare()
 
     def _prepare(self) -> None:

@@ -19,16 +19,18 @@ class Options:
     config: Any = None
     precise: bool = False
     recompute: bool | None = None
+    autotune: bool = False
 
     def constants(self) -> tuple[Any, ...]:
         """The fields as nested tuples, which Dynamo guards by value."""
         config = tuple(self.config.items()) if isinstance(self.config, Mapping) else self.config
-        return self.arch, config, self.precise, self.recompute
+        return self.arch, config, self.precise, self.recompute, self.autotune
 
     @property
-    def kernel(self) -> str | None:
-        """The kind of kernel that `config` asks for, which is all of it that suits a product of other shapes."""
-        return self.config.get("kernel") if isinstance(self.config, Mapping) else self.config
+    def plain(self) -> "Options":
+        """For a backward's plain GEMMs. Of `config`, only the kind of kernel suits a product of other shapes."""
+        kernel = self.config.get("kernel") if isinstance(self.config, Mapping) else self.config
+        return Options(self.arch, kernel, autotune=self.autotune)
 
     def machine(self, device: torch.device, running: bool) -> tuple[str, int] | None:
         """The architecture and multiprocessors to build for, or None where the CPU is to run the call."""

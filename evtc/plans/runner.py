@@ -79,6 +79,25 @@ class Lowering:
         return lower(self.graph, self.product, self.inputs, self.outputs, target, self.aliases)
 
 
+def build_program(
+    lower: Callable[[Any], Program],
+    target: Any,
+    options: Options,
+    name: str,
+    inputs: Sequence[Tensor | None],
+    device: torch.device,
+    listed: bool = False,
+) -> Any:
+    """`inputs` are the tensors of the program's first buffers, with None for any that it writes. Tuning reads them."""
+    if options.autotune:
+        from evtc.plans import tuned
+
+        return tuned.build(lower, target, name, inputs, device, listed)
+    from evtc.plans import cuda
+
+    return cuda.build(lower(target), target, name, listed)
+
+
 def cuda_target(options: Options, machine: tuple[str, int], products: Iterable[Product | None]) -> Any:
     from evtc.plans import cuda  # with it come the driver and NVRTC, which a CPU never needs
 
@@ -135,10 +154,8 @@ class Runner:
             reason = "CPU tensors run" if machine is None else "float64 runs"
             run = functools.partial(interpreter.run, lowering(interpreter.TARGET))
             return executable(run, report=[f"no kernel: {reason} in the interpreter"])
-        from evtc.plans import cuda
-
         target = cuda_target(self.options, machine, [lowering.product])
-        program = cuda.build(lowering(target), target, self.name)
+        program = build_program(lowering, target, self.options, self.name, tensors, device)
         return executable(program.run, program.kernels, program.report)
 
     def device(self, tensors: Sequence[Tensor]) -> torch.device:

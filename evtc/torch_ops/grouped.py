@@ -21,9 +21,8 @@ from evtc.plans.grouped.ragged import RaggedOperands, RaggedRunner, prepare
 from evtc.plans.grouped.ragged_training import RaggedTraining
 from evtc.plans.memo import Memo
 from evtc.plans.operands import Operands
-from evtc.plans.options import Options
 from evtc.plans.runner import Runner
-from evtc.torch_ops.layers import GemmRoutine, Layer, bind_layer, options_of
+from evtc.torch_ops.layers import GemmRoutine, Layer, bind_layer, options_of, stored_options
 from evtc.torch_ops.routine import Bind, Gradients, Inputs, Recipe, Routine
 
 _SHAPES = 64  # kept for each routine
@@ -37,7 +36,7 @@ class _RaggedLayer(Layer):
         placed = body["placements"]
         placements = {node: placed[node.attrs[0]] for node in graph.inputs if node.attrs[0] in placed}
         self.stacked = {node for node, placement in placements.items() if placement == STACKED}
-        return RaggedRunner(graph, RaggedOperands(), Options(**body["options"]), body["name"], placements)
+        return RaggedRunner(graph, RaggedOperands(), stored_options(body), body["name"], placements)
 
     def check(self, tensors: Sequence[Any]) -> None:
         given = zip(self.runner.inputs, tensors[3:], strict=True)

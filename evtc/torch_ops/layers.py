@@ -43,13 +43,15 @@ class Layer:
 
     def new_runner(self, body: dict[str, Any]) -> Runner:
         operands = Operands(tuple(body["operands"]), body["transposed"])
-        return Runner(from_text(body["graph"]), operands, Options(**body["options"]), body["name"])
+        return Runner(from_text(body["graph"]), operands, stored_options(body), body["name"])
 
     @staticmethod
     def describe(parsed: Parsed, fn: Any, operands: Operands, options: Options) -> dict[str, Any]:
         name, graph = function_name(fn), to_text(parsed.graph)
+        fields = asdict(options)
+        autotune = fields.pop("autotune")  # kept apart, where a reader that cannot tune passes over it
         return {"name": name, "graph": graph, "operands": operands.names, "transposed": operands.transposed,
-                "options": asdict(options)}  # fmt: skip
+                "options": fields, "autotune": autotune}  # fmt: skip
 
     def check(self, tensors: Sequence[Any]) -> None:
         nodes = [self.runner.graph.accumulator, *self.runner.inputs]
@@ -83,10 +85,14 @@ class Layer:
 
 
 def options_of(constants: Sequence[Any]) -> Options:
-    arch, config, precise, recompute = constants
+    arch, config, precise, recompute, autotune = constants
     if isinstance(config, tuple):
         config = {key: settle(value) for key, value in config}
-    return Options(arch, config, precise, recompute)
+    return Options(arch, config, precise, recompute, autotune)
+
+
+def stored_options(body: dict[str, Any]) -> Options:
+    return Options(**body["options"], autotune=body.get("autotune", False))
 
 
 def _decode(details: str) -> tuple[list[bool], Saving]:

@@ -18,7 +18,7 @@ from evtc.passes.members import for_group
 from evtc.plans.memo import Memo, signature
 from evtc.plans.operands import allows_tf32
 from evtc.plans.outputs import find_aliases
-from evtc.plans.runner import Aliases, Executable, Lowering, Outs, Runner, cuda_target
+from evtc.plans.runner import Aliases, Executable, Lowering, Outs, Runner, build_program, cuda_target
 
 _LAYOUTS = 16  # kept for each batch
 _LOWERINGS: "Memo[_Lowered]" = Memo(8192)  # of single groups, which come back in other batches
@@ -116,7 +116,9 @@ class Batch:
         from evtc.plans import cuda
 
         target = cuda_target(self.options, machine, (each.lowering.product for each in lowered))
-        built, pick = cuda.build_together(programs, target, self.name), picker([i for each in places for i in each])
+        pick, lower = picker([i for each in places for i in each]), functools.partial(cuda.together, programs)
+        inputs = pick([*tensors, *[None] * (self.random + self.count)])
+        built = build_program(lower, target, self.options, self.name, inputs, device, listed=True)
         return executable(lambda tensors, numbers: built.run(pick(tensors), numbers), built.kernels, built.report)
 
     def _lowerings(

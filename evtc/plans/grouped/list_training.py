@@ -161,7 +161,7 @@ class _Backward:
                 saved = self._apply(_as((rows, a_shape[-1]) if operand else b_shape, wide), saved)
             x, y = (_Factor(saved, True), _Factor(place)) if operand else (_Factor(place), _Factor(saved, True))
             x, y = (y.T, x.T) if column_major else (x, y)
-            runner = _gemm_runner(options.arch, options.kernel, wide, x.transposed, y.transposed)
+            runner = _gemm_runner(options.plain, wide, x.transposed, y.transposed)
             work.append((group, runner, (x.place, y.place)))
             results.append(
                 (reads[operand], column_major, _as(shape, dtype) if len(shape) != 2 or wide != dtype else None)
@@ -207,10 +207,10 @@ class _Transposable(Operands):
 
 
 @functools.cache
-def _gemm_runner(arch: str | None, kernel: str | None, dtype: torch.dtype, first: bool, second: bool) -> Runner:
+def _gemm_runner(options: Options, dtype: torch.dtype, first: bool, second: bool) -> Runner:
     accumulator = build.tensor("accum", dtype, 2)
     graph = Graph((accumulator,), (accumulator,), accumulator)
-    return Runner(graph, _Transposable(("x", "y"), second, first), Options(arch, kernel), "gemm")
+    return Runner(graph, _Transposable(("x", "y"), second, first), options, "gemm")
 
 
 @functools.cache

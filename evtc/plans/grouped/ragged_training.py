@@ -30,8 +30,8 @@ class RaggedTraining(Training):
         a, b, _ = operands
         self._by_rows, self._column_major, self._dtypes = b.dim() == 3, is_column_major(b), (a.dtype, b.dtype)
         self.total = a.shape[0 if self._by_rows else 1]
-        machine, dtype = (self.runner.options.arch, self.runner.options.kernel), ACCUMULATORS[a.dtype]
-        self._gemm, self._summing = _gemm_runner(*machine, dtype, dtype), _gemm_runner(*machine, dtype, held(dtype))
+        options, dtype = self.runner.options.plain, ACCUMULATORS[a.dtype]
+        self._gemm, self._summing = _gemm_runner(options, dtype, dtype), _gemm_runner(options, dtype, held(dtype))
 
     def _saved_positions(self) -> list[int]:
         return sorted({*super()._saved_positions(), _OFFS})
@@ -80,10 +80,10 @@ class RaggedTraining(Training):
 
 
 @functools.cache
-def _gemm_runner(arch: str | None, kernel: str | None, dtype: torch.dtype, result: torch.dtype) -> Runner:
+def _gemm_runner(options: Options, dtype: torch.dtype, result: torch.dtype) -> Runner:
     accumulator = build.tensor("accum", dtype, 2)
     graph = Graph((accumulator,), (build.convert(accumulator, result),), accumulator)
-    return RaggedRunner(graph, RaggedOperands(), Options(arch, kernel), "gemm", {})
+    return RaggedRunner(graph, RaggedOperands(), options, "gemm", {})
 
 
 def _sums_rows(node: Node, g: Node, shape: Shape) -> bool:
