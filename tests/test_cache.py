@@ -1,18 +1,19 @@
 """The toolchain and the kernel cache, on a kernel that compiles in an instant."""
 
+import errno
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
 
 from evtc.errors import CompileError
-from evtc.runtime import cache, nvrtc, precompiled, toolchain
+from evtc.runtime import cache, housekeeping, nvrtc, precompiled, toolchain
 
 SOURCE = 'extern "C" __global__ void fill(float* out) { out[threadIdx.x] = 1.f; }'
 ROOT = Path(__file__).resolve().parents[1]
@@ -141,24 +142,137 @@ def test_threads_share_one_compile(folder):
     assert sum(not kernel.cache_hit for kernel in kernels) == 1
 
 
-def test_processes_share_one_compile_and_write_nothing_where_they_run(tmp_path):
-    script = f"""
-import sys
-from evtc.runtime import cache
-print(flush=True), sys.stdin.read()
-print(cache.compile_kernel("fill", {"#include <cuda_bf16.h>" + chr(10) + SOURCE!r}, "sm_90a").cache_hit)
+# The cache needs no torch, so a child skips the package's `__init__`, and seconds of imports.
+CHILD = f"""
+import os, sys, types
+sys.modules["evtc"] = package = types.ModuleType("evtc")
+package.__path__ = [{str(ROOT / "evtc")!r}]
+from evtc.runtime import cache, nvrtc
+def pause(*_): print(flush=True), sys.stdin.read()
+def build(): return cache.compile_kernel("fill", {SOURCE!r}, "sm_90a")
 """
+
+
+@pytest.fixture
+def child(tmp_path):
     (cwd := tmp_path / "cwd").mkdir()
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *map(os.path.abspath, sys.path)])}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    children = [subprocess.Popen([sys.executable, "-c", script], cwd=cwd, env=environment, **pipes) for _ in range(2)]
-    for child in children:
-        child.stdout.readline()
-    for child in children:
-        child.stdin.close()
-    assert sorted(child.stdout.read().strip() for child in children) == ["False", "True"]
-    assert [child.wait() for child in children] == [0, 0]
+    started = []
+
+    def start(script):
+        path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        started.append(
+            subprocess.Popen([sys.executable, "-c", CHILD + script], cwd=cwd, env=os.environ | path, **pipes)
+        )
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.kill(), each.wait()
     assert not list(cwd.iterdir())
+
+
+def test_eight_processes_of_eight_threads_share_one_compile(child):
+    script = """
+import time
+from concurrent.futures import ThreadPoolExecutor
+real = nvrtc.compile_source
+nvrtc.compile_source = lambda *args: time.sleep(0.3) or real(*args)  # so that all of them miss
+nvrtc.version(), pause()
+for kernel in ThreadPoolExecutor(8).map(lambda _: build(), range(8)):
+    print(kernel.cache_hit, kernel.cubin.hex())
+"""
+    children = [child(script) for _ in range(8)]
+    for each in children:
+        each.stdout.readline()
+    for each in children:
+        each.stdin.close()
+    hits, cubins = zip(*(line.split() for each in children for line in each.stdout), strict=True)
+    assert [each.wait() for each in children] == [0] * 8
+    assert (len(hits), hits.count("False"), set(cubins)) == (64, 1, {from_disk().cubin.hex()})
+
+
+@pytest.mark.parametrize("step", ["nvrtc.compile_source", "os.replace"], ids=["compiling", "writing"])
+def test_a_killed_process_costs_only_time(child, folder, step):
+    victim = child(f"{step} = pause\nbuild()")
+    assert victim.stdout.readline()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(from_disk)
+        assert not wait([waiting], timeout=0.2).done
+        victim.kill()
+        assert not waiting.result(timeout=30).cache_hit
+    assert from_disk().cache_hit
+
+    assert bool(list(folder.glob("*/*.partial"))) == (step == "os.replace")
+    for path in folder.glob("*/*"):
+        os.utime(path, (0, 0))
+    housekeeping.trim(folder)
+    assert [path.suffix for path in folder.glob("*/*")] == [".kernel"]
+
+
+@pytest.mark.parametrize("fault", [errno.EROFS, errno.EACCES, errno.ENOSPC], ids=errno.errorcode.get)
+def test_a_folder_that_takes_no_write_is_still_read_and_is_warned_of_once(folder, monkeypatch, caplog, fault):
+    def refuse(*_, **__):  # permissions alone would not stop root
+        raise OSError(fault, os.strerror(fault))
+
+    from_disk()
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_LOCK_SECONDS", 10**6)
+        for name in ("open", "mkdir", "utime", "replace", "unlink"):
+            patch.setattr(os, name, refuse)
+        assert from_disk().cache_hit
+        assert all(from_disk(SOURCE.replace("1.f", value)).cubin for value in ("2.f", "3.f"))
+    assert caplog.text.count(f"{folder} cannot be written") == 1
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("fault", [errno.ENOLCK, errno.ENOSYS], ids=errno.errorcode.get)
+def test_a_file_system_without_locks_keeps_nobody_waiting(monkeypatch, fault):
+    def flock(*_):
+        raise OSError(fault, os.strerror(fault))
+
+    monkeypatch.setattr(cache, "_LOCK_SECONDS", 10**6)
+    monkeypatch.setattr("fcntl.flock", flock)
+    assert not from_disk().cache_hit and from_disk().cache_hit
+
+
+def test_a_header_that_changes_under_a_running_process_spoils_no_entry(tmp_path, monkeypatch, fresh_toolchain):
+    monkeypatch.setattr(toolchain, "templates_dir", lambda: tmp_path)
+    header, source = tmp_path / "value.cuh", '#include "value.cuh"\n' + SOURCE.replace("1.f", "VALUE")
+    header.write_text("#define VALUE 1.f\n")
+    toolchain.headers_digest()
+    header.write_text("#define VALUE 2.f\n")
+    upgraded = from_disk(source)
+    header.write_text("#define VALUE 1.f\n")
+    fresh_toolchain()
+    monkeypatch.setattr(precompiled, "_LIMIT", 0)  # as in a new process
+    assert from_disk(source).cubin != upgraded.cubin
+
+
+def test_the_least_recently_used_kernels_go_first_and_nothing_else_does(folder, monkeypatch):
+    sources = [SOURCE.replace("1.f", f"{value}.f") for value in (1, 2, 3)]
+    from_disk(sources[0]), from_disk(sources[1])
+    (folder / "tuning").mkdir()
+    own = [folder / "tuning" / f"{'0' * 64}.kernel", folder / cache.FORMAT / "notes.txt"]
+    for path in own:
+        path.write_bytes(bytes(2**20))
+    for age, path in enumerate([*own, *(entry.path for entry in housekeeping.entries(folder))]):
+        os.utime(path, (age, age))
+    monkeypatch.setenv("EVTC_CACHE_LIMIT", str(housekeeping.entries(folder)[0].size * 5 // 2))
+    assert [from_disk(sources[i]).cache_hit for i in (0, 2, 0, 2, 1)] == [True, False, True, True, False]
+    assert len(housekeeping.entries(folder)) == 2 and all(path.exists() for path in own)
+
+
+@pytest.mark.parametrize("text, size", [("", 2**30), ("0", 0), ("500M", 500 * 2**20), (" 1.5 GiB", 3 * 2**29)])
+def test_the_limit_is_a_size(monkeypatch, text, size):
+    monkeypatch.setenv("EVTC_CACHE_LIMIT", text)
+    assert housekeeping.limit() == size
+
+
+def test_a_limit_that_is_no_size_is_warned_of_and_removes_nothing(monkeypatch, caplog):
+    monkeypatch.setenv("EVTC_CACHE_LIMIT", "-1")
+    assert not from_disk().cache_hit and from_disk().cache_hit
+    assert "EVTC_CACHE_LIMIT cannot be '-1'" in caplog.text
 
 
 @pytest.fixture

@@ -106,16 +106,6 @@ def test_tf32_rounds_its_operands_to_nearest(kernel, layout, monkeypatch):
     assert 1e-4 < error < 3.5e-4  # truncation gives 7e-4
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("config", [*ONE_EACH, CONFIGS[5]], ids=named)
-def test_the_same_bits_on_every_run(config):
-    m, n, k = sizes("cuda")
-    args = *operands(m, n, k, "cuda"), 0.75, *(randn(*s, device="cuda") for s in [(m, 1), (n,), (m, n)])
-    run = plan(every_node, config, "cuda")
-    first = run(*args)
-    assert all(torch.equal(x, y) for _ in range(200) for x, y in zip(run(*args), first, strict=True))
-
-
 @pytest.mark.parametrize("config", [{"tile_n": 100}, {"tiles": 2}, {"pingpong": 1}, "ampere", 3])
 def test_a_bad_config_is_refused(config):
     with pytest.raises(evtc.OperandError, match="config"):

@@ -11,8 +11,11 @@ from collections.abc import Iterator, Sequence
 from evtc.errors import EvtcError
 
 _COMMANDS = {
+    "doctor": ("evtc.cli.doctor", "check the driver, GPU, compiler, headers and cache"),
+    "explain": ("evtc.cli.explain", "show how a function is compiled, from its graph to its kernels"),
     "bench": ("evtc.bench.command", "time a function beside eager PyTorch and torch.compile"),
     "export": ("evtc.export.command", "write a function's kernels out, for use without compiling"),
+    "cache": ("evtc.cli.cache", "size, list or clear the kernel cache"),
 }
 
 

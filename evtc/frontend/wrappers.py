@@ -131,6 +131,12 @@ class Traced:
     def __repr__(self) -> str:
         return to_text(self.graph, notes=True)
 
+    def _repr_svg_(self) -> str | None:
+        """For notebooks, which show the text where this is None."""
+        from evtc.ir import picture
+
+        return picture.to_svg(self.graph) if picture.fits(self.graph) else None
+
     def __reduce__(self) -> tuple[Any, ...]:
         from evtc.frontend.tracing import trace  # which is written in terms of this class
 

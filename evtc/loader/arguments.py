@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -124,6 +125,7 @@ def arrange(
     surplus = []
     for option in options:
         name, equals, text = (part.strip() for part in option.partition("="))
+        name = unicodedata.normalize("NFKC", name)
         if not equals:
             raise OperandError(f"--arg takes NAME=SPEC, not {option!r}", advice=HELP)
         if name == rest:

@@ -1,6 +1,5 @@
 """Finds the function that `file.py:fn` names."""
 
-import ast
 import contextlib
 import functools
 import importlib
@@ -9,6 +8,7 @@ import linecache
 import os
 import sys
 import traceback
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -42,9 +42,9 @@ def find_function(target: str) -> Any:
     if not name:
         raise OperandError(f"which function of {place}?", advice=advice)
     try:
-        # Python normalises the identifiers of a file, so the name is read as one of them.
-        found: Any = functools.reduce(getattr, ast.unparse(ast.parse(name.strip())).split("."), module)
-    except (AttributeError, SyntaxError, ValueError):
+        # As Python normalises a file's identifiers.
+        found: Any = functools.reduce(getattr, unicodedata.normalize("NFKC", name.strip()).split("."), module)
+    except AttributeError:
         raise OperandError(f"{place} has no {name!r}", advice=advice) from None
     return epilogue(found)
 

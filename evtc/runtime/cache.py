@@ -6,6 +6,7 @@ An entry is one file: the SHA-256 of its key and of the rest, a line of JSON, th
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import tempfile
 import threading
@@ -15,10 +16,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from evtc.runtime import nvrtc, toolchain
+from evtc.runtime import housekeeping, nvrtc, recompiles, toolchain
 from evtc.runtime.nvrtc import Kernel
 
-__all__ = ["Kernel", "cache_dir", "compile_kernel", "compile_kernels"]
+__all__ = ["Kernel", "cache_dir", "compile_kernel", "compile_kernels", "stored_kernel"]
 
 FORMAT = "v1"
 _MEMORY_ENTRIES = 1024
@@ -28,28 +29,24 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _memory: dict[str, Kernel] = {}
 _compiling: "weakref.WeakValueDictionary[str, threading.Lock]" = weakref.WeakValueDictionary()
 _tables = threading.Lock()
+_unwritable: set[Path] = set()  # folders that have been warned of
+_logger = logging.getLogger("evtc")
 
 
 def compile_kernel(name: str, source: str, arch: str) -> Kernel:
     """`name` is the source's `extern "C"` entry. Threads and processes that want one kernel share one compile."""
-    key = _key(name, source, arch)
-    with _tables:
-        lock = _compiling.setdefault(key, threading.Lock())
-    with lock:
-        kernel = _memory.get(key) or _load_or_compile(key, name, source, arch)
-        with _tables:
-            _memory[key] = replace(kernel, compile_seconds=None)
-            if len(_memory) > _MEMORY_ENTRIES:
-                del _memory[next(iter(_memory))]
-    return kernel
+    return compile_kernels([(name, source)], arch)[0]
 
 
 def compile_kernels(sources: Sequence[tuple[str, str]], arch: str) -> list[Kernel]:
     """Compile each `(name, source)`. NVRTC takes them in turn, but waits on other processes' compiles overlap."""
     if len(sources) <= 1:
-        return [compile_kernel(name, source, arch) for name, source in sources]
-    with ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1)) as pool:
-        return list(pool.map(lambda pair: compile_kernel(pair[0], pair[1], arch), sources))
+        kernels = [_obtain(name, source, arch) for name, source in sources]
+    else:
+        with ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1)) as pool:
+            kernels = list(pool.map(lambda pair: _obtain(pair[0], pair[1], arch), sources))
+    recompiles.note(kernels)
+    return kernels
 
 
 def cache_dir() -> Path | None:
@@ -62,6 +59,19 @@ def cache_dir() -> Path | None:
     return None
 
 
+def _obtain(name: str, source: str, arch: str) -> Kernel:
+    key = _key(name, source, arch)
+    with _tables:
+        lock = _compiling.setdefault(key, threading.Lock())
+    with lock:
+        kernel = _memory.get(key) or _load_or_compile(key, name, source, arch)
+        with _tables:
+            _memory[key] = replace(kernel, compile_seconds=None)
+            if len(_memory) > _MEMORY_ENTRIES:
+                del _memory[next(iter(_memory))]
+    return kernel
+
+
 def _key(name: str, source: str, arch: str) -> str:
     facts = (FORMAT, name, source, arch, nvrtc.OPTIONS, nvrtc.version(), toolchain.headers_digest())
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
@@ -70,16 +80,39 @@ def _key(name: str, source: str, arch: str) -> str:
 def _load_or_compile(key: str, name: str, source: str, arch: str) -> Kernel:
     folder = cache_dir()
     if folder is None:
-        return nvrtc.compile_source(name, source, arch)
+        return _compile(name, source, arch)
     path = folder / FORMAT / f"{key}.kernel"
-    kernel = _read(path, name, source)
+    kernel = stored_kernel(path)
     if kernel is None:
         with _locked(path):
-            kernel = _read(path, name, source)  # another process may have made it while this one waited
+            kernel = stored_kernel(path)  # another process may have made it while this one waited
             if kernel is None:
-                kernel = nvrtc.compile_source(name, source, arch)
-                _write(path, kernel)
+                kernel = _compile(name, source, arch)
+                _store(folder, path, kernel)
+                return kernel
+    _logger.debug("read %s from %s", name, path)
+    with contextlib.suppress(OSError):
+        os.utime(path)  # the least recently used go first
+    return replace(kernel, source=source)
+
+
+def _compile(name: str, source: str, arch: str) -> Kernel:
+    kernel = nvrtc.compile_source(name, source, arch)
+    _logger.info("%s, for %s", kernel, arch)
     return kernel
+
+
+def _store(folder: Path, path: Path, kernel: Kernel) -> None:
+    if toolchain.headers_changed():  # the key describes the old ones, which may come back
+        _logger.warning("evtc's headers have changed since this process started, so %s is not cached", kernel.name)
+        return
+    try:
+        _write(path, kernel)
+    except OSError as error:
+        if folder not in _unwritable:
+            _unwritable.add(folder)
+            _logger.warning("the next process must compile again, since %s cannot be written: %s", folder, error)
+    housekeeping.trim(folder)
 
 
 @contextlib.contextmanager
@@ -98,7 +131,8 @@ def _checksum(path: Path, body: bytes) -> bytes:
     return hashlib.sha256(path.stem.encode() + body).digest()
 
 
-def _read(path: Path, name: str, source: str) -> Kernel | None:
+def stored_kernel(path: Path) -> Kernel | None:
+    """An entry, which holds no source. None if it is missing or damaged."""
     try:
         data = path.read_bytes()
     except OSError:
@@ -108,14 +142,14 @@ def _read(path: Path, name: str, source: str) -> Kernel | None:
         return None
     header, _, cubin = body.partition(b"\n")
     facts = json.loads(header)
-    return Kernel(name, source, cubin, facts["registers"], facts["spill_bytes"], facts["log"])
+    return Kernel(facts["name"], "", cubin, facts["registers"], facts["spill_bytes"], facts["log"])
 
 
 def _write(path: Path, kernel: Kernel) -> None:
     facts = {"name": kernel.name, "registers": kernel.registers, "spill_bytes": kernel.spill_bytes, "log": kernel.log}
     body = json.dumps(facts).encode() + b"\n" + kernel.cubin
     # A file in a private folder, unlike one from mkstemp, gets the umask's permissions, so a cache can be shared.
-    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=path.parent, suffix=".partial") as folder:
+    with tempfile.TemporaryDirectory(dir=path.parent, suffix=".partial") as folder:
         draft = Path(folder, path.name)
         draft.write_bytes(_checksum(path, body) + body)
         os.replace(draft, path)

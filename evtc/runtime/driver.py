@@ -13,7 +13,7 @@ from evtc.runtime.nvrtc import Kernel
 _SOME_ADDRESS = 0x7F1234567890
 _OLDEST_DRIVER = 13000  # NVRTC 13's cubins need it
 
-_functions: dict[tuple[int, str], Any] = {}
+_functions: dict[tuple[int, str], Any] = {}  # by source: a name's digest is too short to tell all kernels apart
 _loading = threading.Lock()
 
 
@@ -53,13 +53,13 @@ def load(kernel: Kernel, device: int, shared_bytes: int) -> Any:
     """Load into the current context, once. Nothing is unloaded: that would break a CUDA graph being captured."""
     driver = api()
     with _loading:
-        if (device, kernel.name) not in _functions:
+        if (device, kernel.source) not in _functions:
             module = checked(driver.cuModuleLoadData(kernel.cubin), f"load {kernel.name}")
             function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()), f"find {kernel.name}")
             attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, attribute, shared_bytes), "reserve shared memory")
-            _functions[device, kernel.name] = function
-        return _functions[device, kernel.name]
+            _functions[device, kernel.source] = function
+        return _functions[device, kernel.source]
 
 
 def launch_config(blocks: int, threads: int, shared_bytes: int, overlap: bool) -> Any:

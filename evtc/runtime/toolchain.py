@@ -61,6 +61,18 @@ def include_dirs() -> tuple[Path, ...]:
 @functools.cache
 def headers_digest() -> str:
     """Covers the text of evtc's headers and the versions of the others, and no path, so that a cache can move."""
+    return _read_digest()
+
+
+def headers_changed() -> bool:
+    """Since `headers_digest` was first asked for, as an upgrade under a running process does."""
+    try:
+        return _read_digest() != headers_digest()
+    except OSError:
+        return True
+
+
+def _read_digest() -> str:
     templates, cutlass, toolkit, _ = include_dirs()
     files = [*sorted(templates.rglob("*.cuh")), cutlass / _CUTLASS_VERSION, toolkit / _CCCL_VERSION]
     digest = hashlib.sha256()
