@@ -75,7 +75,7 @@ def test_a_changed_helper_or_static_global_gives_a_new_kernel_and_a_number_does_
         monkeypatch.setitem(globals(), name, value)
         made += kernels(with_globals)
     assert [kernel.cache_hit for kernel in made] == [False, False, False, True]
-    assert [len(re.findall(r"\bcosf?\(|_cosf\(", kernel.source)) for kernel in made] == [0, 1, 2, 2]
+    assert [kernel.source.count("cosine(") for kernel in made] == [0, 1, 2, 2]
 
 
 def test_a_changed_helper_or_global_changes_the_result(device, monkeypatch):
