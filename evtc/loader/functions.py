@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import inspect
 import linecache
 import os
@@ -38,7 +38,7 @@ def find_function(target: str) -> Any:
     defined = [key for key, each in vars(module).items() if _is_defined_in(each, module) and not key.startswith("_")]
     if not name and len(defined) == 1:
         name = defined[0]
-    advice = f"Write {place}:NAME. It defines {', '.join(defined) or 'no function'}."
+    advice = f"Write {place}:NAME. It defines {', '.join(defined)}." if defined else "It defines no public function."
     if not name:
         raise OperandError(f"which function of {place}?", advice=advice)
     try:
@@ -59,7 +59,10 @@ def _run_file(path: Path) -> ModuleType:
     module = ModuleType("__epilogue__")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
-    source = path.read_bytes()
+    try:
+        source = importlib.util.decode_source(path.read_bytes())
+    except (SyntaxError, UnicodeError) as error:
+        raise EpilogueError(f"Python cannot read {path}: {error}", advice="Save it as UTF-8.") from None
     linecache.cache.pop(str(path), None)
     with _running(str(path), str(path.parent)):
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))

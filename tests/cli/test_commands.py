@@ -1,5 +1,6 @@
 """`evtc doctor`, `evtc cache`, and what every subcommand shares."""
 
+import io
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -26,6 +27,12 @@ def test_only_the_subcommand_asked_for_is_imported(command, monkeypatch):
         if path != "evtc.cli.cache":
             monkeypatch.setitem(sys.modules, path, None)
     assert "kernels" in command("cache")
+
+
+def test_a_terminal_that_has_only_ascii_gets_escapes(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert cli.main(["explain", "swiglu", "--show", "tree"]) == 0
+    assert rb"4096 \xd7 2048 points" in sys.stdout.buffer.getvalue()
 
 
 def test_doctor_compiles_and_runs_a_kernel(command):

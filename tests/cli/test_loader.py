@@ -121,6 +121,29 @@ def test_a_file_that_does_not_load_is_shown_at_its_line(file, source, message):
         load("model.py:f")
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        SOURCE.replace("\n", "\r\n").encode("utf-8-sig"),
+        SOURCE.replace("    ", "\t").rstrip().encode(),
+        f"# coding: latin-1\n{SOURCE}".encode("latin-1"),
+    ],
+    ids=["windows", "tabs", "latin-1"],
+)
+def test_a_file_as_other_editors_save_it_gives_the_same_graph(file, data):
+    examples = dict.fromkeys(["accum", "bias", "residual"], torch.ones(4, 4)) | {"alpha": 0.5}
+    want = evtc.trace(load("model.py", "--arg", "residual=N").fn, examples).graph
+    file.write_bytes(data)
+    assert evtc.trace(load("model.py", "--arg", "residual=N").fn, examples).graph == want
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_file_that_python_cannot_decode_is_refused_for_its_encoding(file, encoding):
+    file.write_text(SOURCE.replace("SCALE", "GRÖSSE"), encoding=encoding)
+    with pytest.raises(evtc.EpilogueError, match="Save it as UTF-8"):
+        load("model.py")
+
+
 def test_a_file_is_not_run_as_a_script_and_finds_its_neighbours(file, capsys):
     (folder := file.parent / "a: b").mkdir()
     (folder / "neighbour_of_model.py").write_text("SHIFT = 3\n")
