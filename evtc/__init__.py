@@ -5,6 +5,7 @@ from evtc.errors import CompileError, EpilogueError, EvtcError, OperandError
 from evtc.frontend import TensorSpec, epilogue, trace
 from evtc.indices import cols, rows
 from evtc.losses import linear_cross_entropy
+from evtc.plans.attention.plan import Attention, attention
 from evtc.plans.gemm import Gemm, Linear, gemm, linear
 from evtc.plans.grouped.plan import GroupedGemm, grouped_gemm, per_group
 from evtc.plans.mlp import MLP, mlp
@@ -13,6 +14,7 @@ from evtc.torch_ops import layers as _layers  # noqa: F401  (an exported program
 
 __all__ = [
     "MLP",
+    "Attention",
     "CompileError",
     "EpilogueError",
     "EvtcError",
@@ -21,6 +23,7 @@ __all__ = [
     "Linear",
     "OperandError",
     "TensorSpec",
+    "attention",
     "cols",
     "epilogue",
     "epilogues",

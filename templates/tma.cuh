@@ -34,6 +34,17 @@ struct Mapped {
 
 constexpr auto kCacheHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
+// Tells `wgmma` where an operand lies. `box_bytes` counts only if its lines do not run along K.
+CUTLASS_DEVICE uint64_t swizzled_descriptor(char const* memory, int box_bytes, int line_bytes) {
+  cute::GmmaDescriptor d;
+  d.bitfield.start_address_ = cute::cast_smem_ptr_to_uint(memory) >> 4;
+  d.bitfield.leading_byte_offset_ = box_bytes / 16;
+  d.bitfield.stride_byte_offset_ = 8 * line_bytes / 16;
+  using Swizzle = cute::SM90::GMMA::LayoutType;
+  d.bitfield.layout_type_ = uint8_t(line_bytes == 128 ? Swizzle::B128 : Swizzle::B64);
+  return d.desc_;
+}
+
 // `Extent` rows of A or columns of B, by 128 bytes of K, as `wgmma` reads them. Each of `Sharers` thread blocks loads
 // its share for all. K-major, it is one box. Otherwise it is a row of boxes, each 64 or 32 wide and all of K deep.
 template <class T, bool KMajor, int Extent, int Sharers>
@@ -65,13 +76,7 @@ struct SwizzledTile {
   }
 
   static CUTLASS_DEVICE uint64_t descriptor(char const* memory) {
-    cute::GmmaDescriptor d;
-    d.bitfield.start_address_ = cute::cast_smem_ptr_to_uint(memory) >> 4;
-    d.bitfield.leading_byte_offset_ = KMajor ? 1 : kBoxWidth * 128 / 16;
-    d.bitfield.stride_byte_offset_ = 8 * kLineBytes / 16;
-    using Swizzle = cute::SM90::GMMA::LayoutType;
-    d.bitfield.layout_type_ = uint8_t(kLineBytes == 128 ? Swizzle::B128 : Swizzle::B64);
-    return d.desc_;
+    return swizzled_descriptor(memory, KMajor ? 16 : kBoxWidth * 128, kLineBytes);
   }
 };
 

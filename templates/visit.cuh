@@ -58,13 +58,13 @@ struct Accumulator {
     }
   }
 
- private:
   // Of value i % 16 of part i / 16.
   static CUTLASS_DEVICE int place(int fragment, int i) {
     int chunk = fragment / F::kBlocks, part = i / 16;
     return 16 * (Interleaved ? 2 * chunk + part : part * F::kChunks + chunk) + i % 8 / 2 * 4 + i / 8 % 2 * 2 + i % 2;
   }
 
+ private:
   // Keeps a move under its branch, where it would otherwise become a select on every turn.
   static CUTLASS_DEVICE T pinned(T value) {
     uint32_t bits = bit_cast<uint32_t>(value);

@@ -43,6 +43,18 @@ class Machine:
     tf32: bool
 
 
+def check_record(record: Record) -> None:
+    if len(record.data) > _RECORD_SIZES[-1]:
+        raise EpilogueError("the function reads or returns too many values for one kernel", advice="Split it in two.")
+
+
+def with_entry(lines: Sequence[str], call: str, name: str, kind: str) -> tuple[str, str]:
+    """A kernel's name, which no other source gets, and its source. `lines` end just before that name."""
+    digest = hashlib.sha256("\n".join([*lines, f"  {call};"]).encode()).hexdigest()[:8]
+    entry = f"evtc_{word(name, 'epilogue')}_{kind}_{digest}"
+    return entry, "\n".join([*lines, f"{entry}(__grid_constant__ const Record record) {{", f"  {call};", "}", ""])
+
+
 @dataclass(frozen=True)
 class _Written:
     """One segment."""
@@ -111,10 +123,8 @@ class KernelWriter:
         trees = sorted({each.tree for each in written}) if self.listed else [each.tree for each in written]
         launches = self._list(written, trees) if self.listed else [self._join(written)]
         size = len(launches[0][0].data)
-        if any(len(record.data) > _RECORD_SIZES[-1] for record, _ in launches):
-            raise EpilogueError(
-                "the function reads or returns too many values for one kernel", advice="Split it in two."
-            )
+        for record, _ in launches:
+            check_record(record)
 
         lines = [f'#include "{mainloop.header}"', "using namespace evtc;", ""]
         lines += [f"struct Tree{number} {{\n{tree}\n}};\n" for number, tree in enumerate(trees)]
@@ -123,12 +133,10 @@ class KernelWriter:
         lines += ["struct alignas(64) Record {", *indent(fields), "};", f"static_assert(sizeof(Record) == {size});", ""]
         lines.append(f'extern "C" __global__ void {mainloop.attributes()}')
         run = mainloop.entry(self.stages, self.scratch, self.persistent)
-        call = f"  {run}({', '.join(f'record.tree{number}' for number in range(len(trees)))});"
-        digest = hashlib.sha256("\n".join([*lines, call]).encode()).hexdigest()[:8]
-        entry = f"evtc_{word(name, 'epilogue')}_{self.tiling.kernel}_{digest}"
-        lines += [f"{entry}(__grid_constant__ const Record record) {{", call, "}", ""]
+        call = f"{run}({', '.join(f'record.tree{number}' for number in range(len(trees)))})"
+        entry, source = with_entry(lines, call, name, self.tiling.kernel)
         shared = mainloop.warps * self.scratch + self.stages * mainloop.stage_bytes + mainloop.fixed_bytes
-        return Generated(entry, "\n".join(lines), tuple(launches), mainloop.threads, shared)
+        return Generated(entry, source, tuple(launches), mainloop.threads, shared)
 
     def _join(self, written: Sequence[_Written], header: bytes = b"") -> tuple[Record, int]:
         record = Record(bytearray(header))

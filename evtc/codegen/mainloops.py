@@ -12,7 +12,7 @@ from evtc.ir.stage import Segment
 
 SHARED_LIMITS = {"sm_80": 163 << 10, "sm_87": 163 << 10, "sm_90a": 227 << 10, "sm_100": 227 << 10, "sm_103": 227 << 10}
 _LEAST_SHARED = 99 << 10
-_WGMMA_TYPES = {
+WGMMA_TYPES = {
     torch.float16: "F16",
     torch.bfloat16: "BF16",
     torch.float32: "TF32",
@@ -20,12 +20,16 @@ _WGMMA_TYPES = {
     torch.float8_e4m3fn: "E4M3",
     torch.float8_e5m2: "E5M2",
 }
-_MMA_ATOMS = {
+MMA_ATOMS = {
     torch.float16: "SM80_16x8x16_F32F16F16F32_TN",
     torch.bfloat16: "SM80_16x8x16_F32BF16BF16F32_TN",
     torch.float32: "SM80_16x8x8_F32TF32TF32F32_TN",
     torch.int8: "SM80_16x8x32_S32S8S8S32_TN",
 }
+
+
+def shared_limit(arch: str) -> int:
+    return SHARED_LIMITS.get(arch, _LEAST_SHARED)
 
 
 class Stream:
@@ -42,7 +46,7 @@ class Stream:
 
     def __init__(self, segments: Sequence[Segment], frames: Sequence[Frame], tiling: Tiling, arch: str, tf32: bool):
         self.tiling, self.tf32 = tiling, tf32
-        self.limit = SHARED_LIMITS.get(arch, _LEAST_SHARED)
+        self.limit = shared_limit(arch)
         widest = max(frame.cols * len(segment.b) for segment, frame in zip(segments, frames, strict=True))
         self._lines = tiling.tile_m + widest * tiling.cluster_shape[1]
 
@@ -113,7 +117,7 @@ class Hopper(Stream):
                 self._map(operand, side, extent, sharers, record)
         size, result = a.dtype.itemsize, "S32" if a.dtype == torch.int8 else "F32"
         shape = f"64x{frame.cols * len(segment.b)}x{32 // size}"
-        mma = f"MMA_{shape}_{result}{_WGMMA_TYPES[a.dtype]}{_WGMMA_TYPES[b.dtype]}_SS"
+        mma = f"MMA_{shape}_{result}{WGMMA_TYPES[a.dtype]}{WGMMA_TYPES[b.dtype]}_SS"
         mma += "<A::kMajor, B::kMajor>" if size == 2 else "_TN" if a.dtype == torch.int8 else "_TN<>"
         types.append(f"using Mma = gmma::{mma};")
         return types + _product_types(segment, a, b), [f"Mapped a, b[{len(b.operands)}];"]
@@ -156,7 +160,7 @@ class Portable(Stream):
         if self.dtype == torch.float32 and not self.tf32:
             multiplier = "FloatUnits"
         else:
-            multiplier = f"TensorCores<cute::{_MMA_ATOMS[self.dtype]}>" if self.dtype in _MMA_ATOMS else "WidenedFp8"
+            multiplier = f"TensorCores<cute::{MMA_ATOMS[self.dtype]}>" if self.dtype in MMA_ATOMS else "WidenedFp8"
         return template(
             "run_tiles", template("Portable", multiplier, self.tiling.cluster, stages, self.stage_bytes), persistent
         )

@@ -26,7 +26,14 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS)
 # Of torch's and evtc's own Python, only these parts are written in the language of epilogues.
-_INLINED = ("torch.nn.modules.", "evtc.epilogues", "evtc.nn", "evtc.torch_ops.loss", "evtc.plans.cross_entropy")
+_INLINED = (
+    "torch.nn.modules.",
+    "evtc.epilogues",
+    "evtc.nn",
+    "evtc.torch_ops.loss",
+    "evtc.torch_ops.attention",
+    "evtc.plans.cross_entropy",
+)
 
 
 class Evaluator(Objects):

@@ -17,7 +17,7 @@ from evtc.frontend.evaluator import Evaluator
 from evtc.frontend.parameters import innermost, signature_of
 from evtc.frontend.reader import Reader, package_of
 from evtc.frontend.results import Structure, flatten
-from evtc.frontend.spec import GroupSpec, TensorSpec
+from evtc.frontend.spec import GroupSpec, ScoresSpec, TensorSpec
 from evtc.frontend.values import Tracer, Value
 from evtc.frontend.wrappers import check_callable, from_source, identity, resolve
 from evtc.ir.graph import Graph
@@ -50,6 +50,7 @@ def parse(
     first, *names = _positional_names(function, 1 + len(args))
     tracer = Tracer(device, accum if isinstance(accum, GroupSpec) else None)
     tracer.autocast = autocast_dtype(tracer.device.type)
+    tracer.offsets_rows = isinstance(accum, ScoresSpec)
     reader = new_reader(tracer, {first})
     accumulator = tracer.input(first, accum.shape, accum.dtype, mutable=True)
     try:

@@ -35,6 +35,11 @@ class GroupSpec(TensorSpec):
     total: int | None = None
 
 
+@dataclass(frozen=True)
+class ScoresSpec(TensorSpec):
+    """Attention's scores, whose rows `evtc.rows` counts from an offset."""
+
+
 class PerGroup(NamedTuple):
     """What `evtc.per_group` gives: the function sees `tensor[g]` in group g."""
 

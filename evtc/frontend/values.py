@@ -32,6 +32,7 @@ class Tracer:
         self.shapes = Shapes({})
         self.group = group  # in a ragged call
         self.rows = RowCheck(self.shapes) if group and group.total is not None else None
+        self.offsets_rows = False  # whether `evtc.rows` starts at attention's `q_offset`
         self.origin = Origin()  # the place that is being evaluated
         self.origins: dict[Node, Origin] = {}
         self.inputs: list[Node] = []  # in order of creation, the seed too

@@ -161,7 +161,7 @@ _TABLE = [
     _math("sqrt", lambda g, y, x: g / (2 * y), 12, "root", "fast::root", 3),
     _math("rsqrt", lambda g, y, x: -0.5 * g * (y * y * y), 4),
     _math("exp", lambda g, y, x: g * y, 8, fast="fast::exp", fast_cost=4),
-    _math("exp2", lambda g, y, x: g * y * _LN2, 4),
+    _math("exp2", lambda g, y, x: g * y * _LN2, 4, fast="hardware::exp2", fast_cost=2),
     _math("expm1", lambda g, y, x: g * (y + 1), fast="fast::expm1", fast_cost=10),
     _math("log", lambda g, y, x: g / x, 22, fast="__logf", fast_cost=5),
     _math("log2", lambda g, y, x: g / (x * _LN2)),

@@ -165,6 +165,8 @@ def _indices(name: str, dim: int) -> None:
     def implementation(accum: Value) -> Value:
         if accum.ndim < -dim:
             raise fail(f"a tensor of shape {accum.sizes} has no {name}")
+        if name == "rows" and current().offsets_rows:
+            return positions(accum, dim) + current().value(build.bound(0))
         return positions(accum, dim)
 
     register(Op(name, implementation), f"evtc.{name}", getattr(indices, name))

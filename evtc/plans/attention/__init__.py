@@ -1,0 +1,1 @@
+"""Attention: its checks, its forward and backward as sweeps, and their kernels."""

@@ -1,0 +1,131 @@
+"""Chooses a sweep's kernel, and builds it."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from evtc.codegen import analysis
+from evtc.codegen.kernel import MAX_UNROLLED, Generated, Machine
+from evtc.codegen.sweep import SweepWriter, padded_widths
+from evtc.codegen.tiling import MMA_WIDTHS, Tiling
+from evtc.errors import OperandError
+from evtc.ir.stage import Program
+from evtc.ir.sweep import Sweep
+from evtc.plans import cuda
+from evtc.plans.options import Options
+from evtc.plans.tuned import Scratch
+from evtc.runtime import toolchain
+from evtc.runtime.cache import Kernel, compile_kernel
+from evtc.runtime.launch import Launcher
+from evtc.tuning import Candidate, Card, Config, Search, bucket, tune
+from evtc.tuning.card import Call
+
+_CHOICES = ("kernel", "tile_n", "pingpong", "stages")
+_STEPS = {"hopper": (128, 96, 64, 32), "portable": (64, 32)}  # columns
+_SMALL_SPILL = 64  # bytes, which cost less than a shorter step would
+
+
+def check_config(config: Any) -> dict[str, Any]:
+    choices = dict(cuda.check_config(config))
+    for key in choices.keys() - _CHOICES:
+        raise OperandError(f"attention's config has no choice {key!r}", advice=f"It has {', '.join(_CHOICES)}.")
+    return choices
+
+
+def build(
+    sweep: Sweep, options: Options, gpu: tuple[str, int], name: str, tensors: Sequence[Tensor], numbers: Any
+) -> tuple[cuda.CudaProgram, bool]:
+    """The kernel, and whether it is the last word: autotuning waits for the end of a graph capture."""
+    _check(sweep)
+    machine, choices, program = Machine(*gpu, tf32=False), check_config(options.config), Program(sweep.buffers, (), ())
+    tiling, generated, kernel = _default(sweep, machine, choices, name)
+    notes, lasting = [], True
+    if options.autotune:
+        card = Card.find(tensors[0].device, machine.arch)
+        tuned = tune(_search(sweep, machine, choices, tiling, name, Scratch(program, tensors, card), numbers), card)
+        if tuned.config:
+            tiling = replace(tiling, **tuned.config)
+            generated, kernel = _compile(SweepWriter(sweep, tiling, machine), name)
+        notes, lasting = [tuned.note], not tuned.postponed
+    report = [f"{kernel.name}: {tiling.kernel}, {tiling.tile_m} rows by {tiling.tile_n} columns a step", *notes]
+    return cuda.CudaProgram(program, [(generated, kernel)], report), lasting
+
+
+def _check(sweep: Sweep) -> None:
+    if sweep.streamed[0].dtype == torch.float32:
+        raise OperandError(
+            "attention's kernels take bfloat16 or float16, and `q` is float32",
+            advice="Cast q, k and v, or call under torch.autocast.",
+        )
+    if max(sweep.widths) > MMA_WIDTHS[-1]:
+        raise OperandError(f"attention's kernels take head sizes up to {MMA_WIDTHS[-1]}, not {max(sweep.widths)}")
+
+
+def _writers(sweep: Sweep, machine: Machine, choices: Mapping[str, Any]) -> list[SweepWriter]:
+    """Those whose step fits shared memory and, by its accumulators, the registers. The longest is first."""
+    kernel = choices.get("kernel", "hopper" if machine.arch == "sm_90a" else "portable")
+    if kernel == "hopper" and machine.arch != "sm_90a":
+        raise OperandError(f"the hopper kernel cannot run on {machine.arch}", advice='Use config="portable" or None.')
+    summed = sum(width for width, to in zip(padded_widths(sweep), sweep.sums, strict=True) if to)
+    # In registers: a forward holds one step's scores beside the packed weights of the step before.
+    longest = (176 - summed / 2) / 0.75 if sweep.kind == "forward" else (192 - summed / 2) * 2 / len(sweep.resident)
+    steps = [n for n in _STEPS[kernel] if n <= max(min(longest, choices.get("tile_n", n)), 32)]
+    rows, pingpong = 128 if kernel == "hopper" else 64, choices.get("pingpong", True)
+    tilings = [Tiling(kernel, rows, n, pingpong, stages=choices.get("stages", 0)) for n in steps]
+    writers = [writer for tiling in tilings if (writer := SweepWriter(sweep, tiling, machine)).fits]
+    if not writers:
+        raise OperandError(f"no {kernel} kernel has the shared memory for these head sizes on {machine.arch}")
+    return writers
+
+
+def _default(sweep: Sweep, machine: Machine, choices: Mapping[str, Any], name: str) -> tuple[Tiling, Generated, Kernel]:
+    """The longest step whose code fits the instruction cache and does not spill."""
+    writers = _writers(sweep, machine, choices)
+    weight = analysis.weight(sweep.segment, analysis.exact_nodes(sweep.segment, sweep.exact))
+    built = []
+    for writer in [each for each in writers if each.tiling.tile_n // 2 * weight <= MAX_UNROLLED] or writers[-1:]:
+        built.append((writer.tiling, *_compile(writer, name)))
+        if built[-1][2].spill_bytes <= _SMALL_SPILL:
+            break
+    return min(built, key=lambda each: each[2].spill_bytes)
+
+
+def _compile(writer: SweepWriter, name: str) -> tuple[Generated, Kernel]:
+    generated = writer.write(name)
+    return generated, compile_kernel(generated.name, generated.source, writer.machine.arch)
+
+
+def _search(
+    sweep: Sweep,
+    machine: Machine,
+    choices: Mapping[str, Any],
+    default: Tiling,
+    name: str,
+    scratch: Scratch,
+    numbers: Any,
+) -> Search:
+    """The candidates run on the call's own tensors, of which they write only new ones."""
+    steps = [writer.tiling.tile_n for writer in _writers(sweep, machine, choices)]
+    turns = [True, False] if default.kernel == "hopper" and "pingpong" not in choices else [default.pingpong]
+    configs: list[Config] = [{"tile_n": n, "pingpong": each} for n in steps[:3] for each in turns]
+    configs = [{}, *(config for config in configs if replace(default, **config) != default)]
+
+    def candidate(config: Config) -> Candidate:
+        if config not in configs:
+            raise OperandError(f"attention cannot run with the config {config}")
+        generated = SweepWriter(sweep, replace(default, **config), machine).write(name)
+        return Candidate([(generated.name, generated.source)], functools.partial(bind, generated))
+
+    def bind(generated: Generated, kernels: Sequence[Kernel]) -> Call:
+        tensors = [x.cpu() if each.on_host else x for each, x in zip(sweep.buffers, scratch.sets[0], strict=True)]
+        return functools.partial(Launcher(scratch.program, [(generated, kernels[0])]).run, tensors, numbers)
+
+    *batch, rows, cols = sweep.segment.sizes
+    sizes = [bucket(n) for n in (math.prod(batch), rows, cols)]
+    key = repr((candidate({}).sources[0][0], sizes, sweep.causal, sorted(choices.items()), toolchain.headers_digest()))
+    return Search(f"{name} attention, {sweep.kind} {rows}×{cols}", key, lambda: configs, candidate)

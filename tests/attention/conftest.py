@@ -1,0 +1,1 @@
+from tests.pytorch.conftest import fresh_dynamo  # noqa: F401
