@@ -1,7 +1,7 @@
 """Workloads of many GEMMs: a mixture of experts, and LoRA adapters."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
@@ -11,25 +11,17 @@ import torch
 from torch import Tensor
 
 import evtc
+from evtc.bench.cases import Case, as_rival
 from evtc.bench.functions import swiglu
-from evtc.bench.oracle import assert_accurate
 from evtc.bench.race import Call
+from evtc.bench.training import step
 
 EXPERTS, BUSY_EXPERTS, ADAPTERS = 128, 4, 64
 CHECKED_GROUPS = 6  # beside the first and the last
 
 
-def _step(forward, leaves, g):
-    """The results, and with their gradients `g` the leaves' too."""
-    if g is None:
-        return [forward(*leaves)]
-    with torch.enable_grad():
-        result = forward(*leaves)
-        return [result.detach(), *torch.autograd.grad(result, leaves, g)]
-
-
 @dataclass
-class Experts:
+class Experts(Case):
     """SwiGLU experts, each a weight (N, K), on runs of `x`'s rows. With `g`, the backward runs too."""
 
     x: Tensor
@@ -41,29 +33,27 @@ class Experts:
         self.offs = torch.tensor(self.ends, dtype=torch.int32, device=self.x.device)
         self.leaves = [leaf.requires_grad_(self.g is not None) for leaf in (self.x, self.weight)]
 
-    def compile(self, config: Any, arch: str | None = None) -> Any:
+    def compile(self, **options: Any) -> Any:
         with torch.enable_grad():
-            return evtc.GroupedGemm(swiglu, arch=arch, config=config).compile(self.x, self.weight.mT, offs=self.offs)
+            return evtc.GroupedGemm(swiglu, **options).compile(self.x, self.weight.mT, offs=self.offs)
 
-    def fused(self, config: Any) -> Call:
-        plan = evtc.GroupedGemm(swiglu, config=config)
-        call = self._bind(lambda x, weight: plan(x, weight.mT, offs=self.offs))
-        self._check(call())
-        return call
+    def fused(self, **options: Any) -> Call:
+        plan = evtc.GroupedGemm(swiglu, **options)
+        return self._bind(lambda x, weight: plan(x, weight.mT, offs=self.offs))
 
     def rival(self, name: str) -> Call:
-        if name == "bare":
-            return self._bare()
         offs = self.offs
 
         def stock(x, weight):
             return swiglu(torch._grouped_mm(x, weight.mT, offs))
 
-        torch.compiler.reset()
-        return self._bind(torch.compile(stock, dynamic=False) if name == "compile" else stock)
+        return self._bare() if name == "bare" else self._bind(as_rival(name, stock))
+
+    def work(self) -> tuple[float, Sequence[Any]]:
+        return (2 if self.g is None else 6) * len(self.x) * self.weight[0].numel(), [*self.leaves, self.g]
 
     def _bind(self, forward: Callable[..., Tensor]) -> Call:
-        return partial(_step, forward, self.leaves, self.g)
+        return partial(step, forward, self.leaves, (), self.g)
 
     def _bare(self) -> Call:
         x, weight, multiply = self.x.detach(), self.weight.detach(), partial(torch._grouped_mm, offs=self.offs)
@@ -72,17 +62,16 @@ class Experts:
         g = self.g.repeat(1, 2)
         return lambda: (multiply(x, weight.mT), multiply(g, weight), multiply(g.mT, x))
 
-    def _check(self, results: list[Tensor]) -> None:
+    def compare(self, result: Any) -> tuple[Any, Any]:
         runs = [(group, slice(*ends)) for group, ends in enumerate(pairwise([0, *self.ends])) if ends[0] < ends[1]]
-        sample = [runs[0], runs[-1], *random.sample(runs, min(CHECKED_GROUPS, len(runs)))]
-
-        def one(group: int, rows: slice, dtype: torch.dtype) -> list[Tensor]:
-            leaves = [leaf.detach().to(dtype).requires_grad_() for leaf in (self.x[rows], self.weight[group])]
-            return _step(lambda x, w: swiglu(x @ w.T), leaves, None if self.g is None else self.g[rows].to(dtype))
-
-        for group, rows in sample:
-            got = [result[group] if number == 2 else result[rows] for number, result in enumerate(results)]
-            assert_accurate(got, one(group, rows, torch.float64), one(group, rows, self.x.dtype))
+        got, want = [], []
+        for group, rows in [runs[0], runs[-1], *random.Random(0).sample(runs, min(CHECKED_GROUPS, len(runs)))]:
+            leaves = [leaf.detach().double().requires_grad_() for leaf in (self.x[rows], self.weight[group])]
+            got.append([(x[group] if number == 2 else x[rows]).clone() for number, x in enumerate(result)])
+            want.append(
+                step(lambda x, w: swiglu(x @ w.T), leaves, (), None if self.g is None else self.g[rows].double())
+            )
+        return got, want
 
 
 def experts(p, skewed=False, backward=False):
@@ -96,7 +85,7 @@ def experts(p, skewed=False, backward=False):
     return Experts(p.random(p.m, p.k), p.random(EXPERTS, p.n, p.k, scale=p.k**-0.5), list(accumulate(counts)), g)
 
 
-class Adapters:
+class Adapters(Case):
     """Pairs of up to M rows and a rank of up to N, forward and backward."""
 
     def __init__(self, p) -> None:
@@ -106,15 +95,20 @@ class Adapters:
         self.weights = [p.random(p.k, rank, scale=p.k**-0.5).requires_grad_() for _, rank in shapes]
         self.gs = [p.random(*shape) for shape in shapes]
 
-    def compile(self, config: Any, arch: str | None = None) -> Any:
+    def compile(self, **options: Any) -> Any:
         with torch.enable_grad():
-            return evtc.GroupedGemm(arch=arch, config=config).compile(self.xs, self.weights)
+            return evtc.GroupedGemm(**options).compile(self.xs, self.weights)
 
-    def fused(self, config: Any) -> Call:
-        call = self._bind(evtc.GroupedGemm(config=config))
+    def fused(self, **options: Any) -> Call:
+        return self._bind(evtc.GroupedGemm(**options))
+
+    def work(self) -> tuple[float, Sequence[Any]]:
+        flops = sum(6 * len(x) * weight.numel() for x, weight in zip(self.xs, self.weights, strict=True))
+        return flops, [*self.xs, *self.weights, *self.gs]
+
+    def compare(self, result: Any) -> tuple[Any, Any]:
         wide = [[x.detach().double().requires_grad_() for x in each] for each in (self.xs, self.weights, self.gs)]
-        assert_accurate(call(), self._step(_loop, *wide), self._bind(_loop)())
-        return call
+        return result, self._step(_loop, *wide)
 
     def rival(self, name: str) -> Call:
         if name == "eager":

@@ -1,9 +1,10 @@
 """Random tensors, and the oracle: the user's own function, run by eager PyTorch in float64."""
 
+import contextlib
 import copy
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 FP8_ACCUMULATION = 3e-4  # tensor cores sum a short run of fp8 products in about 13 bits, under torch._scaled_mm too
@@ -36,12 +37,29 @@ def exact(fn, a, b, /, *args, **kwargs):
     )
     if isinstance(fn, torch.nn.Module):
         fn = copy.deepcopy(fn).double()
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)  # an integer times a Python float
-    try:
+    with default_dtype(torch.float64):  # an integer times a Python float
         return eager(fn, a, b, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
     finally:
         torch.set_default_dtype(before)
+
+
+def relative_error(got, want):
+    """The worst among the results of the error's norm over the result's. A NaN or infinity out of place gives 1."""
+    worst = 0.0
+    for g, w in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        if isinstance(w, torch.Tensor):
+            g, w = g.detach().double().reshape(w.shape), w.detach().double()
+            error, size = (torch.where(w.isfinite(), x, 0).norm() for x in (g - w, w))
+            worst = max(worst, float((error / size).nan_to_num(1, 1)) if error else 0.0)
+    return float(f"{worst:.3g}")
 
 
 def assert_accurate(got, want, baseline=None, *, floor=0.0, flips=0.0):

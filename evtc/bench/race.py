@@ -9,15 +9,31 @@ from typing import Any
 import torch
 
 Call = Callable[[], Any]
+Timer = Callable[[], float]  # takes one turn, and gives the microseconds a call
 ROUNDS = 15
 REPEATS = 8  # calls in one CUDA graph
 REPLAY_MICROSECONDS = 6000  # a slow call is repeated less, to keep its graph near this
 
 
-def race(calls: Mapping[str, Call], device: str, graphs: bool = True) -> dict[str, float]:
-    """The median microseconds a call, on the device. Replay of a CUDA graph leaves the host's time out."""
-    timer = _host_timer if device != "cuda" else _graph_timer if graphs else _event_timer
-    return _medians({name: timer(call) for name, call in calls.items()})
+def timer(call: Call, device: str, graphs: bool = True, period: int = 1) -> Timer:
+    """Replay of a CUDA graph leaves the host's time out. Each turn makes a multiple of `period` calls."""
+    if device != "cuda":
+        return _host_timer(call)
+    call()  # whatever compiles or tunes does so before the capture
+    repeats = max(1, min(REPEATS, round(REPLAY_MICROSECONDS / _device_microseconds(call))))
+    repeats = -(-repeats // period) * period
+
+    def calls() -> None:
+        for _ in range(repeats):
+            call()
+
+    if not graphs:  # calls follow each other with no wait, so the slower of the host and the device sets the time
+        return lambda: _device_microseconds(calls) / repeats
+    graph = torch.cuda.CUDAGraph()
+    # A capture that fails leaves its own stream current, unless one is restored around it.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
+        calls()
+    return lambda: _device_microseconds(graph.replay) / repeats
 
 
 def peak_bytes(call: Call) -> tuple[int, int]:
@@ -33,7 +49,7 @@ def peak_bytes(call: Call) -> tuple[int, int]:
 
 def race_on_host(calls: Mapping[str, Call], repeats: int = 100) -> dict[str, float]:
     """The median microseconds that a call keeps the host, which does not wait for the device."""
-    return _medians({name: _host_timer(call, repeats) for name, call in calls.items()})
+    return medians({name: _host_timer(call, repeats) for name, call in calls.items()})
 
 
 def synchronize() -> None:
@@ -41,34 +57,12 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def _medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+def medians(timers: Mapping[str, Timer]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(ROUNDS):
         for name in random.sample(list(timers), len(timers)):
             times[name].append(timers[name]())
     return {name: statistics.median(samples) for name, samples in times.items()}
-
-
-def _graph_timer(call: Call) -> Callable[[], float]:
-    call()  # whatever compiles or tunes does so before the capture
-    repeats = max(1, min(REPEATS, round(REPLAY_MICROSECONDS / _device_microseconds(call))))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(repeats):
-            call()
-    return lambda: _device_microseconds(graph.replay) / repeats
-
-
-def _event_timer(call: Call) -> Callable[[], float]:
-    """Calls follow each other with no wait, so the slower of the host and the device sets the time."""
-    call()
-    repeats = max(1, min(REPEATS, round(REPLAY_MICROSECONDS / _device_microseconds(call))))
-
-    def calls() -> None:
-        for _ in range(repeats):
-            call()
-
-    return lambda: _device_microseconds(calls) / repeats
 
 
 def _device_microseconds(call: Call) -> float:
@@ -81,7 +75,7 @@ def _device_microseconds(call: Call) -> float:
     return 1e3 * start.elapsed_time(end)
 
 
-def _host_timer(call: Call, repeats: int = 1) -> Callable[[], float]:
+def _host_timer(call: Call, repeats: int = 1) -> Timer:
     def microseconds() -> float:
         synchronize()  # a full launch queue would block the host
         start = time.perf_counter()

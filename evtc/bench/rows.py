@@ -1,22 +1,41 @@
-"""Measures one workload, and prints it as a row of the table."""
+"""Measures one workload: every entrant is checked, and then those that are right race."""
 
 import contextlib
 import json
-import multiprocessing
-import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from evtc.bench.race import peak_bytes, race
+from evtc.bench import race
+from evtc.bench.cases import Case
+from evtc.bench.machine import floor_microseconds
+from evtc.bench.oracle import assert_accurate, relative_error
 from evtc.bench.workloads import Problem, Workload
 
-RIVALS = ("bare", "eager", "compile")
-HEADER = (
-    f"{'':9}{'':33}{'M×N×K':18}{'bare µs':>9}{'eager':>7}{'compile':>8}{'evtc':>7}{'evtc µs':>9}"
-    f"  {'reached / target':31}{'registers':11}spilled"
-)
+RIVALS = ("bare", "eager", "compile", "max-autotune", "cublaslt", "quack", "autotune")
+_RIVAL_ERROR = 0.02  # and four times eager's: a rival is held to no promise, only to computing the same thing
+
+
+@dataclass(frozen=True)
+class Field:
+    """Who races, beside evtc at its default config."""
+
+    rivals: Sequence[str] = RIVALS
+    configs: Sequence[Any] = ()
+
+    def plans(self, workload: Workload) -> dict[str, dict[str, Any]]:
+        """The options of evtc's entrants."""
+        found: dict[str, dict[str, Any]] = {"evtc": {"config": workload.config}}
+        if "autotune" in self.rivals and workload.has_plan:
+            found["autotune"] = {"config": workload.config, "autotune": True}
+        return found | {f"config={json.dumps(config)}": {"config": config} for config in self.configs}
+
+    def others(self, workload: Workload) -> list[str]:
+        return [name for name in (*workload.rivals, *workload.peers) if name.split()[0] in self.rivals]
 
 
 @contextlib.contextmanager
@@ -29,101 +48,99 @@ def matmul_precision(precision: str) -> Iterator[None]:
         torch.set_float32_matmul_precision(before)
 
 
-def precompile(workloads: Sequence[Workload], configs: Sequence[Any], arch: str) -> None:
-    """Fill the kernel cache from meta tensors, in forked processes: NVRTC takes one process's kernels in turn."""
-    cases = [(workload, workload.make(Problem(*workload.shape, "meta"))) for workload in workloads]
-    jobs = [(workload, case, config) for workload, case in cases for config in [workload.config, *configs]]
-    count = min(len(jobs), os.cpu_count() or 1)
-
-    def work(first: int) -> None:
-        for workload, case, config in jobs[first::count]:
-            with matmul_precision(workload.precision), contextlib.suppress(Exception):  # its row reports a failure
-                case.compile(config, arch)
-
-    workers = [multiprocessing.get_context("fork").Process(target=work, args=(i,)) for i in range(count)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
-
-
-def measure(workload: Workload, device: str, rivals: Sequence[str], configs: Sequence[Any]) -> dict[str, Any]:
-    """Each entrant's microseconds, each evtc entrant's kernels, and the error of each that failed."""
-    entrants = {"evtc": workload.config} | {f"evtc {json.dumps(config)}": config for config in configs}
-    calls, kernels = {}, {}
-    errors: dict[str, str] = {}
+@contextlib.contextmanager
+def made(workload: Workload, device: str) -> Iterator[Case]:
     with matmul_precision(workload.precision), torch.no_grad():
         torch.manual_seed(0)
-        case = workload.make(Problem(*workload.shape, device))
-        for name, config in entrants.items():
-            with _recording(errors, name):
-                compiled = case.compile(config)
-                built = [*compiled.kernels, *compiled.backward_kernels]
-                kernels[name] = [(k.name, k.registers, k.spill_bytes) for k in built]
-                calls[name] = case.fused(config)
-        for name in rivals:
-            if calls and name in workload.rivals:
-                with _recording(errors, name):
-                    call = case.rival(name)
-                    call()
-                    calls[name] = call
+        yield workload.make(Problem(*workload.shape, device))
+
+
+def call_of(name: str, workload: Workload, case: Case, field: Field) -> race.Call:
+    if options := field.plans(workload).get(name):
+        return case.fused(**options)
+    return workload.peers[name](case) if name in workload.peers else case.rival(name)
+
+
+def measure(workload: Workload, device: str, field: Field, failed: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """A row of the results. `failed` has the reason of each entrant that is known to fail."""
+    failures, plans, calls, kernels = dict(failed or {}), field.plans(workload), {}, {}
+    with made(workload, device) as case:
+        judge = _Judge(case)
+        for name in [name for name in (*plans, *field.others(workload)) if name not in failures]:
+            with _recording(failures, name):
+                call = call_of(name, workload, case, field)
+                judge.check(name, call(), is_own=name in plans)
+                if name in plans and (compiled := case.compile(**plans[name])):
+                    kernels[name] = _kernels(compiled)
+                calls[name] = call
         weighed = [name for name in calls if name != "bare"] if workload.memory and device == "cuda" else []
-        memory = {name: peak_bytes(calls[name]) for name in weighed}
-        times = race(calls, device, workload.graphs)
-        return {"microseconds": times, "kernels": kernels, "errors": errors, "bytes": memory}
+        memory = {name: race.peak_bytes(calls[name]) for name in weighed}
+        timers = {}
+        for name, call in calls.items():
+            with _recording(failures, name):
+                timers[name] = race.timer(call, device, workload.graphs, case.period)
+        times, (flops, inputs) = race.medians(timers), case.work()
+        moved = _bytes(inputs) + judge.result_bytes
+        floor = floor_microseconds(flops, moved, inputs[0].dtype) if device == "cuda" else None
+    return {
+        **outline(workload),
+        "microseconds": {name: round(time, 2) for name, time in times.items()},
+        "errors": judge.errors,
+        "failures": failures,
+        "floor": {"flops": flops, "bytes": moved, "microseconds": floor},
+        "kernels": kernels,
+        "peak_bytes": memory,
+    }
+
+
+def outline(workload: Workload) -> dict[str, Any]:
+    """A row with no figures."""
+    facts = {"title": workload.title, "shape": workload.shape, "target": workload.target, "memory": workload.memory}
+    return facts | {key: {} for key in ("microseconds", "errors", "failures", "floor", "kernels", "peak_bytes")}
+
+
+class _Judge:
+    """Holds evtc to its promise, and notes each entrant's error against float64."""
+
+    def __init__(self, case: Case) -> None:
+        self.case, self.result_bytes = case, 0
+        self.errors: dict[str, float] = {}
+        self.eager = None
+        if compared := case.compare(case.rival("eager")()):
+            self.eager, self.errors["eager"] = None if case.is_random else compared[0], relative_error(*compared)
+
+    def check(self, name: str, result: Any, is_own: bool) -> None:
+        if name in ("bare", "eager"):
+            return
+        self.result_bytes = self.result_bytes or _bytes(result)
+        if compared := self.case.compare(result):
+            self.errors[name] = error = relative_error(*compared)
+            if is_own:
+                assert_accurate(*compared, self.eager)
+            elif not error <= _RIVAL_ERROR + 4 * self.errors.get("eager", 0):
+                raise AssertionError(f"its result is off by {error:.2g} of the norm")
+
+
+def _bytes(tensors: Any) -> int:
+    return sum(x.nbytes for x in tree_leaves(tensors) if isinstance(x, Tensor))
+
+
+def _kernels(compiled: Any) -> dict[str, Any]:
+    built = [*compiled.kernels, *compiled.backward_kernels]
+    return {
+        "choices": [*compiled.choices, *compiled.backward_choices],
+        "registers": [kernel.registers for kernel in built],
+        "spill_bytes": sum(kernel.spill_bytes for kernel in built),
+    }
 
 
 @contextlib.contextmanager
-def _recording(errors: dict[str, str], name: str) -> Iterator[None]:
+def _recording(failures: dict[str, str], name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        errors[name] = describe(error)
+        failures[name] = describe(error)
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:1500]
-
-
-def format_row(key: str, workload: Workload, result: Mapping[str, Any]) -> str:
-    """Times are multiples of bare's. Each further config has a line of its own."""
-    times = result["microseconds"]
-
-    def ratio(name: str) -> str:
-        return f"{times[name] / times['bare']:.2f}" if name in times and "bare" in times else "-"
-
-    def fused(name: str) -> str:
-        kernels = result["kernels"][name]
-        registers, spilled = "+".join(str(k[1]) for k in kernels) or "-", sum(k[2] for k in kernels)
-        return f"{ratio(name):>7}{times[name]:9.1f}  {_verdict(times, name, workload):31}{registers:10} {spilled}"
-
-    bare = f"{times['bare']:.1f}" if "bare" in times else "-"
-    start = f"{key:9}{workload.title:33}{'×'.join(map(str, workload.shape)):18}{bare:>9}"
-    start += f"{ratio('eager'):>7}{ratio('compile'):>8}"
-    lines = [start + fused("evtc") if "evtc" in times else start]
-    lines += [f"{'':9}{name:{len(start) - 9}}{fused(name)}" for name in times if name.startswith("evtc ")]
-    lines += [f"{'':9}{_memory(result['bytes'], workload)}"] if "evtc" in result.get("bytes", ()) else []
-    lines += [f"{'':9}{name} FAILED: {error}" for name, error in result["errors"].items()]
-    return "\n".join(lines)
-
-
-def _memory(found: Mapping[str, tuple[int, int]], workload: Workload) -> str:
-    """From each entrant's peak, and the bytes that its results keep."""
-    text = "peak MB: " + ", ".join(f"{name} {peak / 1e6:.1f}" for name, (peak, _) in found.items())
-    peak, results = found["evtc"]
-    if workload.memory == "logits":
-        m, n, _ = workload.shape
-        reached, limit, bound = peak - results, 2 * m * n / 4, "beside the gradients, of a quarter of the logits"
-    elif workload.memory in found:
-        reached, limit, bound = peak, found[workload.memory][0], f"of {workload.memory}"
-    else:
-        return text
-    return f"{text}; {reached / 1e6:.1f} / {limit / 1e6:.1f} {bound} {'ok' if reached <= limit else 'MISSED'}"
-
-
-def _verdict(times: Mapping[str, float], name: str, workload: Workload) -> str:
-    limit, rival = workload.target
-    if rival not in times:
-        return f"   - / {limit:.2f} of {rival}"
-    reached = times[name] / times[rival]
-    return f"{reached:.2f} / {limit:.2f} of {rival} {'ok' if reached <= limit else 'MISSED'}"

@@ -1,5 +1,6 @@
 """Workloads of a forward and a backward pass."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,18 +12,16 @@ from torch import Tensor
 
 import evtc
 from evtc.bench import functions
-from evtc.bench.cases import Forward
+from evtc.bench.cases import Case, Forward, as_rival
 from evtc.bench.functions import add_bias, bias_gelu, swiglu
-from evtc.bench.oracle import assert_accurate
 from evtc.bench.race import Call
-from evtc.plans import cross_entropy
 
 ORACLE_ROWS = 2048  # at a time, so that float64 logits fit
 COMPARED_ROWS = 4096  # of each result
 
 
 @dataclass
-class Step:
+class Step(Case):
     """`stock(x, *parameters, *target)` and the gradients of `x` and the parameters, given `g` for its result.
 
     The result has a row for each of `x`, or is a mean over them.
@@ -40,29 +39,35 @@ class Step:
         for leaf in self.leaves:
             leaf.requires_grad_()
 
-    def compile(self, config: Any, arch: str | None = None) -> Any:
+    def compile(self, **options: Any) -> Any:
         with torch.enable_grad():
-            return self.build(config=config, arch=arch)
+            return self.build(**options)
 
-    def fused(self, config: Any) -> Call:
-        call = self._bind(self.plan(config=config))
-        rows = torch.randperm(max(len(leaf) for leaf in self.leaves), device=self.g.device)[:COMPARED_ROWS]
-
-        def sample(results: Sequence[Tensor]) -> list[Tensor]:
-            return [x[rows % len(x)] if x.dim() and len(x) > COMPARED_ROWS else x for x in results]
-
-        assert_accurate(sample(call()), sample(self._exact()), sample(self._bind(self.stock)()))
-        return call
+    def fused(self, **options: Any) -> Call:
+        return self.bind(self.plan(**options))
 
     def rival(self, name: str) -> Call:
-        if name == "compile":
-            torch.compiler.reset()
-            return self._bind(torch.compile(self.stock, dynamic=False))
-        return self.bare() if name == "bare" else self._bind(self.stock)
+        return self.bare() if name == "bare" else self.bind(as_rival(name, self.stock))
 
-    def _bind(self, forward: Callable[..., Tensor]) -> Call:
-        return partial(_step, forward, self.leaves, self.target, self.g)
+    def work(self) -> tuple[float, Sequence[Any]]:
+        x, *parameters = self.leaves
+        return 6 * len(x) * sum(each.numel() for each in parameters if each.dim() == 2), [*self.leaves, self.g]
 
+    def bind(self, forward: Callable[..., Tensor]) -> Call:
+        return partial(step, forward, self.leaves, self.target, self.g)
+
+    def compare(self, result: Any) -> tuple[Any, Any]:
+        return self._sample(result), self._exact
+
+    @functools.cached_property
+    def _rows(self) -> Tensor:
+        return torch.randperm(max(len(leaf) for leaf in self.leaves), device=self.g.device)[:COMPARED_ROWS]
+
+    def _sample(self, results: Sequence[Tensor]) -> list[Tensor]:
+        shaped = [x.reshape(like.shape) for x, like in zip(results, [self.g, *self.leaves], strict=True)]
+        return [x[self._rows % len(x)] if x.dim() and len(x) > COMPARED_ROWS else x for x in shaped]
+
+    @functools.cached_property
     def _exact(self) -> list[Tensor]:
         x, *parameters = (leaf.detach().double().requires_grad_() for leaf in self.leaves)
         results, of_x, sums = [], [], [torch.zeros_like(each) for each in parameters]
@@ -71,14 +76,18 @@ class Step:
             part, target = x[rows].detach().requires_grad_(), [each[rows] for each in self.target]
             share = len(part) / len(x)
             g = self.g[rows].double() if self.g.dim() else self.g.double() * share
-            result, *gradients = _step(self.stock, [part, *parameters], target, g)
+            result, *gradients = step(self.stock, [part, *parameters], target, g)
             results.append(result if result.dim() else result * share)
             of_x.append(gradients.pop(0))
             sums = [total.add_(gradient) for total, gradient in zip(sums, gradients, strict=True)]
-        return [torch.cat(results) if self.g.dim() else torch.stack(results).sum(), torch.cat(of_x), *sums]
+        result = torch.cat(results) if self.g.dim() else torch.stack(results).sum()
+        return self._sample([result, torch.cat(of_x), *sums])
 
 
-def _step(forward, leaves, target, g):
+def step(forward, leaves, target, g):
+    """The result, and if it has a gradient `g`, the leaves' too."""
+    if g is None:
+        return [forward(*leaves, *target)]
     with torch.enable_grad():
         result = forward(*leaves, *target)
         return [result.detach(), *torch.autograd.grad(result, leaves, g)]
@@ -144,18 +153,15 @@ def llama_mlp(p):
 
 
 def head_and_loss(p):
-    """It has no plan, so a config changes nothing. Its row shows the kernels of the forward."""
+    """It has no plan, so a config changes nothing."""
     x, weight, target = p.random(p.m, p.k), _weight(p, p.n, p.k), torch.randint(p.n, (p.m,), device=p.device)
 
     def stock(x, weight, target):
         return F.cross_entropy(F.linear(x, weight), target)
 
-    def build(config, arch):
-        arguments = cross_entropy.Loss("mean", -100, 0.0, None, x.dtype).arguments(None, target)
-        return evtc.Linear(cross_entropy.cross_entropy, arch=arch).compile(x.detach(), weight.detach(), *arguments)
-
     bare = partial(_bare, p, (p.n, p.k))
-    return Step(stock, lambda config: evtc.linear_cross_entropy, build, bare, [x, weight], x.new_ones(()), (target,))
+    loss, g = evtc.linear_cross_entropy, x.new_ones(())
+    return Step(stock, lambda **options: loss, lambda **options: None, bare, [x, weight], g, (target,))
 
 
 def gelu_slope(p):
@@ -168,6 +174,5 @@ def gelu_slope(p):
 class ColumnSums(Forward):
     """Its results depend on every row, so no sample of rows will do."""
 
-    def _check(self, result: Any) -> None:
-        inputs = self.x, self.weights[0], *self.args
-        assert_accurate(result, self._unfused()(*(x.double() for x in inputs)), self._unfused()(*inputs))
+    def compare(self, result: Any) -> tuple[Any, Any]:
+        return result, self._unfused()(*(x.double() for x in (self.x, self.weights[0], *self.args)))

@@ -1,5 +1,7 @@
 """Finds the fastest of some configs by running them, and remembers it. It knows nothing of what they configure."""
 
+import contextlib
+import contextvars
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +24,7 @@ _FINALISTS = 4  # beside the default
 _MARGIN = 0.995  # a smaller gain than this is noise, and the default stays
 
 _lock = threading.RLock()  # two searches at once would spoil each other's times
+_listed: contextvars.ContextVar[list[tuple[str, Source]] | None] = contextvars.ContextVar("listed", default=None)
 
 
 class Candidate(NamedTuple):
@@ -48,6 +51,17 @@ def bucket(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+@contextlib.contextmanager
+def listing() -> Iterator[list[tuple[str, Source]]]:
+    """Within, a search runs nothing, and adds to the list each kernel that it would compile, with its architecture."""
+    sources: list[tuple[str, Source]] = []
+    token = _listed.set(sources)
+    try:
+        yield sources
+    finally:
+        _listed.reset(token)
+
+
 def tune(search: Search, card: Card | None) -> Tuned:
     """The config that is stored for this key and card, or else the one that is now measured to be fastest."""
     if card is None:
@@ -55,6 +69,9 @@ def tune(search: Search, card: Card | None) -> Tuned:
     with _lock:
         entry = store.load(card.name, search.key)
         if entry is None or not _candidate(search, entry.config):
+            if (listed := _listed.get()) is not None:
+                listed += [(card.arch, source) for source in _sources(_candidates(search))]
+                return Tuned(None, "not autotuned: its kernels are only being listed")
             if card.is_capturing():
                 return Tuned(None, "not autotuned: a CUDA graph is being captured", postponed=True)
             try:
@@ -75,12 +92,20 @@ def _candidate(search: Search, config: Config) -> Candidate | None:
         return None
 
 
+def _candidates(search: Search) -> list[tuple[Config, Candidate]]:
+    default, *others = search.configs()
+    return [(default, search.build(default)), *((x, built) for x in others if (built := _candidate(search, x)))]
+
+
+def _sources(pairs: Sequence[tuple[Config, Candidate]]) -> list[Source]:
+    return list(dict.fromkeys(source for _, candidate in pairs for source in candidate.sources))
+
+
 def _measure(search: Search, card: Card) -> store.Entry:
     from tqdm import tqdm  # slow to import, and a stored result does not need it
 
-    default, *others = search.configs()
-    pairs = [(default, search.build(default)), *((x, built) for x in others if (built := _candidate(search, x)))]
-    sources = list(dict.fromkeys(source for _, candidate in pairs for source in candidate.sources))
+    pairs = _candidates(search)
+    sources = _sources(pairs)
     layout = "{desc} {percentage:3.0f}%|{bar:16}| {elapsed}{postfix}"
     with tqdm(total=len(sources) + 2, desc=f"evtc: tuning {search.title}", bar_format=layout) as bar:
         bar.set_postfix_str(f"compiling {len(sources)} kernels")
