@@ -45,7 +45,10 @@ def run(sweep: Sweep, tensors: Sequence[Tensor], numbers: Mapping[str, Any]) -> 
             for to, operand, factor in zip(sweep.sums, streamed, factors, strict=True):
                 if to is not None:
                     weights = handed.pop(0).masked_fill(hidden, 0).to(dtype).to(operand.dtype)
-                    memory[to][..., block, :] = (weights @ operand * factor).unflatten(-3, (-1, sweep.fold)).sum(-3)
+                    total = (weights @ operand * factor).unflatten(-3, (-1, sweep.fold)).sum(-3)
+                    memory[to][..., block, :] = total
+                    if sweep.residual:
+                        memory[sweep.residual][..., block, :] = total - total.to(dtype)
 
 
 def _softmax(scores: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:

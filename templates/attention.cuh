@@ -106,8 +106,8 @@ struct Weights {
   }
 };
 
-// Writes the sum of pair I, with each of a thread's two rows times its factor.
-template <int I, class Tree, class Engine, class F, int N>
+// Writes the sum of pair I, with each of a thread's two rows times its factor; or else what rounding takes from that.
+template <int I, class Tree, class Engine, bool Residual = false, class F, int N>
 CUTLASS_DEVICE void store_sum(typename Tree::Params const& params, Tile<F> const& tile, float const (&sum)[N],
                               float const (&factors)[2]) {
   typename F::Problem extent = {tile.rows(), params.widths[I]};
@@ -115,12 +115,18 @@ CUTLASS_DEVICE void store_sum(typename Tree::Params const& params, Tile<F> const
   place.row = tile.row;
   CUTLASS_PRAGMA_UNROLL
   for (int axis = 0; axis < F::kBatch; ++axis) place.batch[axis] = tile.batch[axis];
-  typename Engine::template Store<typename Tree::Shape::template Sum<I>> store{{}, params.sums[I]};
+  using T = typename Tree::Shape::template Sum<I>;
+  typename Engine::template Store<T> store{{}, params.sums[I + Residual]};
   CUTLASS_PRAGMA_UNROLL
   for (int chunk = 0; chunk < N / 16; ++chunk) {
     Fragment<float> values;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 16; ++i) values[i] = sum[16 * chunk + Tree::Product::place(0, i)] * factors[i / 8];
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; Residual && i < 16; i += 2) {
+      Pair<float> rounded = widen(narrow<T>(values[i], values[i + 1]));
+      values[i] -= rounded[0], values[i + 1] -= rounded[1];
+    }
     store.visit(place, Spot{chunk, 0}, values);
   }
 }
@@ -220,6 +226,8 @@ CUTLASS_DEVICE void forward(Engine& engine, typename Tree::Params const& params,
   engine.template settle<0>(sum);
   engine.template release<1>();
   store_sum<1, Tree, Engine>(params, tile, sum, factors);
+  if constexpr (sizeof(params.sums) > 2 * sizeof(params.sums[0]))
+    store_sum<1, Tree, Engine, true>(params, tile, sum, factors);
 }
 
 template <class Tree, class Engine>

@@ -145,6 +145,8 @@ class SweepWriter:
         self._operands(sweep.streamed, self.frame.cols, record)
         for to in sweep.sums:
             record.access(Access(to, 0, to.strides if to else (0,) * rank), rank)
+        if sweep.residual:
+            record.access(Access(sweep.residual, 0, sweep.residual.strides), rank)
         for to in sweep.statistics:
             record.access(Access(to, 0, (*to.strides, 0)), rank)
         return [
@@ -153,7 +155,7 @@ class SweepWriter:
             "float scale;",
             "int groups[4], widths[2];",
             f"{source} resident[{len(sweep.resident)}], streamed[2];",
-            "F::Access sums[2];",
+            f"F::Access sums[{3 if sweep.residual else 2}];",
             *([f"F::Access statistics[{len(sweep.statistics)}];"] if sweep.statistics else []),
         ]
 

@@ -44,6 +44,7 @@ class Sweep:
     # What a forward writes for each row: its peak, log2 of the factor that makes exp(score - peak) its softmax, and
     # perhaps its logsumexp.
     statistics: tuple[Buffer, ...] = ()
+    residual: Buffer | None = None  # takes what rounding took from a forward's output
 
     @property
     def widths(self) -> list[int]:

@@ -29,13 +29,15 @@ class Sweeper:
     precise: bool
     first_row: int = 0
 
-    def forward(self, q: Buffer, k: Buffer, v: Buffer, out: Buffer, *statistics: Buffer) -> Sweep:
+    def forward(self, operands: Sequence[Buffer], outputs: Sequence[Buffer], statistics: Sequence[Buffer]) -> Sweep:
+        """`outputs` is the output, and perhaps its residual."""
+        (q, k, v), (out, residual, *_) = operands, (*outputs, None)
         value = convert(self.modifier.value, held(q.dtype))
         segment = self._segment(q, self._reads(), [Store(value, self._handed())])
         exact = segment.writes if self.precise or len(statistics) > 2 else ()  # the logsumexp is a float32 output
-        buffers = (q, k, v, out, *statistics, *self.arguments)
+        buffers = (*operands, *outputs, *statistics, *self.arguments)
         sweep = partial(Sweep, "forward", segment, exact, buffers, (q,), (k, v), (None, out))
-        return sweep(self._shift(), SCALE, self.causal, statistics=statistics)
+        return sweep(self._shift(), SCALE, self.causal, statistics=tuple(statistics), residual=residual)
 
     def backward(
         self,

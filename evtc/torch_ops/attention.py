@@ -12,7 +12,7 @@ from evtc.ir.node import held
 from evtc.passes.modifier import check_modifier
 from evtc.plans.attention.attender import Attender, Setting, with_settings
 from evtc.plans.attention.attender import Inputs as Given
-from evtc.plans.attention.operands import Heads, check_keywords
+from evtc.plans.attention.operands import Heads, check_keywords, padded_width
 from evtc.plans.calls import check_arguments
 from evtc.torch_ops.autograd import _Function, plain_gradients, record, take_saved
 from evtc.torch_ops.layers import Layer, bind_layer, options_of
@@ -23,19 +23,20 @@ class EvtcAttention(_Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Attender, Given, Sequence[bool]], *tensors: Tensor) -> tuple[Tensor, ...]:
         attender, given, needs = call
-        *results, statistics = attender.forward(given)
+        *results, statistics, residual = attender.forward(given, saves=True)
         ctx.call = attender, given.numbers, given.setting, needs
         constant = [1] if given.setting.lse and not _reaches_lse(needs) else []
-        return record(ctx, results, [*tensors, given.seed, results[0], statistics], constant)
+        return record(ctx, results, [*tensors, given.seed, results[0], statistics, residual], constant)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         given, (attender, numbers, setting, needs) = plain_gradients(gradients), ctx.call
-        *tensors, seed, out, statistics = take_saved(ctx)
+        *tensors, seed, out, statistics, residual = take_saved(ctx)
         needs = [a and b for a, b in zip(needs, _reached(len(needs), given[0] is not None), strict=True)]
         if all(g is None for g in given):
             return (None,) * (1 + len(needs))
-        return None, *attender.backward(Given(tensors, numbers, seed, setting), (out, statistics), given, needs)
+        inputs = Given(tensors, numbers, seed, setting)
+        return None, *attender.backward(inputs, (out, statistics, residual), given, needs)
 
 
 def _reaches_lse(needs: Sequence[bool]) -> bool:
@@ -96,15 +97,18 @@ class AttentionRoutine(Routine, kind="attention"):
     def outputs(self, tensors: Sequence[Tensor], details: Any) -> list[TensorSpec]:
         q, _, v = turn(tensors[:3], self.turned)
         out, dtype = TensorSpec((*tensors[0].shape[:-1], v.shape[-1]), q.dtype), held(q.dtype)
-        return [out, *[TensorSpec(q.shape[:-1], dtype)] * self.setting.lse, TensorSpec((2, *q.shape[:-1]), dtype)]
+        rows = q.shape[:-1]
+        saved = [TensorSpec((2, *rows), dtype), TensorSpec((*rows, padded_width(v.shape[-1])), q.dtype)]
+        return [out, *[TensorSpec(rows, dtype)] * self.setting.lse, *(saved if details else [])]
 
     def plan(self, examples: Sequence[Tensor], requires_grad: Sequence[bool]) -> Recipe | None:
         needs, count = self.modifier.runner.needs(requires_grad), len(examples)
         active = range(self.results if _reaches_lse(needs) else 1)
-        return Recipe(needs, [*range(count + 1), count + self.results], [*active], needs) if any(needs) else None
+        saved = [*range(count + 1), count + self.results, count + self.results + 1]
+        return Recipe(needs, saved, [*active], needs) if any(needs) else None
 
     def forward(self, inputs: Inputs, details: Any) -> list[Tensor]:
-        return turn(self.modifier.runner.forward(self._given(inputs)), self.turned[:1])
+        return turn(self.modifier.runner.forward(self._given(inputs), bool(details)), self.turned[:1])
 
     def reached(self, examples: Sequence[Tensor], given: Sequence[int], details: Any) -> Sequence[bool]:
         return _reached(len(examples), 0 in given)
@@ -112,7 +116,7 @@ class AttentionRoutine(Routine, kind="attention"):
     def backward(
         self, examples: Sequence[Tensor], inputs: Inputs, outputs: Sequence[Any], gradients: Gradients, details: Any
     ) -> Gradients:
-        saved, gradients = turn([outputs[0], outputs[-1]], self.turned[:1]), turn(gradients, self.turned[:1])
+        saved, gradients = turn([outputs[0], *outputs[-2:]], self.turned[:1]), turn(gradients, self.turned[:1])
         return turn(self.modifier.runner.backward(self._given(inputs), saved, gradients, details), self.turned)
 
     def _given(self, inputs: Inputs) -> Given:

@@ -36,7 +36,7 @@ def test_transposed_heads_are_not_copied(device):
     gradients = check(softcap, q, k, v, 3.0)
     out, saved = saved_by(lambda *inputs: evtc.attention(*inputs, softcap, 3.0), q, k, v)
     assert all(x.transpose(1, 2).is_contiguous() for x in (out, *gradients))
-    assert [x.shape for x in saved] == [(2, 2, 4, 133)]
+    assert [x.shape for x in saved] == [(2, 2, 4, 133), out.shape]
 
 
 @odd
@@ -117,7 +117,7 @@ def test_a_sequence_of_65536_takes_linear_memory():
     before = torch.cuda.memory_allocated()
     out = evtc.attention(q, k, v, softcap, 3.0, is_causal=True)
     dq, dk, dv = torch.autograd.grad(out, (q, k, v), g)
-    assert torch.cuda.max_memory_allocated() - before < 4.1 * q.nbytes
+    assert torch.cuda.max_memory_allocated() - before < 5.1 * q.nbytes
 
     def last_rows(dtype):
         leaves = leaves_like([q[:, :, rows], k, v], dtype)

@@ -15,6 +15,7 @@ from evtc.ir.graph import Graph
 from evtc.ir.node import Node, held
 from evtc.ir.stage import Buffer
 from evtc.ir.sweep import MAX_LENGTH, Sweep
+from evtc.ir.terms import Term
 from evtc.passes.modifier import ROW_OFFSET, SCALE, Modifier, lower_modifier, place
 from evtc.passes.sweeps import DELTA, Sweeper
 from evtc.plans.attention.arguments import ArgumentGradients
@@ -79,22 +80,23 @@ class Attender(Runner):
             self._modifiers.store(key, modifier)
         return modifier
 
-    def forward(self, inputs: Inputs, builder: Builder | None = None) -> list[Tensor]:
-        """The output, the logsumexp if it is wanted, and the statistics that `backward` needs."""
+    def forward(self, inputs: Inputs, saves: bool, builder: Builder | None = None) -> list[Tensor]:
+        """The output and perhaps the logsumexp; then, if it `saves`, the statistics and the output's residual.
+
+        From the rounded output alone, dq and dk would have up to ten times eager's error where v is far from 0.
+        """
         (q, k, v, *_), setting = inputs.tensors, inputs.setting
         rows, dtype = q.shape[:-1], held(q.dtype)
-        out, statistics = (
-            empty_heads(q, (*rows, v.shape[-1]), setting.rows_first[0]),
-            q.new_empty(2, *rows, dtype=dtype),
-        )
-        lse = [q.new_empty(rows, dtype=dtype)] if setting.lse else []
+        out = empty_heads(q, (*rows, v.shape[-1]), setting.rows_first[0])
+        lse, statistics = [q.new_empty(rows, dtype=dtype)] if setting.lse else [], q.new_empty(2, *rows, dtype=dtype)
+        residual = [q.new_empty(*rows, padded_width(v.shape[-1]))] if saves else []
+        saved = [statistics, *residual] if saves else []
         if not math.prod(rows) * k.shape[-2]:
-            return [out.zero_(), *(x.fill_(-math.inf) for x in lse), statistics.zero_()]
-        call, total = _Call(self, inputs, builder), _Total(out, out.shape[:-2])
-        by_query = [call.lifted(x) for x in (*statistics, *lse)]
-        tensors = [*(call.lifted(as_loadable(x)) for x in (q, k, v)), call.lifted(total.tensor), *by_query]
-        call.sweep("forward", 0, tensors, lambda sweeper, buffers: sweeper.forward(*buffers))
-        return [total.finish(), *lse, statistics]
+            return [out.zero_(), *(x.fill_(-math.inf) for x in lse), *(x.zero_() for x in saved)]
+        call, total, end = _Call(self, inputs, builder), _Total(out, out.shape[:-2]), 4 + saves
+        tensors = [*map(as_loadable, (q, k, v)), total.tensor, *residual, *statistics.unbind(), *lse]
+        call.sweep("forward", 0, [*map(call.lifted, tensors)], lambda by, x: by.forward(x[:3], x[3:end], x[end:]))
+        return [total.finish(), *lse, *saved]
 
     def backward(
         self,
@@ -104,14 +106,14 @@ class Attender(Runner):
         needs: Sequence[bool],
         builder: Builder | None = None,
     ) -> list[Tensor | None]:
-        """A gradient or None for each tensor, from the output and the statistics, and the results' gradients."""
-        tensors, (out, statistics), (g, *rest) = inputs.tensors, saved, gradients
+        """A gradient or None for each tensor, from the output and what was saved, and the results' gradients."""
+        tensors, (out, statistics, residual), (g, *rest) = inputs.tensors, saved, gradients
         q, k, v = tensors[:3]
         if not statistics.numel() * k.shape[-2]:
             return [torch.zeros_like(x) if needed else None for x, needed in zip(tensors, needs, strict=True)]
         call, loadable = _Call(self, inputs, builder), as_loadable(torch.zeros_like(out) if g is None else g)
         operands = [*(call.lifted(as_loadable(x)) for x in (q, k, v)), call.lifted(loadable)]
-        by_query, of_lse = [call.lifted(x) for x in statistics], [x for x in rest if x is not None]
+        by_query, of_lse = [call.lifted(x) for x in statistics.unbind()], [x for x in rest if x is not None]
         if any(needs[3:]) or (self.options.precise and any(needs[:2])):
             # An argument's gradient may weigh a whole row alike, and must then find that the row sums to 0.
             by_query.append(torch.empty_like(by_query[0]))
@@ -119,7 +121,7 @@ class Attender(Runner):
             for x in of_lse:
                 by_query[2] -= x
         elif any(needs[:2]):
-            given = [loadable[..., : out.shape[-1]], out, *(x.unsqueeze(-1) for x in of_lse)]
+            given = [*(x[..., : out.shape[-1]] for x in (loadable, out, residual)), *(x.unsqueeze(-1) for x in of_lse)]
             runner = _delta_runner(q.dtype, q.dim(), bool(of_lse), self.options.arch)
             by_query.append(call.lifted((builder or Runner.__call__)(runner, given, {})[0].squeeze(-1)))
         else:
@@ -245,8 +247,9 @@ def _fold(q: Tensor, k: Tensor, v: Tensor) -> int:
 def _delta_runner(dtype: torch.dtype, rank: int, has_lse: bool, arch: str | None) -> Runner:
     """For what the softmax's backward subtracts in each row: the sum of `do * o`, less the logsumexp's gradient."""
     wide = held(dtype)
-    inputs = [build.tensor("grad_out", dtype, rank), build.tensor("out", dtype, rank)]
-    delta = build.reduce("sum", build.pointwise("mul", *(build.convert(x, wide) for x in inputs)), [rank - 1])
+    inputs = [build.tensor(name, dtype, rank) for name in ("grad_out", "out", "residual")]
+    g, out, residual = (Term(build.convert(x, wide)) for x in inputs)
+    delta = build.reduce("sum", (g * (out + residual)).node, [rank - 1])
     if has_lse:
         inputs.append(build.tensor("grad_lse", wide, rank))
         delta = build.pointwise("sub", delta, inputs[-1])

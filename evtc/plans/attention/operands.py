@@ -89,7 +89,9 @@ def broadcast(operands: Sequence[Any]) -> Sequence[Any]:
 
 def has_rows_first(x: Any) -> bool:
     """Whether it lies in memory as (..., length, heads, head size)."""
-    return isinstance(x, Tensor) and x.dim() > 2 and bool(0 < x.stride(-3) < x.stride(-2))
+    if isinstance(x, Tensor) and x.dim() > 2 and 0 < x.stride(-3) < x.stride(-2):  # noqa: SIM103
+        return True  # only a branch makes Dynamo settle a comparison of symbols
+    return False
 
 
 def empty_heads(like: Tensor, shape: Sequence[int], rows_first: bool) -> Tensor:
@@ -100,7 +102,7 @@ def empty_heads(like: Tensor, shape: Sequence[int], rows_first: bool) -> Tensor:
 
 
 def padded_width(width: int) -> int:
-    return max(-(-width // UNIT), 1) * UNIT
+    return (width + UNIT - 1) // UNIT * UNIT if width else UNIT
 
 
 def as_loadable(x: Tensor) -> Tensor:

@@ -72,8 +72,9 @@ class _Planner(Planner):
         attender, inputs, needs = self._bind(fn, operands, args, kwargs, keywords)
         if attender.graph.seed is not None:
             inputs = inputs._replace(seed=draw_seed(inputs.tensors[0].device))
-        results = EvtcAttention.call((attender, inputs, needs), *inputs.tensors) if needs else attender.forward(inputs)
-        return tuple(results[:2]) if inputs.setting.lse else results[0]
+        call = attender, inputs, needs
+        results = EvtcAttention.call(call, *inputs.tensors) if needs else attender.forward(inputs, saves=False)
+        return tuple(results) if inputs.setting.lse else results[0]
 
     def rehearse(self, fn: Any, given: Sequence[Any], args: Args, kwargs: Kwargs, keywords: Keywords) -> Compiled:
         attender, inputs, needs = self._bind(fn, broadcast([autocast(x) for x in given]), args, kwargs, keywords)
@@ -81,7 +82,8 @@ class _Planner(Planner):
         tensors = [x.detach() if is_host_scalar(x) else _as_meta(x) for x in inputs.tensors]
         seed = attender.graph.seed and torch.empty(2, dtype=torch.int64, device="meta")
         inputs, builder = inputs._replace(tensors=tensors, seed=seed), Builder() if has_kernels else None
-        *results, statistics = attender.forward(inputs, builder)
+        outputs = attender.forward(inputs, bool(needs), builder)
+        results, saved = outputs[: 1 + inputs.setting.lse], outputs[1 + inputs.setting.lse :]
         sides = zip(attender.names[:3], tensors, strict=False), zip(("out", "lse"), results, strict=False)
         title = f"{attender.name}: " + " -> ".join(", ".join(_describe(*each) for each in side) for side in sides)
         if builder is None:
@@ -89,8 +91,10 @@ class _Planner(Planner):
         compiled, builder = Compiled(title, builder.kernels, builder.report), Builder()
         if not needs:
             return compiled
-        attender.backward(inputs, (results[0], statistics), results, needs, builder)
-        return compiled.with_backward(["its inputs", "out", _describe("statistics", statistics)], builder)
+        attender.backward(inputs, (results[0], *saved), results, needs, builder)
+        return compiled.with_backward(
+            ["its inputs", "out", *map(_describe, ("statistics", "residual"), saved)], builder
+        )
 
     def _bind(
         self, fn: Any, operands: Sequence[Any], args: Args, kwargs: Kwargs, keywords: Keywords
