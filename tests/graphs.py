@@ -4,7 +4,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from evtc.frontend import ops
-from evtc.frontend.values import Tracer, Value
+from evtc.frontend.tracer import Tracer
+from evtc.frontend.values import Value
 from evtc.ir import build
 from evtc.ir.graph import Graph
 from evtc.ir.host import FUNCTIONS

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from evtc.errors import EpilogueError
 from evtc.frontend import ops
-from evtc.frontend.values import Tracer
+from evtc.frontend.tracer import Tracer
 from evtc.ir.text import from_text, to_text
 from evtc.passes.simplify import simplify
 from tests import op_cases

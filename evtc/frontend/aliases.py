@@ -1,5 +1,6 @@
 """In-place updates over immutable nodes: a view is read again from its base, and written back into it."""
 
+from evtc.frontend import limits
 from evtc.ir import build
 from evtc.ir.node import Node
 from evtc.ir.shapes import Shapes
@@ -55,6 +56,8 @@ class Alias:
         self.read()
         written, view = [(self, node)], self
         while view.base:
+            if len(written) > limits.MAX_VIEWS:
+                raise AliasError(f"this write passes the limit of {limits.MAX_VIEWS} views of views", _OUT_OF_PLACE)
             node = _write_back(view.first, view.base._node, node, shapes)
             view = view.base
             written.append((view, node))

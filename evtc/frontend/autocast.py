@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from evtc.frontend.values import Tracer, Value
+from evtc.frontend.tracer import Tracer
+from evtc.frontend.values import Value
 from evtc.ir import build
 
 # Ops that autocast may run in float32, by the ATen op that they reach. Whether it does depends on the device and on

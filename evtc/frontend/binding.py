@@ -131,7 +131,7 @@ class _Writer:
         if not self.binding.conditions:
             return []
         nodes, outcomes = zip(*self.binding.conditions, strict=True)
-        evaluate, expected = self.constant(evaluator(nodes)), self.constant(outcomes)
+        evaluate, expected = self.constant(evaluator(nodes, unbounded=True)), self.constant(outcomes)
         return [f"        if tuple(map(bool, {evaluate}(numbers))) != {expected}: return None"]
 
     def step(self, read: Read) -> str:

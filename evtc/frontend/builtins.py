@@ -6,7 +6,6 @@ import functools
 import itertools
 import numbers
 import operator
-import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, ModuleType
@@ -23,7 +22,7 @@ Handler = Callable[..., Any]  # takes the `Objects`, then the function's own arg
 
 # These work on symbolic values as they stand.
 _GENERIC = (
-    *(all, any, dict, divmod, enumerate, frozenset, iter, list, next, reversed, set, slice, sum, tuple, zip),
+    *(all, any, dict, divmod, enumerate, frozenset, list, next, reversed, set, slice, sum, tuple, zip),
     *(OrderedDict, itertools.chain, itertools.islice, itertools.pairwise, itertools.zip_longest),
 )
 # These need the values of numbers.
@@ -55,7 +54,7 @@ def find(function: Any) -> Handler | None:
     if isinstance(function, BuiltinFunctionType | MethodWrapperType):
         owner = function.__self__
         if isinstance(owner, ModuleType):
-            return functools.partial(_generic, function) if owner.__name__ == "math" else None
+            return functools.partial(_math, function) if owner.__name__ == "math" else None
         return None if owner is None else functools.partial(_method, function)
     if type(function).__name__ == "ufunc" and package_of(type(function)) == "numpy":
         return functools.partial(_numpy, function)
@@ -78,6 +77,11 @@ def _generic(function: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> A
     return function(*map(objects.plain, args), **kwargs)
 
 
+def _math(function: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
+    objects.tracer.check_bits(function.__name__, [arg.value if isinstance(arg, Number) else arg for arg in args])
+    return _generic(function, objects, *args, **kwargs)
+
+
 def _static(function: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
     return function(*(static(objects.plain(arg)) for arg in args), **{k: static(v) for k, v in kwargs.items()})
 
@@ -88,7 +92,7 @@ def _method(method: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
     if objects.reader.is_outside(owner) or objects.reader.is_outside(method):
         raise cannot_call(objects, method)
     if isinstance(owner, list):
-        objects.check_length(len(owner))
+        objects.tracer.check_length(len(owner))
     if name in _SEARCHES:
         objects.identify([*args[:1], *owner])
     elif name not in ("append", "insert"):
@@ -146,10 +150,13 @@ def _product(objects: Objects, *factors: Any, repeat: Any = 1) -> Any:
     return objects.iterate(itertools.product(*map(objects.contents, factors), repeat=static(repeat)))
 
 
+def _iter(objects: Objects, source: Any, *sentinel: Any) -> Any:
+    """With a sentinel it may never end."""
+    return objects.iterate(iter(_callback(objects, source), *sentinel)) if sentinel else iter(objects.plain(source))
+
+
 def _range(objects: Objects, *args: Any) -> range:
-    steps = range(*args)
-    objects.check_length(len(steps[: sys.maxsize]))
-    return steps
+    return objects.tracer.short(range(*args))
 
 
 def _isinstance(objects: Objects, thing: Any, classes: Any) -> bool:
@@ -202,6 +209,7 @@ def _handlers() -> dict[int, Handler]:
         getattr: _getattr,
         hasattr: Objects.has,
         isinstance: _isinstance,
+        iter: _iter,
         len: Objects.length,
         print: _print,
         range: _range,

@@ -195,7 +195,7 @@ class Expressions:
             if isinstance(node, ast.Starred):
                 value = self.value(node.value)
                 items.extend(self.at(node).contents(value))
-                self.evaluator.check_length(len(items))
+                self.evaluator.tracer.check_length(len(items))
             else:
                 items.append(self.value(node))
         return items

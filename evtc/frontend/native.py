@@ -19,7 +19,7 @@ from evtc.errors import EpilogueError, EvtcError
 from evtc.frontend.contexts import as_block
 from evtc.frontend.expressions import Place
 from evtc.frontend.parameters import Parameters
-from evtc.frontend.reader import CONSTANTS, is_record
+from evtc.frontend.reader import CONSTANTS, is_record, members
 from evtc.frontend.source import nested_code
 from evtc.frontend.values import Number, Size, Value
 
@@ -88,7 +88,7 @@ class Native:
         return self._converted(thing, self.real) if _is_container(thing) else thing
 
     def _converted(self, container: Any, convert: Callable[[Any], Any]) -> Any:
-        old = [*container, *container.values()] if isinstance(container, dict) else list(container)
+        old = members(container)
         new = list(map(convert, old))
         if all(map(operator.is_, old, new)):
             return container
@@ -194,8 +194,8 @@ class _Globals(dict[str, Any]):
             return lambda *args: self.native.shown(super)(*(args or implied))
         return self.native.shown(value)
 
-    def _import(self, name: str, globals: Any, locals: Any, members: Sequence[str] | None, level: int) -> Any:
-        return self.native.shown(self.native.evaluator.import_module(self.place.function, name, members or (), level))
+    def _import(self, name: str, globals: Any, locals: Any, names: Sequence[str] | None, level: int) -> Any:
+        return self.native.shown(self.native.evaluator.import_module(self.place.function, name, names or (), level))
 
     def _refuse_class(self, *args: Any, **kwargs: Any) -> None:
         raise self.native.evaluator.tracer.error("an epilogue cannot define a class", "Define it outside the function.")

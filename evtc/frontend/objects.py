@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextvars import ContextVar
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -23,15 +24,8 @@ class Objects:
     def count_step(self) -> None:
         """Called for each loop iteration and each helper call."""
         self._unrolled += 1
-        self.check_length(self._unrolled)
+        self.tracer.check_length(self._unrolled)
         self.check_size()
-
-    def check_length(self, length: int) -> None:
-        if length > limits.MAX_UNROLLING:
-            raise self.tracer.error(
-                f"loops and helpers are unrolled, and this passes the limit of {limits.MAX_UNROLLING:,} steps",
-                "Write the loop as operations on whole tensors, or move it out of the epilogue.",
-            )
 
     def check_size(self) -> None:
         if len(self.tracer.origins) > limits.MAX_NODES:
@@ -45,12 +39,20 @@ class Objects:
         if self.reader.is_outside(owner) or isinstance(owner, type):
             if isinstance(owner, dict) and name in vars(dict):
                 return getattr(self.reader.contents(owner), name)
+            if isinstance(owner, ContextVar) and name == "get":
+                return lambda *default: self._context_value(owner, *default)
             return self.reader.attribute(owner, name)
         if isinstance(owner, Number):
             owner = static(owner)
         elif is_record(owner) and name not in owner._fields and not name.startswith("_") and not hasattr((), name):
             return self._bound(self.reader.attribute(type(owner), name), type(owner), name, owner)
         return getattr(owner, name)
+
+    def _context_value(self, variable: ContextVar[Any], *default: Any) -> Any:
+        """It is read on each call, as a global is."""
+        if default and not self.reader.fact(_is_set, variable):
+            return default[0]
+        return self.reader.take("apply", variable, ContextVar.get, variable.get(), variable.name)
 
     def _inherited(self, proxy: Any, name: str) -> Any:
         classes = proxy.__self_class__.__mro__
@@ -103,7 +105,7 @@ class Objects:
     def truth(self, thing: Any) -> bool:
         if self.reader.is_outside(thing) and (hasattr(type(thing), "__bool__") or isinstance(thing, Sized)):
             return bool(self.reader.fact(bool, thing))
-        return self.reader.branch_on(thing) if isinstance(thing, Number) else bool(thing)
+        return self.tracer.holds(thing)
 
     def length(self, thing: Any) -> Any:
         return self.reader.fact(len, thing) if self.reader.is_outside(thing) else len(thing)
@@ -113,7 +115,7 @@ class Objects:
         if not self.reader.is_outside(thing):
             return thing
         if isinstance(thing, Sized):
-            self.check_length(len(thing))
+            self.tracer.check_length(len(thing))
         return self.reader.contents(thing)
 
     def iterate(self, thing: Any) -> Iterator[Any]:
@@ -153,19 +155,15 @@ class Objects:
             raise self._opaque(thing)
         return self.contents(thing) if isinstance(thing, dict) else thing
 
-    def _check_growth(self, function: Callable[..., Any], left: Any, right: Any = None, modulus: Any = None) -> None:
+    def _check_growth(self, function: Callable[..., Any], *operands: Any) -> None:
         """Refuse `10 ** 10 ** 10` and `[x] * 10 ** 9` before Python starts on them."""
         name = function.__name__.removeprefix("i")
-        given = left, right
-        left, right = (x.value if isinstance(x, Number) else x for x in given)
-        if isinstance(left, int) and isinstance(right, int) and name in ("pow", "lshift", "mul"):
-            bits = {"pow": (left.bit_length() - 1) * right, "lshift": right, "mul": left.bit_length()}[name]
-            if bits > limits.MAX_INT_BITS and modulus is None:
-                static(given)  # which has a better reason to give for a group's rows
-                raise self.tracer.error(f"this int passes the limit of {limits.MAX_INT_BITS:,} bits")
-        for sequence, other in ((left, right), (right, left)):
-            if isinstance(sequence, list | tuple | str):
-                self.check_length(len(sequence) * (other if name == "mul" and isinstance(other, int) else 1))
+        if not any(isinstance(x, Number) for x in operands):  # else `Tracer.host` does it
+            self.tracer.check_bits(name, operands)
+        values = [x.value if isinstance(x, Number) else x for x in operands]
+        for sequence, other in zip(values, reversed(values), strict=True):
+            if isinstance(sequence, list | tuple | str | bytes):
+                self.tracer.check_length(len(sequence) * (other if name == "mul" and isinstance(other, int) else 1))
 
     def _identities(self, left: Any, right: Any) -> tuple[Any, Any]:
         """The operands of `is`, once the graph is tied to whatever decides the answer."""
@@ -206,3 +204,7 @@ class Objects:
             f"an epilogue cannot compute with a {type(thing).__name__}",
             "Pass a tensor, a number, a bool, a string, a dtype, or a tuple, list or dict of them.",
         )
+
+
+def _is_set(variable: ContextVar[Any]) -> bool:
+    return variable.get(_is_set) is not _is_set

@@ -1,6 +1,7 @@
 """From a function and one call's arguments to a graph."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from evtc.errors import EvtcError
-from evtc.frontend import ops
+from evtc.frontend import limits, ops
 from evtc.frontend.autocast import autocast_dtype
 from evtc.frontend.binding import Binding
 from evtc.frontend.evaluator import Evaluator
@@ -18,7 +19,8 @@ from evtc.frontend.parameters import innermost, signature_of
 from evtc.frontend.reader import Reader, package_of
 from evtc.frontend.results import Structure, flatten
 from evtc.frontend.spec import GroupSpec, ScoresSpec, TensorSpec
-from evtc.frontend.values import Tracer, Value
+from evtc.frontend.tracer import Tracer
+from evtc.frontend.values import Value
 from evtc.frontend.wrappers import check_callable, from_source, identity, resolve
 from evtc.ir.graph import Graph
 from evtc.ir.node import walk
@@ -117,7 +119,14 @@ def _read_arguments(
 
 
 def _outputs(evaluator: Evaluator, result: Any) -> tuple[list[Value], Structure]:
-    outputs, structure = flatten(result, lambda part: evaluator.contents(part) if isinstance(part, dict) else part)
+    parts = itertools.count(1)
+
+    def opened(part: Any) -> Any:
+        if next(parts) > limits.MAX_RESULTS:  # a few lines can nest one tuple in another exponentially
+            raise evaluator.tracer.error(f"what the function returns passes the limit of {limits.MAX_RESULTS:,} items")
+        return evaluator.contents(part) if isinstance(part, dict) else part
+
+    outputs, structure = flatten(result, opened)
     advice = "Return a tensor, or tuples, lists and dicts of tensors."
     if not outputs:
         raise evaluator.tracer.error("the function returns no tensor", advice)

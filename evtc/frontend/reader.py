@@ -18,9 +18,9 @@ from evtc.errors import OperandError
 from evtc.frontend import ops
 from evtc.frontend.binding import Binding, Guard, Read, Same
 from evtc.frontend.spec import PerGroup, TensorSpec
-from evtc.frontend.values import Number, Tracer, Value, static
+from evtc.frontend.tracer import Tracer
+from evtc.frontend.values import Value, static
 from evtc.ir import symbols
-from evtc.ir.node import Node
 from evtc.ir.shapes import ROWS
 
 CONSTANTS = (
@@ -29,7 +29,6 @@ CONSTANTS = (
 )
 _LIBRARIES = frozenset({"math", "numpy", "torch"})  # whose numbers, such as `math.pi`, are literals
 _LONGEST_COPY = 1024
-_LONGEST_CONDITION = 32
 
 
 def package_of(thing: Any) -> str:
@@ -60,7 +59,6 @@ class Reader:
         self._numbers: dict[str, int] = {}
         self._copies: list[tuple[Any, list[Any], Any]] = []
         self._open: set[int] = set()  # the lists that are being copied, one of which may hold itself
-        self._conditions: dict[Node, bool] = {}
         self._module_state: set[int] = set()  # reads of parameters and buffers, whose sizes are never a batch's
         self.inputs: dict[int, int] = {}  # by id of a `Value` that stands for a caller's tensor: its read
 
@@ -154,12 +152,6 @@ class Reader:
         self.guard("type", index, type(self._found[index]))
         return type(self._found[index])
 
-    def branch_on(self, number: Number) -> bool:
-        """`bool(number)`. Where it can, the graph is tied to the outcome alone: `if lr > 0` holds for many rates."""
-        if not number.parameters or not _is_short_formula(number.node):
-            return bool(number)
-        return self._conditions.setdefault(number.node, bool(number.value))
-
     def value(self, index: int) -> Any:
         """What the function sees of a read."""
         if index not in self._values:
@@ -180,7 +172,7 @@ class Reader:
                 self.guard("equal", self.record("attribute", index, "dtype", found.dtype), found.dtype)
             else:
                 self.guard("equal", index, found)
-            return found
+            return self.tracer.short(found) if isinstance(found, range) else found
         if isinstance(found, numbers.Real) or (package_of(type(found)) == "numpy" and "bool" in type(found).__name__):
             return self._number(index, found)
         if isinstance(found, slice):
@@ -268,19 +260,19 @@ class Reader:
         return name
 
     def watch(self, copy: Any) -> Any:
-        self._copies.append((copy, _members(copy), self.tracer.origin))
+        self._copies.append((copy, members(copy), self.tracer.origin))
         return copy
 
     def binding(self) -> Binding:
         for copy, before, origin in self._copies:
-            if list(map(id, _members(copy))) != list(map(id, before)):
+            if list(map(id, members(copy))) != list(map(id, before)):
                 self.tracer.origin = origin
                 raise self.side_effect(f"a {type(copy).__name__} from outside it")
         for name in self.tracer.assumed:
             self._guard_number(self._numbers[name])
         tensors = tuple((name, index) for name, (index, _) in self._tensors.items())
         nodes = tuple(node for _, node in self._tensors.values())
-        numbers, conditions = tuple(self._numbers.items()), tuple(self._conditions.items())
+        numbers, conditions = tuple(self._numbers.items()), tuple(self.tracer.conditions.items())
         return Binding(tuple(self._reads), tuple(self._guards), tensors, numbers, conditions, nodes)
 
     def side_effect(self, target: str) -> Exception:
@@ -297,18 +289,6 @@ def is_known(thing: Any) -> bool:
     return type(thing).__name__ in ("ufunc", "method_descriptor", "wrapper_descriptor") or ops.lookup(thing) is not None
 
 
-def _is_short_formula(node: Node) -> bool:
-    """Whether `node` is a few operations on run-time numbers and literals, with no sizes."""
-    stack = [node]
-    for _ in range(_LONGEST_CONDITION):
-        node = stack.pop()
-        if node.op not in ("host", "number", "const"):
-            return False
-        stack.extend(node.args)
-        if not stack:
-            return True
-    return False
-
-
-def _members(container: Any) -> list[Any]:
+def members(container: Any) -> list[Any]:
+    """A dict's are its keys, then its values."""
     return [*container, *container.values()] if isinstance(container, dict) else list(container)

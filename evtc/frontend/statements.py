@@ -73,7 +73,11 @@ class Frame(Expressions):
         return Jump.RETURN
 
     def If(self, node: ast.If) -> Jump | None:
-        return self.block(node.body if self.test(node.test) else node.orelse)
+        while not self.test(node.test):  # each `elif` nests in the last
+            if len(node.orelse) != 1 or not isinstance(node.orelse[0], ast.If):
+                return self.block(node.orelse)
+            node = node.orelse[0]
+        return self.block(node.body)
 
     def For(self, node: ast.For) -> Jump | None:
         return self._repeat(node, self.each(node.target, node.iter, self.value(node.iter)))

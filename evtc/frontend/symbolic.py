@@ -12,7 +12,8 @@ from evtc.errors import EvtcError
 from evtc.frontend.parse import Parsed, parse
 from evtc.frontend.reader import Reader
 from evtc.frontend.spec import TensorSpec
-from evtc.frontend.values import Tracer, Value
+from evtc.frontend.tracer import Tracer
+from evtc.frontend.values import Value
 from evtc.ir.numbers import evaluator
 from evtc.ir.symbols import SYMBOLS, example, is_open, settle, sizes_of
 
@@ -88,5 +89,5 @@ def parse_symbolic(
 def _guard_numbers(parsed: Parsed, numbers: Mapping[str, Any]) -> None:
     for name in parsed.assumed:
         settle(numbers[name])
-    for outcome in evaluator([node for node, _ in parsed.binding.conditions])(numbers):
+    for outcome in evaluator([node for node, _ in parsed.binding.conditions], unbounded=True)(numbers):
         bool(outcome)

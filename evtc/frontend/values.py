@@ -8,120 +8,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from evtc.errors import EpilogueError, EvtcError, Origin
 from evtc.frontend.aliases import Alias, AliasError
-from evtc.frontend.spec import GroupSpec
 from evtc.ir import build, symbols
 from evtc.ir.host import FUNCTIONS
-from evtc.ir.node import Node, walk
-from evtc.ir.rows import RowCheck
-from evtc.ir.shapes import ROWS, Shapes
+from evtc.ir.node import Node
+
+if TYPE_CHECKING:
+    from evtc.frontend.tracer import Tracer
 
 Plain = bool | int | float
-SEED = "<seed>"  # no parameter can have this name
 _BINARY = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift"
-
-
-class Tracer:
-    """The state of one parse, which holds for one set of input shapes."""
-
-    def __init__(self, device: torch.device | str = "cpu", group: GroupSpec | None = None) -> None:
-        self.device = torch.device(device)
-        self.autocast: torch.dtype | None = None  # the dtype that autocast narrows to, while it is on
-        self.untracked: dict[Alias, Value] | None = None  # the tensors made so far, while under `torch.no_grad`
-        self.shapes = Shapes({})
-        self.group = group  # in a ragged call
-        self.rows = RowCheck(self.shapes) if group and group.total is not None else None
-        self.offsets_rows = False  # whether `evtc.rows` starts at attention's `q_offset`
-        self.origin = Origin()  # the place that is being evaluated
-        self.origins: dict[Node, Origin] = {}
-        self.inputs: list[Node] = []  # in order of creation, the seed too
-        self.seed: Node | None = None
-        self.sites = 0  # how many random tensors have been drawn
-        self.assumed: dict[str, Plain] = {}  # the graph holds only while these run-time numbers keep these values
-        self.capture: Callable[[torch.Tensor], Value] = self._refuse_tensor  # for a real tensor that reaches an op
-
-    def input(self, name: str, shape: Sequence[int], dtype: torch.dtype, mutable: bool = False) -> "Value":
-        """A tensor input. Only the accumulator, which the caller never sees, is `mutable`."""
-        node = build.tensor(name, dtype, len(shape))
-        self.shapes[node] = tuple(shape)
-        self.inputs.append(node)
-        return Value(self, Alias(node, argument="" if mutable else name))
-
-    def number(self, name: str, value: Plain) -> "Number":
-        value = plain(value)
-        node = build.number(name, type(value))
-        self.inputs.append(node)
-        return Number(self, node, value, {name: value})
-
-    def value(self, node: Node) -> "Value":
-        """A new tensor, which shares memory with no other."""
-        self.note(node)
-        return Value(self, Alias(node))
-
-    def note(self, node: Node) -> None:
-        self.origins.setdefault(node, self.origin)
-        self.shapes[node]  # worked out step by step, so that no later look-up walks far
-        if self.rows:
-            self.rows.check(node, self.origin)
-
-    def random(self, sizes: Sequence[Node]) -> "Value":
-        if self.seed is None:
-            self.seed = self.input(SEED, (2,), torch.int64).node
-        self.sites += 1
-        return self.value(build.random(self.seed, sizes, self.sites - 1))
-
-    def host(self, function: str, *args: "Number | Plain") -> "Number":
-        """Apply one of `ir.host.FUNCTIONS` to numbers."""
-        operands = [
-            arg if isinstance(arg, Number) else Number(self, build.const(plain(arg)), plain(arg)) for arg in args
-        ]
-        values, nodes = [operand.value for operand in operands], [operand.node for operand in operands]
-        parameters = {name: v for operand in operands for name, v in operand.parameters.items()}
-        if function in ("pow", "lshift") and all(node.dtype is int for node in nodes):
-            self.check_static(nodes[1])  # before Python starts on a number of `ROWS` digits
-        if symbols.is_open(values):
-            if (formula := symbols.exact(function, values)) is not None:
-                return Number(self, self._host_node(function, int, nodes), formula, parameters)
-            parameters.update(_open_parameters(function, values, bool(parameters)))
-        try:
-            value = FUNCTIONS[function](*map(symbols.example, values))
-        except EvtcError as error:
-            raise self.error(error.reason) from None
-        except (ArithmeticError, TypeError, ValueError) as error:
-            raise self.error(f"{type(error).__name__}: {error}") from None
-        if function in ("min", "max") and any(operand.node.dtype is float for operand in operands):
-            value = float(value)  # whichever operand wins on a later call
-        if function == "pow" and isinstance(value, int):
-            static(operands[1])  # a negative exponent would give a float
-        return Number(self, self._host_node(function, type(value), nodes), value, parameters)
-
-    def _host_node(self, function: str, kind: type, numbers: Sequence[Node]) -> Node:
-        node = build.host(function, kind, *numbers)
-        self.origins.setdefault(node, self.origin)
-        return node
-
-    def check_static(self, number: Node) -> None:
-        """Refuse to give Python a number that depends on how many rows a group has."""
-        for node in walk([number], stop=lambda node: node.op == "size") if self.group else ():
-            if node.op == "size" and symbols.example(self.shapes.value(node)) == ROWS:
-                raise self.error(
-                    "the number of a group's rows is known only on the device, so Python cannot depend on it",
-                    "Use it in arithmetic with tensors, or in torch.where. Or pass lists of operands.",
-                )
-
-    def error(self, reason: str, advice: str = "") -> EpilogueError:
-        return EpilogueError(reason, self.origin, advice)
-
-    def _refuse_tensor(self, tensor: torch.Tensor) -> NoReturn:
-        raise self.error("this tensor is not one of the function's inputs", "Pass it as an argument.")
-
-
-def _open_parameters(function: str, values: Sequence[Any], inexact: bool) -> dict[str, Any]:
-    """The symbols to settle if a result worked out from examples is needed statically: of a comparison, its outcome."""
-    if function in ("eq", "ne", "lt", "le", "gt", "ge") and not inexact:
-        values = [FUNCTIONS[function](*values)]
-    return {f"<{value}>": value for value in values if isinstance(value, symbols.SYMBOLS)}
 
 
 def plain(value: Any) -> Plain:
@@ -135,11 +31,7 @@ def static(value: Any) -> Any:
     """`value` with each `Number` in it, in tuples and lists too, replaced by its value, which is then assumed."""
     if isinstance(value, Number):
         value.tracer.check_static(value.node)
-        for name, parameter in value.parameters.items():
-            if isinstance(parameter, symbols.SYMBOLS):
-                symbols.settle(parameter)
-            else:
-                value.tracer.assumed[name] = parameter
+        value.assume()
         return symbols.settle(value.value)
     if isinstance(value, tuple):
         return tuple(map(static, value))
@@ -147,7 +39,7 @@ def static(value: Any) -> Any:
 
 
 class _Symbol:
-    tracer: Tracer
+    tracer: "Tracer"
     __array_ufunc__ = None  # NumPy's scalars then defer to the reflected operators
 
     @classmethod
@@ -174,12 +66,27 @@ class _Symbol:
 class Number(_Symbol):
     """A Python number or a size. `value` is what it is in this call; `static` reads that and records having done so."""
 
-    def __init__(self, tracer: Tracer, node: Node, value: Any, parameters: dict[str, Plain] | None = None) -> None:
+    def __init__(self, tracer: "Tracer", node: Node, value: Any, sources: Sequence[Any] = ()) -> None:
         self.tracer, self.node, self.value = tracer, node, value
-        self.parameters = parameters or {}  # the run-time numbers that it depends on
+        self.is_run_time = bool(sources)
+        self._sources = sources  # a parameter's own name, or else run-time operands and open symbols
+
+    def assume(self) -> None:
+        """Tie the graph to the values of all that it is made from, each of which is visited only once in a parse."""
+        stack = [self]
+        while stack:
+            number = stack.pop()
+            sources, number._sources = number._sources, ()
+            for source in sources:
+                if isinstance(source, Number):
+                    stack.append(source)
+                elif isinstance(source, str):
+                    self.tracer.assumed[source] = number.value
+                else:
+                    symbols.settle(source)
 
     def __repr__(self) -> str:
-        return repr(static(self) if self.parameters else self.value)
+        return repr(static(self) if self.is_run_time else self.value)
 
     def __str__(self) -> str:
         return str(static(self))
@@ -192,7 +99,7 @@ class Number(_Symbol):
 
     def __bool__(self) -> bool:
         self.tracer.check_static(self.node)
-        return bool(static(self) if self.parameters else self.value)
+        return bool(static(self) if self.is_run_time else self.value)
 
     def __int__(self) -> int:
         return int(static(self))
@@ -229,7 +136,7 @@ class Size(tuple[Number, ...]):
 class Value(_Symbol):
     """A tensor. `sizes` are its sizes in this call, as ints; `shape` has them as `Number`s."""
 
-    def __init__(self, tracer: Tracer, alias: Alias) -> None:
+    def __init__(self, tracer: "Tracer", alias: Alias) -> None:
         self.tracer, self.alias = tracer, alias
         if tracer.untracked is not None:
             tracer.untracked[alias] = self

@@ -36,6 +36,7 @@ from typing import Any
 import torch
 
 DType = torch.dtype | type
+MAX_RANK = 64
 VIEWS = frozenset({"reshape", "expand", "permute", "slice"})
 # "m2" is the sum of squared deviations from the mean.
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin", "logsumexp", "m2"})
@@ -96,3 +97,8 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> I
 def held(dtype: torch.dtype) -> torch.dtype:
     """The type in which values of `dtype` are computed: floats narrower than float32 widen to it."""
     return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
+
+
+def is_exact(node: Node) -> bool:
+    """Whether a tensor's dtype holds its value as it is."""
+    return node.op == "cast" or node.dtype == held(node.dtype)

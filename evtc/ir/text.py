@@ -21,10 +21,8 @@ from evtc.errors import EvtcError
 from evtc.ir import build
 from evtc.ir.graph import Graph
 from evtc.ir.host import FUNCTIONS
-from evtc.ir.node import REDUCTIONS, Node, walk
+from evtc.ir.node import MAX_RANK, REDUCTIONS, Node, walk
 from evtc.ir.primitives import PRIMITIVES, kind_of
-
-MAX_RANK = 64
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _NODE = re.compile(rf'(%\w+): (\w+)(?:\[(\d+)\])? = (\w+)(\[(?:{_STRING}|[^"\[\]{{])*\])?\(([^()]*)\)(?: +#.*)?')

@@ -38,7 +38,8 @@ def group_by_columns(nests: Sequence[Nest], accumulator: Accumulator, target: Ta
         if len(offsets) > target.max_parts or len({offset // accumulator.pitch for offset in offsets}) > 1:
             raise Unmappable
         computed += len(offsets) * members[0].volume
-        whole = [families[nest] for nest in members if nest in families and set(families[nest]) <= set(members)]
+        together = set(members)
+        whole = [families[nest] for nest in members if nest in families and together.issuperset(families[nest])]
         groups.append(_group(members, whole, accumulator, target.row_limit(len(offsets))))
     if computed > math.prod(buffer.shape):
         raise Unmappable

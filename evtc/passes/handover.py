@@ -5,9 +5,10 @@ from collections.abc import Collection
 
 import torch
 
-from evtc.ir.node import Node, held
+from evtc.ir.node import Node, held, is_exact
 from evtc.ir.stage import Buffer
 from evtc.passes import reductions
+from evtc.passes.cuts import bottlenecks, independent
 from evtc.passes.nests import temporary
 from evtc.passes.problem import Problem
 from evtc.passes.pull import Handover, Pull
@@ -63,31 +64,7 @@ def _nearest(fresh: dict[Node, list[Node]], frontier: set[Node], costs: "_Costs"
             if costs.total([source]) < costs.total([node]):
                 frontier.remove(node)
                 frontier.add(source)
-    chosen = []
-    lost: set[Node] = set()  # what cannot be computed from the chosen
-    for node, operands in fresh.items():
-        if not operands or not lost.isdisjoint(operands):
-            if node in frontier:
-                chosen.append(node)
-            else:
-                lost.add(node)
-    return chosen
-
-
-def bottlenecks(fresh: dict[Node, list[Node]], frontier: set[Node]) -> list[Node]:
-    """The nodes through which every path from the product to the frontier goes, in order."""
-    last_use: dict[Node, float] = dict.fromkeys(frontier, math.inf)
-    for position, node in reversed(list(enumerate(fresh))):
-        if node in last_use:
-            for arg in fresh[node]:
-                last_use.setdefault(arg, position)
-    found, reach = [], 0.0
-    for position, node in enumerate(fresh):
-        if node in last_use:
-            if reach <= position:
-                found.append(node)
-            reach = max(reach, last_use[node])
-    return found
+    return independent(fresh, frontier)
 
 
 class _Costs:
@@ -99,12 +76,8 @@ class _Costs:
         self.outputs: dict[Node, Buffer] = {}
         for node, to in problem.outputs:
             for each in (node, node.args[0]) if node.op == "cast" else (node,):
-                if each.dtype == to.dtype and (self.is_exact(each) or self.may_round(each)):
+                if each.dtype == to.dtype and (is_exact(each) or self.may_round(each)):
                     self.outputs.setdefault(each, to)
-
-    def is_exact(self, node: Node) -> bool:
-        """Whether its dtype holds its value as it is."""
-        return node.op == "cast" or node.dtype == held(node.dtype)
 
     def may_round(self, node: Node) -> bool:
         """Eager rounds here too, and no output has the precision to show that we did."""
@@ -112,7 +85,7 @@ class _Costs:
 
     def dtype(self, node: Node) -> torch.dtype:
         # float16 could overflow where float32 does not.
-        narrow = self.is_exact(node) or (node.dtype == torch.bfloat16 and self.may_round(node))
+        narrow = is_exact(node) or (node.dtype == torch.bfloat16 and self.may_round(node))
         return node.dtype if narrow else held(node.dtype)
 
     def buffer(self, node: Node) -> Buffer:

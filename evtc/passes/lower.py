@@ -15,8 +15,9 @@ from evtc.passes.groups import Group
 from evtc.passes.handover import choose_handover
 from evtc.passes.nests import Nest, copy, temporary
 from evtc.passes.problem import Problem
-from evtc.passes.pull import Handover, Pull, break_chains, compared_with_extremes, reduced_by_group
+from evtc.passes.pull import Handover, Pull
 from evtc.passes.staging import Stager
+from evtc.passes.stores import values_to_store
 
 _ATTEMPTS = 3
 
@@ -48,12 +49,13 @@ def lower(
         detours.update((output, temporary(f"new_{output.name}", output.dtype, output.shape)) for output in unsafe)
     buffers = (*((product.a, *product.b) if product else ()), *inputs.values(), *outputs)
     written = dict.fromkeys(to.buffer for stage in stages for segment in stage.segments for to in _written(segment))
-    return Program(buffers, tuple(each for each in written if each is not None and each not in buffers), stages)
+    given = set(buffers)
+    return Program(buffers, tuple(each for each in written if each is not None and each not in given), stages)
 
 
 def _nests(problem: Problem, target: Target) -> tuple[list[Group], list[Nest]]:
     """The groups that compute the product, and the other nests. All is first tried in one kernel."""
-    stored, handover = break_chains(problem) | compared_with_extremes(problem) | reduced_by_group(problem), Handover()
+    stored, handover = values_to_store(problem), Handover()
     if problem.accumulator is None or problem.product is None:
         return [], Pull(problem, stored, handover).nests
     barriers: set[Node] = set()

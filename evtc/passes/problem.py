@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node, walk
-from evtc.ir.shapes import Shape, Shapes
+from evtc.ir.shapes import ROWS, Shape, Shapes
 from evtc.ir.stage import Buffer, Product
 from evtc.passes.accumulator import Accumulator
 
@@ -34,6 +35,7 @@ class Problem:
             self.shapes[graph.accumulator] = _squeezed(shape, graph.accumulator.rank)
             order.insert(0, self.product)
         self.position = {node: position for position, node in enumerate(order)}
+        self._edges: dict[Node, list[int]] = {}
         self.after_product: set[Node] = set()
         for node in order:
             if node is self.product or not self.after_product.isdisjoint(self.operands(node)):
@@ -47,6 +49,15 @@ class Problem:
 
     def is_reshape(self, node: Node) -> bool:
         return node.op == "reshape" or (node is self.graph.accumulator and self.product is not None)
+
+    def reduces_group(self, reduction: Node) -> bool:
+        return [self.shapes[reduction.args[0]][dim] for dim in reduction.attrs[1:]] == [ROWS]
+
+    def edges(self, cat: Node) -> list[int]:
+        """Where each of its operands starts, and where the last ends."""
+        if cat not in self._edges:
+            self._edges[cat] = list(accumulate((self.shapes[arg][cat.attrs[0]] for arg in cat.args), initial=0))
+        return self._edges[cat]
 
     def name(self, node: Node) -> str:
         """A name for a temporary that holds this node."""

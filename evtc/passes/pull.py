@@ -7,13 +7,12 @@ whose index cannot be affine, or that would be computed too often, is stored in 
 import heapq
 import math
 from bisect import bisect_right
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 from evtc.ir.node import VIEWS, Node, held, walk
-from evtc.ir.shapes import ROWS, Shape
+from evtc.ir.shapes import Shape
 from evtc.ir.stage import Access, Buffer
 from evtc.passes import axes, reductions
 from evtc.passes.axes import Change, Index
@@ -23,9 +22,6 @@ from evtc.passes.problem import Problem
 # These keep the work linear in the size of the graph.
 _MAX_INDICES = 16  # at which one nest computes one node
 _MAX_PIECES = 16  # of one loop, after which a cat is stored rather than cut
-_MAX_CHAIN = 48  # of the weights below, along a path on which nothing is stored
-_CHAIN_WEIGHTS = {"reduce": 4, "cat": 6, "reshape": 1}
-_MAX_TAPS = 8  # shared nodes that one reduction reads, for each of them to weigh 1 more
 
 _TRANSPARENT = VIEWS | {"cat", "detach", "first", "input"}  # they pass a value on; the input is the accumulator
 
@@ -97,7 +93,8 @@ class Pull:
         if root.kind and not reductions.are_aligned(nests):
             self.stored.add(node)
             return self._pieces(root)
-        return list(map(reductions.over_group, nests)) if _reduces_group(self.problem, root.owner, root.kind) else nests
+        over_group = root.kind and self.problem.reduces_group(root.owner)
+        return list(map(reductions.over_group, nests)) if over_group else nests
 
     def _buffer(self, root: _Root, node: Node) -> Buffer | None:
         """Where this root finds a node's value in memory, if it does. A temporary's own root is queued here."""
@@ -241,8 +238,7 @@ class _Loop:
         return [self.want(source, found)]
 
     def cat(self, node: Node, index: Index) -> Node | list[int]:
-        dim = node.attrs[0]
-        edges = list(accumulate((self.shapes[arg][dim] for arg in node.args), initial=0))
+        dim, edges = node.attrs[0], self.problem.edges(node)
         which = self.within(index[dim], edges)
         if which is not None:
             return [self.want(node.args[which], _moved(index, dim, -edges[which], 1))]
@@ -274,59 +270,3 @@ def _apply(node: Node, args: list[Node]) -> Node:
 def _moved(index: Index, dim: int, start: int, step: int) -> Index:
     moved = Access(None, start + step * index[dim].offset, tuple(step * stride for stride in index[dim].strides))
     return (*index[:dim], moved, *index[dim + 1 :])
-
-
-def break_chains(problem: Problem) -> set[Node]:
-    """The shared values to store, so that no nest computes again a long chain of nodes that have nests of their own."""
-    users = Counter(arg for node in problem.position for arg in problem.operands(node))
-    tapped = _tapped(problem, users)
-    depth: dict[Node, int] = {}
-    stored = set()
-    for node in problem.position:
-        weight = _CHAIN_WEIGHTS.get(node.op, 0) + (node in tapped)
-        depth[node] = max((depth[arg] for arg in problem.operands(node)), default=0) + weight
-        if depth[node] >= _MAX_CHAIN and users[node] > 1:
-            stored.add(node)
-            depth[node] = 0
-    return stored
-
-
-def _tapped(problem: Problem, users: Counter[Node]) -> set[Node]:
-    """The shared nodes that small reductions read. One that gathers a whole chain computes it only once."""
-    tapped: set[Node] = set()
-    for root in (node for node in problem.position if node.op == "reduce"):
-        shared, branch = set(), [root]
-        while branch:
-            for arg in problem.operands(branch.pop()):
-                if users[arg] > 1:
-                    shared.add(arg)
-                elif arg.op != "reduce":
-                    branch.append(arg)
-        tapped.update(shared if len(shared) <= _MAX_TAPS else ())
-    return tapped
-
-
-def _reduces_group(problem: Problem, node: Node, kind: str) -> bool:
-    return bool(kind) and [problem.shapes[node.args[0]][dim] for dim in node.attrs[1:]] == [ROWS]
-
-
-def reduced_by_group(problem: Problem) -> set[Node]:
-    """The values to store, since a kernel with a product cannot reduce them over a group's rows."""
-    reduces = (node for node in problem.after_product if node.op == "reduce")
-    return {node.args[0] for node in reduces if _reduces_group(problem, node, node.attrs[0])}
-
-
-def compared_with_extremes(problem: Problem) -> set[Node]:
-    """The values to store so that they equal their own maximum: two kernels may compute one formula differently."""
-    stored = set()
-    for node in problem.position:
-        for x, extreme in (node.args, node.args[::-1]) if node.op == "eq" else ():
-            while extreme.op == "reduce" and extreme.args[0] is not x:  # over a group's rows, it takes two steps
-                extreme = extreme.args[0]
-            if extreme.op == "reduce" and x.dtype.is_floating_point:
-                source = x
-                while source.op in VIEWS or source.op in ("convert", "detach"):
-                    source = source.args[0]
-                if source.op != "input":
-                    stored.add(x)
-    return stored

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 
 from evtc.ir.graph import Graph
-from evtc.ir.node import VIEWS, Node, held, walk
+from evtc.ir.node import VIEWS, Node, held, is_exact, walk
 from evtc.ir.shapes import Shapes
 from evtc.passes.autodiff import differentiable, differentiate, gradient_inputs
-from evtc.passes.handover import bottlenecks
+from evtc.passes.cuts import bottlenecks, independent
 
 # Rounding after these loses no more than rounding before them.
 _LINEAR = VIEWS | {"add", "sub", "mul", "neg", "relu", "convert", "cast", "cat", "detach"}
@@ -56,12 +56,7 @@ def choose_saving(graph: Graph, shapes: Shapes, wanted: Collection[Node], recomp
 
 
 def stored_dtype(node: Node, form: str) -> torch.dtype:
-    return held(node.dtype) if form == "exact" and not _is_exact(node) else node.dtype
-
-
-def _is_exact(node: Node) -> bool:
-    """Whether its dtype holds its value as it is."""
-    return node.op == "cast" or node.dtype == held(node.dtype)
+    return held(node.dtype) if form == "exact" and not is_exact(node) else node.dtype
 
 
 class _Chooser:
@@ -139,24 +134,13 @@ class _Chooser:
             single = bottlenecks(early, values)
             # Trying only the last few keeps the work linear in the size of the graph.
             single = [*single[-4:], *[node for node in single if node in self.linear][-4:], *single[:1]]
-            for nodes in (self.independent(values), *([node] for node in single)):
+            for nodes in (independent(self.fresh, values), *([node] for node in single)):
                 yield self.forms([*nodes, *kept], rounding)
-
-    def independent(self, nodes: set[Node]) -> list[Node]:
-        """Less those that follow from the others."""
-        chosen, lost = [], set[Node]()
-        for node, operands in self.fresh.items():
-            if not operands or not lost.isdisjoint(operands):
-                if node in nodes:
-                    chosen.append(node)
-                else:
-                    lost.add(node)
-        return chosen
 
     def output_serves(self, node: Node, rounding: bool) -> bool:
         if node in self.compared:
             return False
-        return _is_exact(node) or (rounding and node in self.elementwise and self.rounds(node))
+        return is_exact(node) or (rounding and node in self.elementwise and self.rounds(node))
 
     def rounds(self, node: Node) -> bool:
         """Whether eager has it in 16 bits, and no output has the precision to show that."""
@@ -165,7 +149,7 @@ class _Chooser:
     def form(self, node: Node, rounding: bool) -> str:
         if node in self.outputs and self.output_serves(node, rounding):
             return "output"
-        if _is_exact(node) or not (rounding and node in self.linear and self.rounds(node)):
+        if is_exact(node) or not (rounding and node in self.linear and self.rounds(node)):
             return "exact"
         return "clamped" if node.dtype == torch.float16 else "rounded"
 
@@ -181,7 +165,7 @@ class _Chooser:
         large = [node for node, form in forms.items() if form != "output" and node.op != "reduce"]
         return (
             sum(self.size(node) * stored_dtype(node, forms[node]).itemsize for node in large),
-            any(form != "exact" and not _is_exact(node) for node, form in forms.items()),
+            any(form != "exact" and not is_exact(node) for node, form in forms.items()),
             len(large),
             sum(node.op in VIEWS for node in large),
             sum(node in self.fresh for node in self.reads(forms.__contains__)),

@@ -27,7 +27,7 @@ from evtc.errors import EvtcError
 from evtc.frontend.binding import Read
 from evtc.frontend.reader import package_of
 from evtc.frontend.symbolic import SymbolicReader
-from evtc.frontend.values import Tracer
+from evtc.frontend.tracer import Tracer
 from evtc.frontend.wrappers import from_source
 from evtc.plans.operands import overrides_functions
 from evtc.torch_ops.capture import Capture, call_op

@@ -6,9 +6,9 @@ its input masked, since its gradient would otherwise be 0 × inf.
 
 import torch
 
-from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, floating, peek, select, typed, wrap
+from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, floating, select, typed, wrap
 from evtc.frontend.ops.random import uniform
-from evtc.frontend.ops.table import Op, fail, op, register
+from evtc.frontend.ops.table import Op, current, fail, op, register
 from evtc.frontend.values import Value
 
 
@@ -82,8 +82,8 @@ def threshold(x: Value, threshold: Scalar, value: Scalar, inplace: bool = False)
 
 @op("hardtanh")
 def hardtanh(x: Value, min_val: Scalar = -1.0, max_val: Scalar = 1.0, inplace: bool = False) -> Value:
-    if peek(min_val) > peek(max_val):
-        raise fail("min_val cannot be greater than max_val")
+    if not current().holds(min_val <= max_val):
+        raise fail("min_val must be at most max_val")
     low, high = wrap(typed(min_val, x.dtype)), wrap(typed(max_val, x.dtype))
     return select(x <= low, low, select(x >= high, high, x))
 
@@ -155,6 +155,6 @@ def hardshrink(x: Value, lambd: Scalar = 0.5) -> Value:
 
 @op("softshrink")
 def softshrink(x: Value, lambd: Scalar = 0.5) -> Value:
-    if peek(lambd) < 0:
+    if current().holds(lambd < 0):
         raise fail("lambd cannot be negative")
     return select(floating(x).abs() <= lambd, 0, x - apply("copysign", lambd, x))

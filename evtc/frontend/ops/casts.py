@@ -105,6 +105,8 @@ def copy(x: Value, src: Operand, non_blocking: bool = False) -> Value:
 
 @op("fill")
 def fill(x: Value, value: Operand) -> Value:
+    if isinstance(value, Value) and value.ndim:
+        raise fail("fill takes a number or a 0-dim tensor", "Use copy_.")
     return copy(x, value)
 
 

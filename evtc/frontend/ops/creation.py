@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from evtc import indices
+from evtc.frontend.limits import MAX_LITERAL
 from evtc.frontend.ops.casts import cast, check_device
 from evtc.frontend.ops.operands import (
     Operand,
@@ -25,7 +26,7 @@ from evtc.frontend.ops.table import Op, current, fail, op, register
 from evtc.frontend.values import Value
 from evtc.ir import build
 
-MAX_LITERAL = 256  # elements of a tensor that is written out in the function
+_DEFAULTS = {"layout": (None, torch.strided), "requires_grad": (None, False), "generator": (None,), "names": (None,)}
 
 
 def chosen_dtype(options: dict[str, Any], default: torch.dtype) -> torch.dtype:
@@ -33,9 +34,9 @@ def chosen_dtype(options: dict[str, Any], default: torch.dtype) -> torch.dtype:
     for name, value in options.items():
         if name == "device":
             check_device(value)
-        elif name not in ("dtype", "memory_format", "pin_memory") and value not in (None, False, torch.strided):
+        elif name not in ("dtype", "memory_format", "pin_memory") and value not in _DEFAULTS.get(name, ()):
             raise fail(f"{name}={value!r} is not supported on a tensor that is made in an epilogue")
-    return supported(options.get("dtype") or default)
+    return supported(default if options.get("dtype") is None else options["dtype"])
 
 
 def _constant(value: Operand, default: torch.dtype, options: dict[str, Any]) -> Value:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from evtc.frontend.limits import MAX_GATHERED
 from evtc.frontend.ops.casts import copy
 from evtc.frontend.ops.creation import iota, positions
 from evtc.frontend.ops.norms import logits_of
@@ -13,8 +14,6 @@ from evtc.frontend.ops.pieces import cat, narrow, select_index, sliced
 from evtc.frontend.ops.table import assign, fail, op
 from evtc.frontend.values import Value, static
 from evtc.ir.node import held
-
-MAX_GATHERED = 16  # each costs a reduction
 
 
 def _entries(x: Value, index: Any) -> list[Any]:

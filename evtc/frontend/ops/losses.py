@@ -5,7 +5,7 @@ from typing import Any
 
 from evtc.frontend.ops.indexing import at_target, surprise, within
 from evtc.frontend.ops.norms import logits_of
-from evtc.frontend.ops.operands import Scalar, apply, floating, peek, select, typed, wrap
+from evtc.frontend.ops.operands import Scalar, apply, floating, select, typed, wrap
 from evtc.frontend.ops.table import current, fail, op
 from evtc.frontend.values import Value
 
@@ -112,7 +112,7 @@ def l1_loss(
 @op("F.huber_loss")
 def huber_loss(x: Value, target: Value, reduction: str = "mean", delta: Scalar = 1.0, weight: Any = None) -> Value:
     _unweighted(weight)
-    if peek(delta) <= 0:
+    if current().holds(delta <= 0):
         raise fail("delta must be positive")
     gap = floating(x - target).abs()
     near = gap.clamp_max(delta)

@@ -10,6 +10,7 @@ from evtc.frontend.ops.table import current, describe, fail
 from evtc.frontend.values import Number, Value, static
 from evtc.ir import build
 from evtc.ir.node import Node
+from evtc.ir.numbers import TOO_WIDE
 from evtc.ir.primitives import PRIMITIVES, kind_of
 from evtc.ir.shapes import ROWS, broadcast
 from evtc.ir.symbols import example, is_one
@@ -80,7 +81,7 @@ def typed(x: Operand, dtype: torch.dtype) -> Node:
     if kind is not int:
         return build.scalar(node, dtype)
     if not -(2**63) <= example(peek(x)) < 2**63:
-        raise fail(f"{peek(x)} does not fit in 64 bits")
+        raise fail(TOO_WIDE)
     if not isinstance(x, Number) and torch.iinfo(dtype).min <= x <= torch.iinfo(dtype).max:
         return build.scalar(node, dtype)
     return build.convert(build.scalar(node, torch.int64), dtype)  # wraps around, as in PyTorch
@@ -156,9 +157,9 @@ def extent(n: Any, along: int = ROWS) -> Any:
     """A size or a position: an int, or a `Number` that depends on sizes alone. `along` is the size that it cuts."""
     if not isinstance(peek(n), int | torch.SymInt) or isinstance(peek(n), bool):
         raise fail(f"a size or an index cannot be {describe(n)}", "Give an int; // divides sizes.")
-    if isinstance(n, Number) and n.tracer.rows and not n.parameters:
+    if isinstance(n, Number) and n.tracer.rows and not n.is_run_time:
         n.tracer.rows.check_extent(n.node, n.tracer.origin, along)
-    return static(n) if isinstance(n, Number) and n.parameters else n
+    return static(n) if isinstance(n, Number) and n.is_run_time else n
 
 
 def size_node(n: Any) -> Node:

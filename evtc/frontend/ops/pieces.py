@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+from evtc.frontend.limits import MAX_PIECES
 from evtc.frontend.ops.operands import Dims, Scalar, axes, axis, common_dtype, extent, listed, peek, size_node, wrap
 from evtc.frontend.ops.table import fail, op
 from evtc.frontend.ops.views import view_of
 from evtc.frontend.values import Value
 from evtc.ir import build
-
-MAX_PIECES = 4096
 
 
 def _dimension(x: Value, dim: int) -> int:

@@ -21,6 +21,7 @@ class _OnNumbers(Op):
         operands = args[0] if chooses and len(args) == 1 else args
         numeric = all(isinstance(x, Number | Plain) for x in operands)
         if kwargs or not numeric or not any(isinstance(x, Number) for x in operands):
+            current().check_bits(self.name, args)
             return self.function(*args, **kwargs)
         if chooses:
             return reduce(lambda a, b: current().host(self.name, a, b), operands)

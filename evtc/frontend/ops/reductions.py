@@ -117,11 +117,11 @@ class Extreme(NamedTuple):
 
 
 def _first_extreme(kind: str, x: Value, dim: int | None, keepdim: bool) -> Value:
+    dim = dim if dim is None else axis(dim, x.ndim)
     if dim is None or not x.ndim:
         first = _first_extreme(kind, x.flatten(), 0, keepdim=False)
         return first.reshape([1] * x.ndim) if keepdim else first
     found = (x == _extreme(kind, x, dim, keepdim=True)) | x.isnan()
-    dim = axis(dim, x.ndim)
     return reduce("amin", select(found, positions(x, dim), x.shape[dim]), dim, keepdim)
 
 

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from evtc.errors import EpilogueError, Origin
 from evtc.frontend.aliases import AliasError
 from evtc.frontend.autocast import autocasting
-from evtc.frontend.values import Number, Tracer, Value, plain, static
+from evtc.frontend.tracer import Tracer
+from evtc.frontend.values import Number, Value, plain, static
 from evtc.ir import build
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -82,6 +83,8 @@ class Op:
             bound.arguments[name] = self._checked(self.signature.parameters[name], value)
         with autocasting(current(), self.name if out is None else "", bound.arguments):
             result = self.function(*bound.args, **bound.kwargs)
+        if self.in_place and "inplace" in bound.arguments:  # its next parameter, if it has one, means something else
+            raise fail(f"{self.name} is given too many arguments")
         if self.in_place or bound.arguments.get("inplace"):
             out = bound.args[0]
         return result if out is None or out is result else assign(out, result)
