@@ -1,5 +1,7 @@
 """The errors that evtc raises, and the place in a user's code that they point at."""
 
+import re
+import unicodedata
 from dataclasses import dataclass
 
 
@@ -17,13 +19,19 @@ class Origin:
 
     def __str__(self) -> str:
         place = f"  {self.file}:{self.line}, in {self.function}"
-        code = self.text.strip()
+        code = re.sub(r"[\t\f\v]", " ", self.text.strip())
         if not code:
             return place
         indent = len(self.text) - len(self.text.lstrip())
         start = max(self.start - indent, 0)
-        width = max(min(self.end - indent, len(code)) - start, 1)
-        return f"{place}\n    {code}\n    {' ' * start}{'^' * width}"
+        width = max(_columns(code[start : max(self.end - indent, 0)]), 1)
+        return f"{place}\n    {code}\n    {' ' * _columns(code[:start])}{'^' * width}"
+
+
+def _columns(text: str) -> int:
+    """Its width on a terminal, where a Chinese character takes two columns and a combining mark none."""
+    spacing = (each for each in text if unicodedata.category(each) not in ("Mn", "Me", "Cf"))
+    return sum(1 + (unicodedata.east_asian_width(each) in ("W", "F")) for each in spacing)
 
 
 class EvtcError(Exception):

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import random
+import re
 
 import pytest
 import torch
@@ -86,7 +88,33 @@ def test_malformed_text_is_refused(line):
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, len(TEXT)), st.integers(0, 30), st.text('%[](),:="\\ \n#-.019aefint', max_size=4))
 def test_damaged_text_gives_a_graph_or_an_error(start, length, patch):
-    graph = None
-    with contextlib.suppress(evtc.EvtcError):
-        graph = from_text(TEXT[:start] + patch + TEXT[start + length :])
+    graph = read_or_refuse(TEXT[:start] + patch + TEXT[start + length :])
     assert graph is None or from_text(to_text(graph)) == graph
+
+
+TOKENS = re.findall(r'%?[\w.+-]+|"[^"]*"|\s+|.', TEXT)
+ODD_TOKENS = [
+    *("", "-1", "0", "65", "9" * 30, "9" * 5000, "1e999", "NaN", "true", "null", "[]", "{}", "\u0663", '"\\ud800"'),
+    *("complex64", "qint8", "bool", "int", "known", "const", "load", '"pow"', '"lshift"', '"probability"'),
+]
+
+
+def with_other_words(random):
+    """`TEXT`, with a few of its words changed, mostly for others of their kind."""
+    tokens = TOKENS.copy()
+    for place in random.sample([i for i, token in enumerate(tokens) if token[0] not in " \n()[],:="], 2):
+        alike = [token for token in TOKENS if token[0] == tokens[place][0]]
+        tokens[place] = random.choice(random.choice([alike, alike, ODD_TOKENS, [tokens[place]]]))
+    return "".join(tokens)
+
+
+def read_or_refuse(text):
+    with contextlib.suppress(evtc.EvtcError):
+        return from_text(text)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 2**32).map(random.Random).map(with_other_words))
+def test_other_words_give_a_graph_or_an_error(text):
+    if graph := read_or_refuse(text):
+        assert from_text(to_text(graph)) == graph

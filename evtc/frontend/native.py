@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import lru_cache
 from types import CellType, CodeType, FrameType, FunctionType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ from evtc.frontend.values import Number, Size, Value
 if TYPE_CHECKING:
     from evtc.frontend.evaluator import Evaluator
 
+Done = dict[int, Any]  # what containers have been converted to, by id
 _UNCHANGED = (Value, Number, Size, int, float, complex, slice, BaseException, *CONSTANTS)
 
 
@@ -67,29 +69,35 @@ class Native:
             raise self._raised
         return self.real(result)
 
-    def shown(self, thing: Any) -> Any:
+    def shown(self, thing: Any, done: Done | None = None) -> Any:
         """What the running code gets in `thing`'s place."""
         if isinstance(thing, _UNCHANGED) or (isinstance(thing, type) and issubclass(thing, BaseException)):
             return thing
         if isinstance(thing, Proxy) or (isinstance(thing, FunctionType) and self.owns(thing)):
             return thing
         if _is_container(thing) and not self.evaluator.reader.is_outside(thing):
-            return self._converted(thing, self.shown)
+            return self._converted(thing, self.shown, done)
         if id(thing) not in self._proxies:
             self._proxies[id(thing)] = Proxy(self, thing)
         return self._proxies[id(thing)]
 
-    def real(self, thing: Any) -> Any:
+    def real(self, thing: Any, done: Done | None = None) -> Any:
         """The inverse of `shown`."""
         if isinstance(thing, Proxy):
             return _parts(thing)[1]
         if isinstance(thing, GeneratorType):
             return map(self.real, thing)
-        return self._converted(thing, self.real) if _is_container(thing) else thing
+        return self._converted(thing, self.real, done) if _is_container(thing) else thing
 
-    def _converted(self, container: Any, convert: Callable[[Any], Any]) -> Any:
-        old = members(container)
-        new = list(map(convert, old))
+    def _converted(self, container: Any, convert: Callable[[Any, Done], Any], done: Done | None) -> Any:
+        """Once only, however many times it is nested in another."""
+        done = {} if done is None else done
+        if id(container) not in done:
+            old = members(container)
+            done[id(container)] = self._rebuilt(container, old, [convert(each, done) for each in old])
+        return done[id(container)]
+
+    def _rebuilt(self, container: Any, old: list[Any], new: list[Any]) -> Any:
         if all(map(operator.is_, old, new)):
             return container
         if isinstance(container, tuple):
@@ -123,10 +131,11 @@ class Native:
         evaluator, latest = self.evaluator, -1
         place = replace(frame.f_globals.place, name=frame.f_code.co_name)
         evaluator.count_step()
+        frame.f_trace_opcodes = _jumps_to_itself(frame.f_code)
 
         def on_event(frame: FrameType, event: str, arg: Any) -> Any:
             nonlocal latest
-            if event == "line":
+            if event in ("line", "opcode"):
                 if not place.quiet:
                     evaluator.tracer.origin = place.origin(frame.f_lineno or 0)
                 evaluator.count_step() if frame.f_lasti <= latest else evaluator.check_size()
@@ -154,6 +163,12 @@ class Native:
             self.evaluator.name_value(name, value)
         if returned := [(name, tensors[name]) for name in _last_loads(frame) if name in tensors]:
             self.evaluator.returned = returned
+
+
+@lru_cache(maxsize=512)
+def _jumps_to_itself(code: CodeType) -> bool:
+    """As `while True: pass` does, which gives no line events."""
+    return any("JUMP" in each.opname and each.argval == each.offset for each in dis.get_instructions(code))
 
 
 def _compares_identities(code: CodeType) -> bool:

@@ -252,7 +252,8 @@ class Reader:
         return found
 
     def _name(self, index: int) -> str:
-        name = stem = re.sub(r"\W", "_", self._labels[index]) or "value"
+        label = self._labels[index]
+        name = stem = label if label.isidentifier() else re.sub(r"\W", "_", label) or "value"
         suffix = len(self._names)
         while name in self._names:
             name, suffix = f"{stem}_{suffix}", suffix + 1

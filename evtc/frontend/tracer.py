@@ -12,7 +12,7 @@ from evtc.frontend.spec import GroupSpec
 from evtc.frontend.values import Number, Plain, Value, plain, static
 from evtc.ir import build, symbols
 from evtc.ir.host import FUNCTIONS
-from evtc.ir.node import Node, walk
+from evtc.ir.node import VIEWS, Node, walk
 from evtc.ir.rows import RowCheck
 from evtc.ir.shapes import ROWS, Shapes
 
@@ -38,6 +38,7 @@ class Tracer:
         self.sites = 0  # how many random tensors have been drawn
         self.assumed: dict[str, Plain] = {}  # the graph holds only while these run-time numbers keep these values
         self.conditions: dict[Node, bool] = {}  # and while these numbers keep their truth
+        self._viewed: dict[Node, Node] = {}
         self._static: set[Node] = set()  # numbers that do not depend on a group's rows
         self.capture: Callable[[torch.Tensor], Value] = self._refuse_tensor  # for a real tensor that reaches an op
 
@@ -66,6 +67,16 @@ class Tracer:
             self.rows.check(node, self.origin)
         if reason := limits.check_shape([symbols.example(n) for n in shape]):
             raise self.error(reason)
+
+    def viewed(self, node: Node) -> Node:
+        """The node whose elements a chain of views shows."""
+        chain = []
+        while node not in self._viewed and (node.op in VIEWS or node.op == "detach"):
+            chain.append(node)
+            node = node.args[0]
+        source = self._viewed.get(node, node)
+        self._viewed.update(dict.fromkeys(chain, source))
+        return source
 
     def random(self, sizes: Sequence[Node]) -> Value:
         if self.seed is None:

@@ -9,10 +9,11 @@ _MAX_CHAIN = 48  # of the weights below, along a path on which nothing is stored
 _CHAIN_WEIGHTS = {"reduce": 4, "cat": 6, "reshape": 1}
 _MAX_TAPS = 8  # shared nodes that one reduction reads, for each of them to weigh 1 more
 _MAX_NESTS, _LARGE = 32, 64  # no more nests than the first compute a formula of as many nodes as the second
+_SMALL_JOB = 2**14  # nodes that are computed in all
 
 
 def values_to_store(problem: Problem) -> set[Node]:
-    stored = _links(problem) | _compared_with_extremes(problem) | _reduced_by_group(problem)
+    stored = _links(problem) | _wide_cats(problem) | _compared_with_extremes(problem) | _reduced_by_group(problem)
     return stored | _widely_shared(problem, stored)
 
 
@@ -46,6 +47,12 @@ def _tapped(problem: Problem, users: Counter[Node]) -> set[Node]:
     return tapped
 
 
+def _wide_cats(problem: Problem) -> set[Node]:
+    """Those whose pieces must not each compute the rest of a large graph."""
+    most = max(_MAX_NESTS, _SMALL_JOB // max(len(problem.position), 1))
+    return {node for node in problem.position if node.op == "cat" and len(node.args) > most}
+
+
 def _widely_shared(problem: Problem, stored: set[Node]) -> set[Node]:
     """The further values to store, so that no large formula is computed by very many nests."""
     size: dict[Node, int] = {}  # of a node's formula written out, as far as that matters
@@ -62,9 +69,11 @@ def _widely_shared(problem: Problem, stored: set[Node]) -> set[Node]:
             found.add(node)
         if node in found or node in stored or node.op == "reduce":
             own = {node}
-        for arg in problem.operands(node):
+        for number, arg in enumerate(problem.operands(node)):
             if size[arg] == _LARGE:
                 nests[arg] |= own
+                if node.op == "cat" and number:  # it cuts one more piece off the loop
+                    nests[arg].add((node, number))
     return found
 
 

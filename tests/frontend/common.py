@@ -1,15 +1,31 @@
 import types
+from unittest import mock
 
 import torch
 
 import evtc
 from evtc.frontend import parse
+from evtc.plans import cuda
 
 M, N, K = 37, 24, 16
 
 
 def parsed(fn, *args, **kwargs):
     return parse(fn, evtc.TensorSpec((M, N), torch.float32), "cpu", args, kwargs)
+
+
+def generated(fn, a, b, *args):
+    """The C++ of each kernel for Hopper, which is not compiled."""
+    sources = []
+
+    def record(kernels, *_):
+        sources.extend(source for _, source in kernels)
+        return [mock.Mock(spill_bytes=0) for _ in kernels]
+
+    with mock.patch.object(cuda, "compile_kernels", record):
+        evtc.Gemm(fn, arch="sm_90a").compile(a, b, *args)
+    assert sources
+    return sources
 
 
 def without_source(fn):

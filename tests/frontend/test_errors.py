@@ -1,5 +1,6 @@
 """What cannot be compiled is refused at the user's line, and so is what passes a limit."""
 
+import math
 import random
 import re
 import sys
@@ -16,6 +17,7 @@ import evtc
 from tests.frontend.common import N, parsed, without_source
 
 LOG, STATE, ARRAY, COUNT = [], types.SimpleNamespace(), np.ones(N), 0
+STEPS = range(10**12)
 LINEAR = nn.Sequential(nn.Linear(N, N))
 
 
@@ -67,6 +69,18 @@ REFUSALS = [
     (lambda x: x + sum(range(10**9)), "limit of 50,000 steps", "range(10**9)"),
     (lambda x: x + len([0] * 10**9), "limit of 50,000 steps", "[0] * 10**9"),
     (lambda x: x + 10**10**10, "limit of 65,536 bits", "10**10**10"),
+    (lambda x: x + len(b"0" * 10**10), "limit of 50,000 steps", 'b"0" * 10**10'),
+    (lambda x: x + sum(STEPS), "limit of 50,000 steps", "STEPS"),
+    (lambda x: x + len(x) ** len(x) ** len(x), "limit of 65,536 bits", "len(x) ** len(x) ** len(x)"),
+    (lambda x: x + math.factorial(10**9), "limit of 65,536 bits", "math.factorial(10**9)"),
+    (lambda x: x + round(7, -(10**9)), "limit of 65,536 bits", "round(7, -(10**9))"),
+    (lambda x: x + torch.arange(2**62).sum(), r"limit of 2\*\*40", "torch.arange(2**62)"),
+    (lambda x: x.expand(2**30, 2**30, -1, -1), "too many elements", "x.expand(2**30, 2**30, -1, -1)"),
+    (lambda x: x[(None,) * 63], "limit of 64 dimensions", "x[(None,) * 63]"),
+    (lambda x: F.elu_(x, 1.0, True), "too many arguments", "F.elu_(x, 1.0, True)"),
+    (lambda x: x.sum().argmax(1), "out of range", "x.sum().argmax(1)"),
+    (lambda x: x.fill_(x[0]), "0-dim tensor", "x.fill_(x[0])"),
+    (lambda x: x.new_ones(1, dtpye=None), "dtpye", "x.new_ones(1, dtpye=None)"),
     (lambda x: 1 + x * ARRAY, "ndarray", "x * ARRAY"),
 ]
 
@@ -189,6 +203,22 @@ def test_too_many_nodes(either, monkeypatch):
         parsed(either(fn))
 
 
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("for _ in range(100): x = x, x", "limit of 50,000 items"),
+        ("for _ in range(300): x = x.T\n    x += 1", "limit of 256 views"),
+        ("for _ in range(100): k *= k", "limit of 65,536 bits"),
+        ("list(iter(int, 1))", "limit of 1,000 steps"),
+        ("while True: pass", "limit of 1,000 steps"),
+    ],
+)
+def test_small_sources_with_huge_meanings(body, reason, either, monkeypatch):
+    monkeypatch.setattr("evtc.frontend.limits.MAX_UNROLLING", 1000)
+    with pytest.raises(evtc.EpilogueError, match=reason):
+        parsed(either(evtc.epilogue(f"def fn(x, k):\n    {body}\n    return x").function), 3)
+
+
 def test_a_runaway_while_is_refused_long_before_the_graph_is_full():
     def fn(x):
         while True:
@@ -204,19 +234,6 @@ def test_identity_of_tensors_is_never_guessed_without_source(ab):
     torch.testing.assert_close(evtc.gemm(a, b, fn, u, u.clone()), -(a @ b))
     with pytest.raises(evtc.EpilogueError, match="two of its arguments are one tensor"):
         evtc.gemm(a, b, fn, u, u)
-
-
-@pytest.mark.parametrize("line", ["x = x.sin()", "x = x.sin() + x.cos()"], ids=["chain", "diamonds"])
-def test_parsing_is_linear(line):
-    def seconds(ops):
-        count = ops // (1 + 2 * line.count("+"))
-        fn = evtc.epilogue("def fn(x):\n" + f"    {line}\n" * count + "    return x")
-        start = time.process_time()
-        graph = parsed(fn).graph
-        assert sum(node.op == "sin" for node in graph.nodes()) == count
-        return time.process_time() - start
-
-    assert seconds(10_000) < 30 * seconds(1000)
 
 
 def test_long_expressions():

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.support import check, operands, randn
+
 TEXT = "A fused kernel reads its operands once, keeps the product in registers, and writes only the result."
 
 
@@ -52,3 +54,13 @@ def test_training_follows_the_stock_loss(example, capsys):
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("evtc")]
     assert len(rows) == 2
     assert all(float(last) < float(first) - 0.3 for _, _, _, first, last, *_ in rows)
+
+
+def test_the_stock_rotary_embedding(example, device):
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    def rotated(accum, cos, sin):
+        q, k = (half.unflatten(-1, (-1, 16)).transpose(1, 2) for half in accum.chunk(2, -1))
+        return apply_rotary_pos_emb(q, k, cos, sin)
+
+    check(rotated, *operands(37, 96, 24, device, batch=(2,)), *randn(2, 2, 37, 16, device=device))

@@ -9,7 +9,7 @@ from evtc.frontend.ops.operands import Operand, Scalar, apply, promote, select, 
 from evtc.frontend.ops.table import current, fail, op
 from evtc.frontend.values import Value
 from evtc.ir import build
-from evtc.ir.node import VIEWS, held
+from evtc.ir.node import held
 
 binary("lt", "lt less __lt__")
 binary("le", "le less_equal __le__")
@@ -33,9 +33,7 @@ def _rounded_like(x: Value, other: Operand) -> Operand:
     """A 16-bit argument that was filled with -1e9 must equal -1e9, so the number is rounded as the tensor was."""
     if isinstance(other, Value) or held(x.dtype) == x.dtype:
         return other
-    source = x.node
-    while source.op in VIEWS or source.op == "detach":
-        source = source.args[0]
+    source = current().viewed(x.node)
     is_rounded = source.op == "cast" or (source.op == "input" and source is not current().inputs[0])
     return wrap(build.cast(typed(other, x.dtype), x.dtype)) if is_rounded and x.dtype.itemsize == 2 else other
 

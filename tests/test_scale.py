@@ -1,0 +1,92 @@
+"""Work grows no faster than the function: in parsing, the text form, the passes, the interpreter and C++ generation."""
+
+import gc
+import time
+from unittest import mock
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import evtc
+from evtc import interpreter
+from evtc.codegen.analysis import body
+from evtc.ir.text import from_text, to_text
+from tests.frontend.common import generated
+from tests.support import operands
+
+
+def nodes_run(fn, *args):
+    """Check a forward and a backward against eager, and count the nodes of all their kernels."""
+    a, b = operands(3, 4, 8, "cpu", torch.float64)
+    a.requires_grad_()
+
+    def with_gradient(outputs):
+        return outputs, torch.autograd.grad(outputs, a, list(map(torch.ones_like, outputs)))
+
+    with mock.patch.object(interpreter, "run", wraps=interpreter.run) as run:
+        assert_close(with_gradient(evtc.Gemm(fn)(a, b, *args)), with_gradient(fn(a @ b, *args)))
+    stages = [stage for call in run.call_args_list for stage in call.args[0].stages]
+    return sum(1 for stage in stages for segment in stage.segments for _ in body(segment))
+
+
+def chain_of_diamonds(x, ops):
+    for _ in range(ops // 5):
+        x = -(x.cos() * 0.001 + x).neg()
+    return [x]
+
+
+def test_ten_thousand_ops(request):
+    """Quadratic work would take 100 times as long."""
+
+    def seconds(ops):
+        start = time.process_time()
+        assert ops / 2 < nodes_run(chain_of_diamonds, ops) < 4 * ops
+        graph = evtc.trace(chain_of_diamonds, {"x": torch.empty(3, 4), "ops": ops}).graph
+        assert from_text(to_text(graph)) == graph
+        (source,) = generated(chain_of_diamonds, *operands(3, 4, 8, "meta"), ops)
+        assert source.count("cosine(") == ops // 5
+        return time.process_time() - start
+
+    gc.disable()  # its share depends on what earlier tests left
+    request.addfinalizer(gc.enable)
+    assert seconds(10_000) < 30 * seconds(1000)
+
+
+def every_link_returned(x, n):
+    return [x := x.sin() for _ in range(n)]
+
+
+def broom(x, n):
+    for _ in range(n):
+        x = x.sin()
+    return [x + i for i in range(n)]
+
+
+def links_joined(x, n):
+    return [torch.cat(every_link_returned(x, n))]
+
+
+def chain_after_a_cat(x, n):
+    x = torch.cat([x + i for i in range(n)])
+    for _ in range(n):
+        x = x.sin()
+    return [x]
+
+
+def reductions(x, n):
+    for _ in range(n // 10):
+        x = (x + x.roll(1, -1)).softmax(-1)
+    return [x]
+
+
+@pytest.mark.parametrize("fn", [every_link_returned, broom, links_joined, chain_after_a_cat, reductions])
+def test_shapes_of_graph(fn):
+    """Quadratic work would give a ratio near 9."""
+    assert nodes_run(fn, 300) < 4 * nodes_run(fn, 100)
+
+
+def test_long_chains_of_branches():
+    branches = "".join(f"    {'el' * bool(i)}if k == {i}: return x + {i}\n" for i in range(600))
+    a, b = operands(3, 4, 8, "cpu", torch.float32)
+    assert_close(evtc.gemm(a, b, f"def fn(x, k):\n{branches}", 599), a @ b + 599)
