@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from evtc.errors import OperandError
+from evtc.plans import chunked_loss
 from evtc.plans.cross_entropy import Loss, general_cross_entropy
 from evtc.plans.gemm import Linear
 from evtc.plans.operands import autocast
-from evtc.torch_ops.autograd import EvtcCrossEntropy
 from evtc.torch_ops.capture import is_traced, traced_call
-from evtc.torch_ops.loss import loss_numbers
+from evtc.torch_ops.loss import EvtcCrossEntropy, loss_numbers
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _general = Linear(general_cross_entropy, recompute=True)
@@ -53,12 +53,15 @@ def linear_cross_entropy(
 
 
 def _class_loss(loss: Loss, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
+    may_chunk = chunked_loss.suits_numbers(loss)
     if is_traced(x):
         tensors = [x, weight, target.long()] + ([] if bias is None else [bias])
         functions: Any = [(loss_numbers, (loss.ignore_index, loss.smoothing, loss.softcap), {})]
         eager = functools.partial(_class_loss, loss, x, weight, bias, target)
-        return traced_call("cross_entropy", (loss.reduction, loss.dtype), tensors, functions, None, eager)
-    return EvtcCrossEntropy.apply(loss, x, weight, bias, target.long())
+        return traced_call("cross_entropy", (loss.reduction, loss.dtype, may_chunk), tensors, functions, None, eager)
+    needs = x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
+    chunked = may_chunk and torch.is_grad_enabled() and chunked_loss.suits(loss.reduction, x, weight, needs)
+    return EvtcCrossEntropy.apply(loss, chunked, x, weight, bias, target.long())
 
 
 def _general_loss(loss: Loss, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:

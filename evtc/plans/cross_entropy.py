@@ -1,4 +1,4 @@
-"""A linear layer and its cross-entropy, whose logits are never stored.
+"""A linear layer and its cross-entropy in four GEMMs, for the calls that `chunked_loss` does not suit.
 
 The forward is one GEMM whose epilogue only reduces. The backward computes the logits again, a slice of the classes at
 a time, under the epilogue that gives their gradient. Both keep the target's logit apart from the logsumexp of the other
@@ -21,10 +21,13 @@ from evtc.plans.options import Options
 from evtc.plans.products import Multiplier, as_operand, is_column_major
 
 _ALIGNMENT = 256  # of slices, in classes: a whole number of any kernel's tiles
-_PITCH = 64  # of a slice's rows, in classes
+PITCH = 64  # of a slice's rows, in classes
 _SHARE = 0.24  # of the logits' bytes, for all that the backward holds beside its results
 _SMALL = 2**25  # bytes, under which a slice is not worth cutting
-_TILE = 128, 256  # of a GEMM that runs at full speed
+TILE = 128, 256  # of a GEMM that runs at full speed
+
+Tensors = tuple[Tensor, Tensor, Tensor | None, Tensor]  # x, the weight, the bias and the target
+Needs = tuple[bool, bool, bool]  # which of the first three get a gradient
 
 _planner = Planner(Options(), ("input", "linear_weight"), transposed=True)
 _multiplier = Multiplier(None)
@@ -51,9 +54,9 @@ class Loss:
     def backward(
         self,
         g: Tensor,
-        tensors: tuple[Tensor, Tensor, Tensor | None, Tensor],
+        tensors: Tensors,
         statistics: tuple[Tensor, Tensor],
-        needs: tuple[bool, bool, bool],
+        needs: Needs,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """The gradients that are needed of `x`, `weight` and `bias`, from the tensors and results of `forward`."""
         x, weight, bias, target = tensors
@@ -68,7 +71,7 @@ class Loss:
         return torch.where(counted, torch.where(target.clamp(0, classes - 1) == target, g, math.nan), 0)
 
     def _slices(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: list[Tensor], needs: tuple[bool, bool, bool]
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: list[Tensor], needs: Needs
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         classes, width = len(weight), slice_width(x, len(weight), needs[0])
         grad_x = None
@@ -77,7 +80,7 @@ class Loss:
         for start in range(0, classes, width):
             part = slice(start, min(start + width, classes))
             count = part.stop - start
-            g = x.new_empty(len(x), count + -count % _PITCH)[:, :count]
+            g = x.new_empty(len(x), count + -count % PITCH)[:, :count]
             smoothing = (self.smoothing, self.smoothing / classes) if self.smoothing else None
             args = (None if bias is None else bias[part], *rows, start, self.softcap, smoothing, needs[2])
             out = (g,) if grad_bias is None else (g, grad_bias[part])
@@ -115,7 +118,7 @@ def _slice_width(classes: int, features: int, summed: int, smallest: int, multip
 
     def cost(width: int) -> tuple[int, ...]:
         """Slices; then the waves of tiles that make the weight's gradient, the last of each slice partly idle."""
-        tiles = [math.ceil(each / _TILE[0]) * math.ceil(features / _TILE[1]) for each in (width, last(width))]
+        tiles = [math.ceil(each / TILE[0]) * math.ceil(features / TILE[1]) for each in (width, last(width))]
         whole, final = (math.ceil(each / multiprocessors) for each in tiles)
         count = math.ceil(classes / width)
         return count, whole * (count - 1) + final, width
@@ -129,7 +132,7 @@ def _slice_width(classes: int, features: int, summed: int, smallest: int, multip
 # The epilogues. What is None costs nothing.
 
 
-def _logits(accum: Tensor, bias: Tensor | None, softcap: float | None) -> tuple[Tensor, Tensor | None]:
+def logits_of(accum: Tensor, bias: Tensor | None, softcap: float | None) -> tuple[Tensor, Tensor | None]:
     """The logits, and their slope."""
     logits = accum if accum.dtype == torch.float64 else accum.float()
     if bias is not None:
@@ -150,7 +153,7 @@ def cross_entropy(
     reduction: str,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    logits, _ = _logits(accum, bias, softcap)
+    logits, _ = logits_of(accum, bias, softcap)
     is_target = cols(accum).int() == target.int()[:, None]
     others = torch.where(is_target, -math.inf, logits).logsumexp(-1)
     chosen = torch.where(is_target, logits, 0).sum(-1)
@@ -176,7 +179,7 @@ def cross_entropy_backward(
     smoothing: tuple[float, float] | None,
     sums: bool,
 ) -> tuple[Tensor, ...]:
-    logits, slope = _logits(accum, bias, softcap)
+    logits, slope = logits_of(accum, bias, softcap)
     is_target = cols(accum).int() == target.int() - start
     excess = torch.where(is_target, -wrong if smoothing is None else smoothing[0] - wrong, torch.exp(logits - total))
     grad = (excess if smoothing is None else excess - smoothing[1]) * scale
@@ -192,4 +195,4 @@ def general_cross_entropy(
 ) -> Tensor:
     """For probabilities as targets, and for a weight with more dimensions. Its backward is the derived one."""
     dtype = options.pop("dtype")
-    return F.cross_entropy(_logits(accum, bias, softcap)[0].unflatten(-1, shape), target, **options).to(dtype)
+    return F.cross_entropy(logits_of(accum, bias, softcap)[0].unflatten(-1, shape), target, **options).to(dtype)

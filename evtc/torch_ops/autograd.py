@@ -59,21 +59,6 @@ class EvtcMLP(_Function):
         return None, *two_layer_backward((first, saved, first_numbers), (second, later, numbers), given)
 
 
-class EvtcCrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, loss: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
-        result, *statistics = loss.forward(x, weight, bias, target)
-        ctx.loss = loss
-        return record(ctx, [result], [x, weight, bias, target, *statistics], ())[0]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        (g,), saved = plain_gradients(gradients), ctx.saved_tensors
-        if g is None:
-            return (None,) * 5
-        return None, *ctx.loss.backward(g, saved[:4], saved[4:], ctx.needs_input_grad[1:4]), None
-
-
 def record(ctx: Any, outputs: Sequence[Tensor], saved: Sequence[Any], constant: Sequence[int]) -> tuple[Tensor, ...]:
     ctx.save_for_backward(*saved)
     ctx.set_materialize_grads(False)

@@ -1,0 +1,140 @@
+"""The kernels of `chunked_loss`, as epilogues. A value for each row is (rows, 1). What is None costs nothing."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from evtc.indices import cols, rows
+from evtc.plans.cross_entropy import logits_of
+from evtc.plans.grouped.ragged import MAX_GROUPS
+
+BLOCK = 128  # classes, whose targets' terms one group of a ragged product adds up
+_LIMIT = 2.0**80  # of a row's odds, which leaves room on either side for their products
+_LOG2E = math.log2(math.e)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def column_means(x: Tensor) -> Tensor:
+    return _wide(x).mean(0)
+
+
+def dot(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = (_wide(x) * _wide(weight)).sum(-1, keepdim=True)
+    return product if bias is None else product + bias
+
+
+def targets(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, cap: float | None, ignore_index: int, classes: int
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+    """The target's logit and its slope; 1 for a row that counts, 0 if ignored, NaN with no class; and the reference."""
+    logit, slope = logits_of(dot(x, weight, None), bias, cap)
+    is_class = (target >= 0) & (target < classes)
+    counts = torch.where(target == ignore_index, 0, torch.where(is_class, torch.ones_like(logit), math.nan))
+    return logit, slope, counts, torch.where(counts == 1, logit, math.inf)
+
+
+def _stored(accum: Tensor, exponent: Tensor, slope: Tensor | None, target: Tensor) -> tuple[Tensor, Tensor]:
+    odds = torch.where(cols(accum).int() == target.int(), 0, torch.exp2(exponent))
+    return (odds if slope is None else odds * slope).to(accum.dtype), odds.sum(-1, keepdim=True)
+
+
+def cross_entropy_odds(
+    accum: Tensor, bias: Tensor | None, cap: float | None, target: Tensor, reference: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The odds, their sums, and the end of the last row whose odds are too large."""
+    logits, slope = logits_of(accum, bias, cap)
+    odds, others = _stored(accum, logits * _LOG2E - reference * _LOG2E, slope, target)
+    return odds, others, torch.where(others <= _LIMIT, 0, rows(accum).int() + 1).amax(0)
+
+
+def greatest(accum: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
+    return logits_of(accum, bias, cap)[0].amax(-1, keepdim=True)
+
+
+def odds_again(
+    accum: Tensor, bias: Tensor | None, cap: float | None, target: Tensor, reference: Tensor
+) -> tuple[Tensor, Tensor]:
+    logits, slope = logits_of(accum, bias, cap)
+    return _stored(accum, (logits - reference) * _LOG2E, slope, target)
+
+
+def _share(others: Tensor, reference: Tensor, logit: Tensor, counts: Tensor) -> Tensor:
+    return torch.where(counts == 1, 1 / (others + torch.exp(logit - reference)), counts)
+
+
+def scale_rows(x: Tensor, *row: Tensor) -> Tensor:
+    return (x * _share(*row)).to(x.dtype)
+
+
+def add_rows(odds: Tensor, total: Tensor | None, *row: Tensor) -> Tensor:
+    found = (odds * _share(*row)).sum(0)
+    return found if total is None else total + found
+
+
+def finish(
+    others: Tensor,
+    reference: Tensor,
+    logit: Tensor,
+    counts: Tensor,
+    slope: Tensor | None,
+    mean: Tensor | None,
+    smoothing: float | None,
+    reduction: str,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The loss, and the first three of `Sums`."""
+    share, rest = _share(others, reference, logit, counts), torch.log(others)
+    loss, chosen = -F.logsigmoid(logit - reference - rest), -others * share
+    if smoothing is not None and mean is not None:
+        total = reference + torch.logaddexp(rest, logit - reference)
+        loss, chosen = (1 - smoothing) * loss + smoothing * (total - mean), chosen + smoothing
+    loss = torch.where(counts == 1, loss, counts)
+    chosen = torch.where(counts == 1, chosen if slope is None else chosen * slope, counts)
+    count = (counts != 0).sum()
+    norm = 1 / count.clamp_min(1).to(loss.dtype) if reduction == "mean" else loss.new_ones(())
+    loss = loss[:, 0] if reduction == "none" else loss.sum() / count if reduction == "mean" else loss.sum()
+    return loss.to(dtype), share, chosen, norm
+
+
+def input_gradient(
+    total: Tensor,
+    weight: Tensor,
+    share: Tensor,
+    chosen: Tensor,
+    norm: Tensor,
+    g: Tensor,
+    counted: Tensor | None,
+    mean: Tensor | None,
+    smoothing: float | None,
+) -> Tensor:
+    grad, scale = total * share + weight * chosen, _wide(g) * norm
+    if smoothing is not None and mean is not None:
+        grad = grad - smoothing * mean
+    return (grad * (scale if counted is None else torch.where(counted, scale, 0))).to(weight.dtype)
+
+
+def block_of(target: Tensor, classes: int) -> Tensor:
+    """Rows with no class go past the last block."""
+    return torch.where((target >= 0) & (target < classes), target // BLOCK, MAX_GROUPS - 1).short()
+
+
+def spread(chosen: Tensor, target: Tensor, dtype: torch.dtype) -> Tensor:
+    high = chosen.to(dtype)
+    is_target = torch.arange(BLOCK, device=target.device) == target % BLOCK
+    return torch.cat([torch.where(is_target, high, 0), torch.where(is_target, (chosen - high).to(dtype), 0)], -1)
+
+
+def even_term(x: Tensor, counted: Tensor, each: float) -> Tensor:
+    return torch.where(counted, _wide(x), 0).sum(0) * each
+
+
+def add_targets(
+    accum: Tensor, total: Tensor, even: Tensor | None, g: Tensor, norm: Tensor, dtype: torch.dtype
+) -> Tensor:
+    total = total + accum if even is None else total + accum - even
+    return (total * (_wide(g) * norm)).to(dtype)
