@@ -13,12 +13,12 @@ from torch.autograd import forward_ad
 from evtc.errors import EpilogueError, OperandError
 from evtc.frontend import Binding, Parsed, TensorSpec, function_key, parameter_names, parse
 from evtc.frontend.autocast import autocast_dtype
-from evtc.plans.memo import Memo, signature
+from evtc.plans.memo import Memo, matcher, signature
 from evtc.plans.operands import Operands, allows_tf32, autocast, check_tensor, common_device
 from evtc.plans.options import Options
 from evtc.plans.outputs import as_outputs, find_aliases
 from evtc.plans.report import Compiled, Rehearsal, report
-from evtc.plans.runner import Executable, Runner
+from evtc.plans.runner import Executable, Runner, allocator
 from evtc.plans.training import Builder, Training, needed_gradients
 from evtc.torch_ops.autograd import EvtcGemm
 from evtc.torch_ops.capture import is_traced, traced_call
@@ -41,9 +41,14 @@ class Call:
     def run(self, tensors: Sequence[Tensor], numbers: Mapping[str, Any], out: Any = None) -> Any:
         if self.training is not None:
             return self.pack(EvtcGemm.call((self.training, self.executable, numbers), *tensors))
-        if self.executable is not None:
-            return self.pack(self.executable.run(tensors, numbers))
-        return self.pack(self.runner(tensors, numbers, as_outputs(out)))
+        if (executable := self.executable) is None:
+            return self.pack(self.runner(tensors, numbers, as_outputs(out)))
+        if executable.random or len(executable.outputs) != 1:
+            return self.pack(executable.run(tensors, numbers))
+        (buffer,) = executable.outputs  # the usual call, for which `executable.run` takes a microsecond more
+        result = allocator(executable.device)(buffer.shape, buffer.strides, buffer.dtype)
+        executable.launch((*tensors, result), numbers)
+        return self.pack((result,))
 
 
 Planned = tuple[Call, list[Tensor], dict[str, Any]]
@@ -60,6 +65,8 @@ class Planner:
         self.options, self.names, self.transposed = options, names, transposed
         self._bindings: Memo[tuple[Binding, ...]] = Memo(_FUNCTIONS)
         self._calls: Memo[Call] = Memo(self.remembered)
+        # In front of `_calls`, since a signature is slow to make: the last call for each binding and operands' sizes.
+        self._recent: Memo[tuple[Callable[..., bool], tuple[Any, ...], Call]] = Memo(self.remembered)
 
     def run(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Any:
         if is_traced(a):
@@ -67,7 +74,8 @@ class Planner:
             settings = self.options.constants(), self.names, self.transposed, out is not None
             eager = functools.partial(self._run, fn, a, b, args, kwargs, out)
             return traced_call("gemm", settings, operands, [(fn, args, kwargs)], out, eager)
-        return self._run(fn, a, b, args, kwargs, out)
+        call, tensors, numbers = self.plan(fn, a, b, args, kwargs, out)
+        return call.run(tensors, numbers, out)
 
     def _run(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Any:
         call, tensors, numbers = self.plan(fn, a, b, args, kwargs, out)
@@ -81,12 +89,22 @@ class Planner:
             inputs = binding.read(fn, args, kwargs)
             if inputs is None:
                 continue
+            tensors, numbers = [*operands, *inputs[0]], inputs[1]
             try:
-                tensors, numbers = resolved((*operands, *inputs[0])), inputs[1]
+                sizes = binding.read, a.numel(), operands[-1].numel()
+                recent, usual = self._recent.get(sizes), True
+                for tensor in tensors:
+                    if (address := tensor.data_ptr()) & 15 or not address:
+                        usual = False
+                if usual and recent and recent[1] == modes and recent[0](*tensors):
+                    return recent[2], tensors, numbers
+                tensors = resolved(tensors)
                 call = self._calls.get((binding.read, modes, signature(tensors)))
             except (AttributeError, RuntimeError, TypeError):  # not a dense tensor: planning says which
                 break
             if call is not None:
+                if usual and len(set(map(id, tensors))) == len(tensors):
+                    self._recent.store(sizes, (matcher(tensors), modes, call))
                 return call, tensors, numbers
 
         binding, tensors, numbers, runner, pack = self._parse(fn, operands, args, kwargs, out)

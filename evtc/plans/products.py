@@ -15,11 +15,14 @@ from evtc.plans.options import Options
 from evtc.plans.runner import Runner
 
 Launch = Callable[..., list[Tensor]]  # `Runner.__call__`, or something that only builds
+Product = Callable[[Tensor, Tensor], Tensor]
 _LARGE = 2**26  # multiplications; under it, no kernel is worth compiling to avoid a slow one of cuBLAS's
+_HUGE = 2**34  # and under this, none is worth compiling to gain a few percent on a fast one
+_FULL = 0.93  # of the multiprocessors' time, on average over the waves of tiles
 
 
 class Multiplier:
-    """Plain GEMMs: PyTorch's where it is fast, and evtc's where an operand is misaligned or a sum must be exact."""
+    """Plain GEMMs: PyTorch's where it is fast, and evtc's where that is faster or a sum must be exact."""
 
     def __init__(self, arch: str | None, launch: Launch = Runner.__call__) -> None:
         self.arch, self.launch = arch, launch
@@ -28,9 +31,18 @@ class Multiplier:
         """`x @ y`, laid out as asked. `out` has that layout."""
         if column_major:
             return self.product(y.mT, x.mT, False, None if out is None else out.mT).mT
-        if not _is_slow_in_cublas(x, y):
+        if not (_is_slow_in_cublas(x, y) or self._is_faster(x, y)):
             return x @ y if out is None else torch.matmul(x, y, out=out)
         return self.add(None, x, y, x.dtype, out)
+
+    def mm(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x @ y`, for matrices that suit cuBLAS."""
+        return self.add(None, x, y, x.dtype) if self._is_faster(x, y) else torch.mm(x, y)
+
+    def _is_faster(self, x: Tensor, y: Tensor) -> bool:
+        if x.dim() != 2 or y.dim() != 2 or x.element_size() != 2 or x.numel() * y.shape[1] < _HUGE:
+            return False
+        return _fills_hopper(len(x), y.shape[1], self.arch, x.device)
 
     def add(self, total: Tensor | None, x: Tensor, y: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         """`total + x @ y`, rounded once, to `dtype`. `total` is not narrower than float32, and may be `out`."""
@@ -53,6 +65,16 @@ def _sum_runner(arch: str | None, dtype: torch.dtype, rank: int, adds: bool, res
     value = build.pointwise("add", build.convert(accumulator, held(dtype)), total) if adds else accumulator
     graph = Graph((accumulator, total)[: 1 + adds], (build.convert(value, result),), accumulator)
     return Runner(graph, Operands(("x", "y")), Options(arch), "gemm_add" if adds else "gemm")
+
+
+@functools.lru_cache(maxsize=1024)
+def _fills_hopper(m: int, n: int, arch: str | None, device: torch.device) -> bool:
+    """Where its tiles keep the whole card busy, the Hopper kernel is faster than cuBLAS."""
+    machine = Options(arch).machine(device, running=device.type == "cpu" or not arch)
+    if machine is None or machine[0] != "sm_90a":
+        return False
+    waves = ((math.ceil(math.ceil(m / 256) * 2 * math.ceil(n / width) / machine[1]), width) for width in (128, 192))
+    return any(count > 1 and m * n >= _FULL * count * machine[1] * 128 * width for count, width in waves)
 
 
 def _is_slow_in_cublas(x: Tensor, y: Tensor) -> bool:
@@ -106,20 +128,21 @@ class OperandGradients:
         # Weights that lie as (N, K) take their gradients as runs of one tensor, from one GEMM.
         self.joined = self.folded and len(parts) > 1 and all(needs[1:]) and all(self.column_major[1:])
         self.is_plain = self.folded and len(parts) == 1 and _suits_cublas(operands)
+        self.is_huge = a.numel() * self.widths[0] >= _HUGE
         self._flattens, self._b_by_rows = operands[0].dim() > 2, self.column_major[1] == transposed
 
     def is_ready(self, g: Tensor) -> bool:
         """Whether the `plain_` methods can take this gradient of the accumulator. They spend less time on the host."""
         return self.is_plain and g.is_contiguous() and not g.data_ptr() & 15
 
-    def plain_of_a(self, g: Tensor, b: Tensor) -> Tensor:
+    def plain_of_a(self, g: Tensor, b: Tensor, mm: Product) -> Tensor:
         """`g` is a matrix."""
-        found = torch.mm(g, b if self.transposed else b.t())
+        found = mm(g, b if self.transposed else b.t())
         return self._shaped(found, 0) if self._flattens or found.dtype is not self.dtypes[0] else found
 
-    def plain_of_b(self, g: Tensor, a: Tensor) -> Tensor:
+    def plain_of_b(self, g: Tensor, a: Tensor, mm: Product) -> Tensor:
         a = a.flatten(0, -2) if self._flattens else a
-        found = torch.mm(g.t(), a) if self.column_major[1] else torch.mm(a.t(), g)
+        found = mm(g.t(), a) if self.column_major[1] else mm(a.t(), g)
         found = found if self._b_by_rows else found.t()
         return found if found.dtype is self.dtypes[1] else found.to(self.dtypes[1])
 

@@ -148,14 +148,14 @@ class Training:
         if g is None:
             return found
         products = self._products
+        multiplier = Multiplier(self._multiplier.arch, launch) if launch else self._multiplier
         if products.is_ready(g):
-            matrix = g if g.ndim == 2 else g.flatten(0, -2)
-            found[1] = products.plain_of_b(matrix, operands[0]) if self.needs[1] else None
+            matrix, mm = g if g.ndim == 2 else g.flatten(0, -2), multiplier.mm if products.is_huge else torch.mm
+            found[1] = products.plain_of_b(matrix, operands[0], mm) if self.needs[1] else None
             operands[0] = None
             if self.needs[0]:
-                found[0] = g if defer else products.plain_of_a(matrix, operands[1])
+                found[0] = g if defer else products.plain_of_a(matrix, operands[1], mm)
             return found
-        multiplier = Multiplier(self._multiplier.arch, launch) if launch else self._multiplier
         matrix = products.matrix(g)
         if any(products.needs[1:]):
             found[1 : self.operands] = products.of_b(matrix, operands[0], multiplier)

@@ -42,7 +42,7 @@ class Launcher:
         device = tensors[self._on_device].get_device()
         api, context, launches = self._loaded.get(device) or self._load(device)
         if self._workspace_bytes:
-            tensors = [*tensors, torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device)]
+            tensors = [*tensors, _workspace(self._workspace_bytes, device)]
         stream = torch._C._cuda_getCurrentRawStream(device)
         current = int(api.cuCtxGetCurrent()[1])  # perhaps another GPU's, or none, as on autograd's threads
         if current != context:
@@ -54,7 +54,7 @@ class Launcher:
                     if launch.has_scalars:
                         launch.set_scalars(tensors, numbers)
                 for launch in launches:
-                    launch(tensors, stream)
+                    launch.start(tensors, stream)
         finally:
             if current and current != context:
                 api.cuCtxSetCurrent(current)
@@ -113,7 +113,7 @@ class _Launch:
         for (view, index, convert), value in zip(self._slots, values, strict=True):
             view[index] = convert(value)
 
-    def __call__(self, tensors: Sequence[torch.Tensor], stream: int) -> None:
+    def start(self, tensors: Sequence[torch.Tensor], stream: int) -> None:
         api, words = self._api, self._words
         for index, position, offset in self._pointers:
             words[index] = tensors[position].data_ptr() + offset
@@ -122,6 +122,13 @@ class _Launch:
         result = api.cuLaunchKernelEx(self._config, self._function, self._arguments_at, 0)
         if result[0]:
             driver.checked(result, f"launch {self._name}")
+
+
+def _workspace(size: int, device: int) -> torch.Tensor:
+    """Inductor's way to make a tensor is the quicker, but knows no other GPU and poisons nothing."""
+    if device == torch._C._cuda_getDevice() and not torch._C._get_deterministic_algorithms():
+        return torch._C._dynamo.guards._empty_strided_cuda((size,), (1,), torch.uint8)  # type: ignore[attr-defined]
+    return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 def _slot(memory: Any, position: int, dtype: torch.dtype) -> tuple[Any, int, Any]:
