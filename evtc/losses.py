@@ -98,8 +98,21 @@ def _check_tensors(x: Any, weight: Any, target: Any, bias: Any) -> None:
         "linear_bias": weight.shape[:-1],
     }
     for name, shape in wanted.items():
-        if name in given and given[name].shape != shape:
+        if name in given and not _has_shape(given[name], shape):
             raise OperandError(
                 f"`{name}` is {tuple(given[name].shape)}, but `input` {tuple(x.shape)} and `linear_weight` "
                 f"{tuple(weight.shape)} need {tuple(shape)}"
             )
+
+
+def _has_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    """While tracing, two sizes that depend on tensors' values are taken to agree, which is checked at run time."""
+    if not torch.compiler.is_compiling() or tensor.dim() != len(shape):
+        return tensor.shape == shape
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import, and loaded by now
+
+    for given, wanted in zip(tensor.shape, shape, strict=True):
+        if guard_or_false(given != wanted):
+            return False
+        torch._check(given == wanted)
+    return True

@@ -22,20 +22,19 @@ from evtc.frontend.spec import PerGroup
 from evtc.ir.node import held
 from evtc.ir.shapes import ROWS
 from evtc.plans import cross_entropy_odds as kernels
-from evtc.plans.calls import Planner
 from evtc.plans.cross_entropy import PITCH, TILE, Loss, Needs, Tensors
 from evtc.plans.cross_entropy_odds import BLOCK
 from evtc.plans.grouped.ragged import MAX_GROUPS
-from evtc.plans.internal import Spans, Streamer
-from evtc.plans.operands import allows_tf32
-from evtc.plans.options import MULTIPROCESSORS, Options
-from evtc.plans.products import Multiplier, as_operand
+from evtc.plans.internal import Products, Spans, Streams
+from evtc.plans.operands import allows_tf32, check_tensor, common_device
+from evtc.plans.options import MULTIPROCESSORS
+from evtc.plans.products import as_operand
 
 _FEWEST_ROWS = 1024  # in a chunk: with fewer, reading and writing the weight's sum takes longer than its GEMM
 _LEAST_WORK = 2**35  # multiplications in a chunk's GEMM: with fewer, the host cannot keep up
 
-_planner = Planner(Options(), ("input", "linear_weight"), transposed=True)
-_multiplier, _stream, _spans = Multiplier(None), Streamer(), Spans()
+_NAMES = "input", "linear_weight"
+_product, _stream, _spans = Products(_NAMES), Streams(_NAMES), Spans(_NAMES)
 
 
 class Sums(NamedTuple):
@@ -63,7 +62,7 @@ def suits(reduction: str, x: Tensor, weight: Tensor, needs: Needs) -> bool:
     # float16 lacks the range for odds. TF32 would copy them, to transpose them.
     has_range = x.dtype == torch.bfloat16 or (x.dtype == torch.float32 and not allows_tf32())
     is_small = len(weight) < BLOCK * MAX_GROUPS and 2 * len(x) < ROWS
-    return has_range and is_small and chunk_rows(x, weight, needs) > 0
+    return has_range and is_small and x.dtype == weight.dtype and chunk_rows(x, weight, needs) > 0
 
 
 def suits_numbers(loss: Loss) -> bool:
@@ -99,12 +98,17 @@ def _chunk_rows(m: int, n: int, k: int, itemsize: int, of_x: bool, of_weight: bo
     room += gradients * itemsize  # which do not exist until the backward
     split, row = multiprocessors * math.prod(TILE) * 4, (n + PITCH) * itemsize
     most = min((room - split) // row, room // (row + k * itemsize + n // 8))
-    fewest = max(_FEWEST_ROWS * of_weight, _LEAST_WORK // (n * k))
+    fewest = max(_FEWEST_ROWS if of_weight else _FEWEST_ROWS // 2, _LEAST_WORK // (n * k))
     return min((height for height in range(256, most + 1, 256) if height >= fewest), key=cost, default=0)
 
 
 def forward(loss: Loss, tensors: Tensors, needs: Needs) -> tuple[Tensor, Sums]:
     x, weight, bias, target = tensors
+    names = *_NAMES, "linear_bias", "target"
+    given = [(name, each) for name, each in zip(names, tensors, strict=True) if each is not None]
+    for name, each in given:
+        check_tensor(name, each)
+    common_device(given, len(given))
     with torch.no_grad(), torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
         x, target, classes, smoothing = as_operand(x), target[:, None], len(weight), loss.smoothing or None
         index = target[:, 0].clamp(0, classes - 1)
@@ -127,27 +131,27 @@ def forward(loss: Loss, tensors: Tensors, needs: Needs) -> tuple[Tensor, Sums]:
 def _chunks(tensors: Tensors, by_row: Sequence[Tensor], cap: float | None, sums: list[Tensor], needs: Needs) -> None:
     """Fills `sums`, and the first of `by_row`: the sum of each row's odds. It may change the second, the reference."""
     (x, weight, bias, target), classes = tensors, len(tensors[1])
-    for each in sums[1:]:
+    for each in sums[1:] if classes % BLOCK or not len(x) else ():
         each[classes if len(x) else 0 :].zero_()
-    of_x, of_weight, of_bias, weights = sums[0], sums[1][:classes], sums[2][:classes], weight.mT[None]
+    of_x, of_weight, of_bias = sums[0], sums[1][:classes], sums[2][:classes]
     height = chunk_rows(x, weight, needs) or _FEWEST_ROWS  # a compiled program keeps its form for other sizes
-    room = x.new_empty(min(height, len(x)), classes + -classes % PITCH)[:, :classes]
-    for start in range(0, len(x), height):
-        part, chosen, *row = (each[start : start + height] for each in (x, target, *by_row))
-        odds, (others, reference) = room[: len(part)], row[:2]
-        *_, end = _planner.run(
-            kernels.cross_entropy_odds, part, weight, (bias, cap, chosen, reference), {}, (odds, others, None)
-        )
-        _spans(kernels.greatest, part, weights, end, bias, cap, out=reference)
-        _spans(kernels.odds_again, part, weights, end, bias, cap, chosen, reference, out=(odds, others))
+    odds, b = x.new_empty(min(height, len(x)), classes + -classes % PITCH)[:, :classes], weight.mT
+    one_group, sizes = b[None], [min(height, len(x) - start) for start in range(0, len(x), height)]
+    chunks = zip(*(each.split_with_sizes(sizes) for each in (x, target, *by_row)), strict=True)
+    for number, (part, wanted, *row) in enumerate(chunks):
+        (others, reference), start = row[:2], number * height
+        odds = odds if sizes[number] == sizes[0] else odds[: sizes[number]]
+        *_, end = _product(kernels.cross_entropy_odds, part, b, bias, cap, wanted, reference, out=(odds, others, None))
+        _spans(kernels.greatest, part, one_group, end, bias, cap, out=(reference,))
+        _spans(kernels.odds_again, part, one_group, end, bias, cap, wanted, reference, out=(odds, others))
         if needs[1]:
             scaled = _stream(kernels.scale_rows, part, *row)
-            _multiplier.add(of_weight if start else None, odds.mT, scaled, of_weight.dtype, out=of_weight)
+            _product(kernels.add_product, odds.mT, scaled, of_weight if number else None, out=(of_weight,))
             del scaled
         if needs[2]:
-            _stream(kernels.add_rows, odds, of_bias if start else None, *row, out=of_bias)
+            _stream(kernels.add_rows, odds, of_bias if number else None, *row, out=(of_bias,))
         if needs[0]:
-            _multiplier.add(None, odds, weight, of_x.dtype, out=of_x[start : start + height])
+            _product(kernels.add_product, odds, weight, None, out=(of_x[start : start + height],))
 
 
 def backward(loss: Loss, g: Tensor, tensors: Tensors, sums: Sums, needs: Needs) -> list[Tensor | None]:

@@ -71,6 +71,10 @@ def scale_rows(x: Tensor, *row: Tensor) -> Tensor:
     return (x * _share(*row)).to(x.dtype)
 
 
+def add_product(accum: Tensor, total: Tensor | None) -> Tensor:
+    return _wide(accum) if total is None else total + accum
+
+
 def add_rows(odds: Tensor, total: Tensor | None, *row: Tensor) -> Tensor:
     found = (odds * _share(*row)).sum(0)
     return found if total is None else total + found

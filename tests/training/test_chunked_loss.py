@@ -144,6 +144,35 @@ def test_compiled_for_any_rows(forwards):
     assert len(forwards) == 4
 
 
+def test_rows_that_a_mask_selects_twice(forwards):
+    def fn(x, weight, target, other):
+        return evtc.linear_cross_entropy(x[target >= 0], weight, target[other >= 0])
+
+    torch.compiler.reset()
+    x, weight, target, _ = problem("cpu", rows=70, classes=150)
+    traced, weights = torch.compile(fn, fullgraph=True, backend="aot_eager"), []
+    got, want = (gradients_of(call, leaves_like((x, weight, target, target.clone())), weights) for call in (traced, fn))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="Runtime assertion"):
+        traced(*leaves_like((x, weight, target, target.abs())))
+
+
+@pytest.mark.cuda
+def test_a_cuda_graph_decides_anew_which_rows_to_compute_again(forwards):
+    x, weight, target, _ = leaves_like(problem("cuda"))
+
+    def step():
+        return torch.autograd.grad(evtc.linear_cross_entropy(x, weight, target), (x, weight))
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = step()
+    for scale in (1, 64, 1 / 64):
+        x.detach().mul_(scale)
+        graph.replay()
+        assert all(map(torch.equal, got, step())) and got[1].isfinite().all()
+
+
 def meta(*shape):
     return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
@@ -156,7 +185,7 @@ def test_which_sizes_take_chunks():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("rows", "classes"), [(16384, 50304), (8192, 50257)])
+@pytest.mark.parametrize(("rows", "classes"), [(16384, 50304), (12288, 50257)])
 def test_the_memory_of_a_step(rows, classes):
     x, weight = (torch.randn(n, 768, device="cuda").div(5).bfloat16().requires_grad_() for n in (rows, classes))
     target = torch.randint(classes, (rows,), device="cuda")
