@@ -6,7 +6,7 @@ to the input's afterwards. Both products are kept in float32. The backward scale
 the targets' own terms, which are most of each gradient and are never rounded on the way.
 
 The reference is the target's logit. Where that lets a row's odds grow too large, the device computes them again
-against the greatest logit.
+against the greatest logit. If that is common in the first chunk, it finds all later rows' greatest logits beforehand.
 """
 
 import functools
@@ -91,15 +91,19 @@ def _chunk_rows(m: int, n: int, k: int, itemsize: int, of_x: bool, of_weight: bo
         count = math.ceil(m / height)
         return of_x * ((count - 1) * waves(height) + waves(m - (count - 1) * height)) + count / 16
 
+    def held_by(height: int) -> int:
+        """A chunk's odds, and the largest of what comes and goes: split-K's sums, its rows scaled, and tiles' maxima."""
+        passing = multiprocessors * math.prod(TILE) * 4, height * k * itemsize, (m - height) * n // 32
+        return height * (n + PITCH) * itemsize + max(passing)
+
     gradients = (of_x * m + of_weight * n) * k
     room = m * n * itemsize // 4 - 4 * gradients - 64 * m - 2**21
     if not k or room < (2 * k + 2 * BLOCK if of_weight else k) * m * itemsize:  # what the backward gathers
         return 0
     room += gradients * itemsize  # which do not exist until the backward
-    split, row = multiprocessors * math.prod(TILE) * 4, (n + PITCH) * itemsize
-    most = min((room - split) // row, room // (row + k * itemsize + n // 8))
     fewest = max(_FEWEST_ROWS if of_weight else _FEWEST_ROWS // 2, _LEAST_WORK // (n * k))
-    return min((height for height in range(256, most + 1, 256) if height >= fewest), key=cost, default=0)
+    heights = (height for height in range(256, m // 4, 256) if height >= fewest and held_by(height) <= room)
+    return min(heights, key=cost, default=0)
 
 
 def forward(loss: Loss, tensors: Tensors, needs: Needs) -> tuple[Tensor, Sums]:
@@ -139,11 +143,15 @@ def _chunks(tensors: Tensors, by_row: Sequence[Tensor], cap: float | None, sums:
     one_group, sizes = b[None], [min(height, len(x) - start) for start in range(0, len(x), height)]
     chunks = zip(*(each.split_with_sizes(sizes) for each in (x, target, *by_row)), strict=True)
     for number, (part, wanted, *row) in enumerate(chunks):
-        (others, reference), start = row[:2], number * height
+        (others, reference, logit, _), start, args = row, number * height, (bias, cap, wanted)
         odds = odds if sizes[number] == sizes[0] else odds[: sizes[number]]
-        *_, end = _product(kernels.cross_entropy_odds, part, b, bias, cap, wanted, reference, out=(odds, others, None))
-        _spans(kernels.greatest, part, one_group, end, bias, cap, out=(reference,))
-        _spans(kernels.odds_again, part, one_group, end, bias, cap, wanted, reference, out=(odds, others))
+        *_, end = _product(kernels.cross_entropy_odds, part, b, *args, reference, logit, out=(odds, others, None))
+        if number == 0 and len(sizes) > 1:
+            later, targets, references, logits = (each[height:] for each in (x, target, *by_row[1:3]))
+            count = _stream(kernels.rows_to_search, others, len(later))
+            _spans(kernels.greatest, later, one_group, count, bias, cap, targets, logits, out=(references,))
+        _spans(kernels.greatest, part, one_group, end, *args, logit, out=(reference,))
+        _spans(kernels.odds_again, part, one_group, end, *args, reference, out=(odds, others))
         if needs[1]:
             scaled = _stream(kernels.scale_rows, part, *row)
             _product(kernels.add_product, odds.mT, scaled, of_weight if number else None, out=(of_weight,))

@@ -38,22 +38,34 @@ def targets(
     return logit, slope, counts, torch.where(counts == 1, logit, math.inf)
 
 
+def _without_target(values: Tensor, target: Tensor) -> Tensor:
+    return torch.where(cols(values).int() == target.int(), -math.inf, values)
+
+
 def _stored(accum: Tensor, exponent: Tensor, slope: Tensor | None, target: Tensor) -> tuple[Tensor, Tensor]:
-    odds = torch.where(cols(accum).int() == target.int(), 0, torch.exp2(exponent))
+    odds = torch.exp2(_without_target(exponent, target))
     return (odds if slope is None else odds * slope).to(accum.dtype), odds.sum(-1, keepdim=True)
 
 
 def cross_entropy_odds(
-    accum: Tensor, bias: Tensor | None, cap: float | None, target: Tensor, reference: Tensor
+    accum: Tensor, bias: Tensor | None, cap: float | None, target: Tensor, reference: Tensor, logit: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The odds, their sums, and the end of the last row whose odds are too large."""
+    """The odds, their sums, and the end of the last row whose odds are out of range."""
     logits, slope = logits_of(accum, bias, cap)
     odds, others = _stored(accum, logits * _LOG2E - reference * _LOG2E, slope, target)
-    return odds, others, torch.where(others <= _LIMIT, 0, rows(accum).int() + 1).amax(0)
+    total = others + torch.exp(logit - reference)  # at least 1, unless logits are so large that the exponent is noise
+    in_range = ((total >= 0.5) & (total <= _LIMIT)) | (reference == math.inf)
+    return odds, others, torch.where(in_range, 0, rows(accum).int() + 1).amax(0)
 
 
-def greatest(accum: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
-    return logits_of(accum, bias, cap)[0].amax(-1, keepdim=True)
+def rows_to_search(others: Tensor, count: int) -> Tensor:
+    """All `count` of the later rows, if odds are so often too large that each chunk would be computed again."""
+    return torch.where((others > _LIMIT).sum(0) > 2, count, 0)
+
+
+def greatest(accum: Tensor, bias: Tensor | None, cap: float | None, target: Tensor, logit: Tensor) -> Tensor:
+    """The target's own logit is the one that every other kernel uses, and not the product's."""
+    return torch.maximum(_without_target(logits_of(accum, bias, cap)[0], target).amax(-1, keepdim=True), logit)
 
 
 def odds_again(

@@ -18,6 +18,7 @@ Launch = Callable[..., list[Tensor]]  # `Runner.__call__`, or something that onl
 Product = Callable[[Tensor, Tensor], Tensor]
 _LARGE = 2**26  # multiplications; under it, no kernel is worth compiling to avoid a slow one of cuBLAS's
 _HUGE = 2**34  # and under this, none is worth compiling to gain a few percent on a fast one
+_SHALLOW = 8192  # of K: evtc's gain is in overlapping each tile's stores, and past this cuBLAS is as fast
 _FULL = 0.93  # of the multiprocessors' time, on average over the waves of tiles
 
 
@@ -42,7 +43,7 @@ class Multiplier:
     def _is_faster(self, x: Tensor, y: Tensor) -> bool:
         if x.dim() != 2 or y.dim() != 2 or x.element_size() != 2 or x.numel() * y.shape[1] < _HUGE:
             return False
-        return _fills_hopper(len(x), y.shape[1], self.arch, x.device)
+        return x.shape[1] <= _SHALLOW and _fills_hopper(len(x), y.shape[1], self.arch, x.device)
 
     def add(self, total: Tensor | None, x: Tensor, y: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         """`total + x @ y`, rounded once, to `dtype`. `total` is not narrower than float32, and may be `out`."""

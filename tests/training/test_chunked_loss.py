@@ -49,7 +49,17 @@ def test_in_float64(rows, classes, scale, options, forwards, monkeypatch):
 def test_logits_far_above_the_targets(rows, scale, device, forwards):
     x, weight, target, _ = problem(device)
     x[rows] *= scale
+    target[::5] = (x[::5].float() @ weight.float().T).argmax(-1)
     check_against(*both(), x, weight, target)
+
+
+@pytest.mark.parametrize(("scale", "again"), [(1, 0), (20, 1)])
+def test_only_the_first_chunk_is_computed_twice(scale, again, forwards, monkeypatch):
+    x, weight, target, _ = leaves_like(problem("cpu"))
+    calls, spans = [], chunked_loss._spans
+    monkeypatch.setattr(chunked_loss, "_spans", lambda *args, out: calls.append(args) or spans(*args, out=out))
+    evtc.linear_cross_entropy(x * scale, weight, target)
+    assert [bool(args[3]) for args in calls if args[0].__name__ == "odds_again"] == [again, False, False]
 
 
 @pytest.mark.parametrize("scale", [0, 1e-3, 0.1])
