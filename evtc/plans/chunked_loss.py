@@ -92,7 +92,7 @@ def _chunk_rows(m: int, n: int, k: int, itemsize: int, of_x: bool, of_weight: bo
         return of_x * ((count - 1) * waves(height) + waves(m - (count - 1) * height)) + count / 16
 
     def held_by(height: int) -> int:
-        """A chunk's odds, and the largest of what comes and goes: split-K's sums, its rows scaled, and tiles' maxima."""
+        """A chunk's odds, and the largest of what comes and goes: split-K's sums, scaled rows and tiles' maxima."""
         passing = multiprocessors * math.prod(TILE) * 4, height * k * itemsize, (m - height) * n // 32
         return height * (n + PITCH) * itemsize + max(passing)
 
@@ -117,7 +117,7 @@ def forward(loss: Loss, tensors: Tensors, needs: Needs) -> tuple[Tensor, Sums]:
         x, target, classes, smoothing = as_operand(x), target[:, None], len(weight), loss.smoothing or None
         index = target[:, 0].clamp(0, classes - 1)
         own = weight.index_select(0, index), None if bias is None else bias.index_select(0, index)[:, None]
-        logit, slope, counts, reference = _stream(
+        target, logit, slope, counts, reference = _stream(
             kernels.targets, x, *own, target, loss.softcap, loss.ignore_index, classes
         )
         del own

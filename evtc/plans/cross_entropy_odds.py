@@ -30,16 +30,19 @@ def dot(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def targets(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, cap: float | None, ignore_index: int, classes: int
-) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-    """The target's logit and its slope; 1 for a row that counts, 0 if ignored, NaN with no class; and the reference."""
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]:
+    """The target in fewer registers; its logit and that logit's slope; `counts`; and the reference.
+
+    `counts` is 1 for a row that counts, 0 for one that is ignored, and NaN for one with no class.
+    """
     logit, slope = logits_of(dot(x, weight, None), bias, cap)
     is_class = (target >= 0) & (target < classes)
     counts = torch.where(target == ignore_index, 0, torch.where(is_class, torch.ones_like(logit), math.nan))
-    return logit, slope, counts, torch.where(counts == 1, logit, math.inf)
+    return target.int(), logit, slope, counts, torch.where(counts == 1, logit, math.inf)
 
 
 def _without_target(values: Tensor, target: Tensor) -> Tensor:
-    return torch.where(cols(values).int() == target.int(), -math.inf, values)
+    return torch.where(cols(values).int() == target, -math.inf, values)
 
 
 def _stored(accum: Tensor, exponent: Tensor, slope: Tensor | None, target: Tensor) -> tuple[Tensor, Tensor]:
