@@ -25,16 +25,14 @@ from evtc.plans import cross_entropy_odds as kernels
 from evtc.plans.cross_entropy import PITCH, TILE, Loss, Needs, Tensors
 from evtc.plans.cross_entropy_odds import BLOCK
 from evtc.plans.grouped.ragged import MAX_GROUPS
-from evtc.plans.internal import Products, Spans, Streams
+from evtc.plans.internal import Tape
 from evtc.plans.operands import allows_tf32, check_tensor, common_device
 from evtc.plans.options import MULTIPROCESSORS
 from evtc.plans.products import as_operand
 
 _FEWEST_ROWS = 1024  # in a chunk: with fewer, reading and writing the weight's sum takes longer than its GEMM
 _LEAST_WORK = 2**35  # multiplications in a chunk's GEMM: with fewer, the host cannot keep up
-
-_NAMES = "input", "linear_weight"
-_product, _stream, _spans = Products(_NAMES), Streams(_NAMES), Spans(_NAMES)
+_NAMES = "input", "linear_weight", "linear_bias", "target"
 
 
 class Sums(NamedTuple):
@@ -107,81 +105,91 @@ def _chunk_rows(m: int, n: int, k: int, itemsize: int, of_x: bool, of_weight: bo
 
 
 def forward(loss: Loss, tensors: Tensors, needs: Needs) -> tuple[Tensor, Sums]:
-    x, weight, bias, target = tensors
-    names = *_NAMES, "linear_bias", "target"
-    given = [(name, each) for name, each in zip(names, tensors, strict=True) if each is not None]
+    given = [(name, each) for name, each in zip(_NAMES, tensors, strict=True) if each is not None]
     for name, each in given:
         check_tensor(name, each)
     common_device(given, len(given))
+    x, weight, bias, target = tensors = _resolved(tensors)
+    height = chunk_rows(x, weight, needs) or _FEWEST_ROWS  # a compiled program keeps its form for other sizes
+    tape = Tape((loss, needs, height), tensors)
     with torch.no_grad(), torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
         x, target, classes, smoothing = as_operand(x), target[:, None], len(weight), loss.smoothing or None
         index = target[:, 0].clamp(0, classes - 1)
         own = weight.index_select(0, index), None if bias is None else bias.index_select(0, index)[:, None]
-        target, logit, slope, counts, reference = _stream(
+        target, logit, slope, counts, reference = tape.stream(
             kernels.targets, x, *own, target, loss.softcap, loss.ignore_index, classes
         )
         del own
         others = torch.empty_like(logit)
         sums = [x.new_empty(spec.shape, dtype=spec.dtype) for spec in sum_specs(x, weight, needs)[3:]]
-        _chunks((x, weight, bias, target), (others, reference, logit, counts), loss.softcap, sums, needs)
+        _chunks(tape, (x, weight, bias, target), (others, reference, logit, counts), loss.softcap, sums, needs, height)
         mean = None
         if smoothing:
-            mean = _stream(kernels.dot, x, _mean(weight), None if bias is None else _mean(bias))
+            mean = tape.stream(kernels.dot, x, _mean(tape, weight), None if bias is None else _mean(tape, bias))
         options = smoothing, loss.reduction, loss.dtype
-        result, *by_row = _stream(kernels.finish, others, reference, logit, counts, slope, mean, *options)
+        result, *by_row = tape.stream(kernels.finish, others, reference, logit, counts, slope, mean, *options)
         return result, Sums(*by_row, *sums)
 
 
-def _chunks(tensors: Tensors, by_row: Sequence[Tensor], cap: float | None, sums: list[Tensor], needs: Needs) -> None:
+def _chunks(
+    tape: Tape,
+    tensors: Tensors,
+    by_row: Sequence[Tensor],
+    cap: float | None,
+    sums: list[Tensor],
+    needs: Needs,
+    height: int,
+) -> None:
     """Fills `sums`, and the first of `by_row`: the sum of each row's odds. It may change the second, the reference."""
     (x, weight, bias, target), classes = tensors, len(tensors[1])
     for each in sums[1:] if classes % BLOCK or not len(x) else ():
         each[classes if len(x) else 0 :].zero_()
     of_x, of_weight, of_bias = sums[0], sums[1][:classes], sums[2][:classes]
-    height = chunk_rows(x, weight, needs) or _FEWEST_ROWS  # a compiled program keeps its form for other sizes
     odds, b = x.new_empty(min(height, len(x)), classes + -classes % PITCH)[:, :classes], weight.mT
     one_group, sizes = b[None], [min(height, len(x) - start) for start in range(0, len(x), height)]
     chunks = zip(*(each.split_with_sizes(sizes) for each in (x, target, *by_row)), strict=True)
     for number, (part, wanted, *row) in enumerate(chunks):
         (others, reference, logit, _), start, args = row, number * height, (bias, cap, wanted)
         odds = odds if sizes[number] == sizes[0] else odds[: sizes[number]]
-        *_, end = _product(kernels.cross_entropy_odds, part, b, *args, reference, logit, out=(odds, others, None))
+        *_, end = tape.product(kernels.cross_entropy_odds, part, b, *args, reference, logit, out=(odds, others, None))
         if number == 0 and len(sizes) > 1:
             later, targets, references, logits = (each[height:] for each in (x, target, *by_row[1:3]))
-            count = _stream(kernels.rows_to_search, others, len(later))
-            _spans(kernels.greatest, later, one_group, count, bias, cap, targets, logits, out=(references,))
-        _spans(kernels.greatest, part, one_group, end, *args, logit, out=(reference,))
-        _spans(kernels.odds_again, part, one_group, end, *args, reference, out=(odds, others))
+            count = tape.stream(kernels.rows_to_search, others, len(later))
+            tape.spans(kernels.greatest, later, one_group, count, bias, cap, targets, logits, out=(references,))
+        tape.spans(kernels.greatest, part, one_group, end, *args, logit, out=(reference,))
+        tape.spans(kernels.odds_again, part, one_group, end, *args, reference, out=(odds, others))
         if needs[1]:
-            scaled = _stream(kernels.scale_rows, part, *row)
-            _product(kernels.add_product, odds.mT, scaled, of_weight if number else None, out=(of_weight,))
+            scaled = tape.stream(kernels.scale_rows, part, *row)
+            tape.product(kernels.add_product, odds.mT, scaled, of_weight if number else None, out=(of_weight,))
             del scaled
         if needs[2]:
-            _stream(kernels.add_rows, odds, of_bias if number else None, *row, out=(of_bias,))
+            tape.stream(kernels.add_rows, odds, of_bias if number else None, *row, out=(of_bias,))
         if needs[0]:
-            _product(kernels.add_product, odds, weight, None, out=(of_x[start : start + height],))
+            tape.product(kernels.add_product, odds, weight, None, out=(of_x[start : start + height],))
 
 
 def backward(loss: Loss, g: Tensor, tensors: Tensors, sums: Sums, needs: Needs) -> list[Tensor | None]:
     """The gradients that are needed of `x`, the weight and the bias. `sums` is left as it is, for another backward."""
-    x, weight, bias, target = tensors
+    x, weight, bias, target = tensors = _resolved(tensors)
+    g = g.resolve_neg()
+    tape = Tape((loss, needs), [*tensors, g, *sums])
     found: list[Tensor | None] = [None] * 3
     classes, smoothing = len(weight), loss.smoothing or None
     with torch.no_grad(), torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
         counted = target[:, None] != loss.ignore_index if smoothing or g.dim() else None
         if needs[0]:
-            own, mean = weight.index_select(0, target.clamp(0, classes - 1)), _mean(weight) if smoothing else None
+            own, mean = weight.index_select(0, target.clamp(0, classes - 1)), _mean(tape, weight) if smoothing else None
             args = own, sums.share, sums.chosen, sums.norm, g[:, None] if g.dim() else g, counted, mean, smoothing
-            found[0] = _stream(kernels.input_gradient, sums.of_x, *args)
+            found[0] = tape.stream(kernels.input_gradient, sums.of_x, *args)
             del own, args
         if not any(needs[1:]):
             return found
-        order, spread, offs = _by_block(target, sums.chosen, classes, x.dtype)
+        order, spread, offs = _by_block(tape, target, sums.chosen, classes, x.dtype)
 
         def gradient(total: Tensor, factors: Tensor, gathered: Tensor, like: Tensor) -> Tensor:
-            even = _stream(kernels.even_term, factors, counted, loss.smoothing / classes) if smoothing else None
+            even = tape.stream(kernels.even_term, factors, counted, loss.smoothing / classes) if smoothing else None
             args = PerGroup(total.view(len(offs), BLOCK, -1)), even, g, sums.norm, like.dtype
-            result = _spans(kernels.add_targets, spread.mT, gathered, offs, *args).view(total.shape)[:classes]
+            result = tape.spans(kernels.add_targets, spread.mT, gathered, offs, *args).view(total.shape)[:classes]
             return result if like.dim() == 1 or like.stride(1) == 1 else torch.empty_like(like).copy_(result)
 
         if needs[1]:
@@ -192,18 +200,25 @@ def backward(loss: Loss, g: Tensor, tensors: Tensors, sums: Sums, needs: Needs) 
         return found
 
 
-def _by_block(target: Tensor, chosen: Tensor, classes: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def _by_block(
+    tape: Tape, target: Tensor, chosen: Tensor, classes: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
     """A scatter of rows to their targets as a ragged product, whose order of addition is fixed.
 
     It gives the rows in the order of their targets' blocks; for each, a one-hot row over its block; and where each
     block's rows end. Every row comes twice, since `chosen` takes two numbers of `dtype` to hold.
     """
-    blocks, order = _stream(kernels.block_of, target[:, None], classes).view(-1).sort(stable=True)
+    blocks, order = tape.stream(kernels.block_of, target[:, None], classes).view(-1).sort(stable=True)
     numbers = torch.arange(math.ceil(classes / BLOCK), dtype=blocks.dtype, device=target.device)
-    spread = _stream(kernels.spread, chosen.index_select(0, order), target.index_select(0, order)[:, None], dtype)
+    spread = tape.stream(kernels.spread, chosen.index_select(0, order), target.index_select(0, order)[:, None], dtype)
     ends = torch.searchsorted(blocks, numbers, right=True)
     return order[:, None].expand(-1, 2).flatten(), spread.view(-1, BLOCK), 2 * ends
 
 
-def _mean(x: Tensor) -> Tensor:
-    return _stream(kernels.column_means, x)
+def _mean(tape: Tape, x: Tensor) -> Tensor:
+    return tape.stream(kernels.column_means, x)
+
+
+def _resolved(tensors: Tensors) -> Tensors:
+    x, weight, bias, target = tensors
+    return x.resolve_neg(), weight.resolve_neg(), None if bias is None else bias.resolve_neg(), target.resolve_neg()

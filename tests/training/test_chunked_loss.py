@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import evtc
 from evtc.plans import chunked_loss
+from evtc.plans.calls import Planner
 from tests.gradients import check_against, frozen, gradients_of, leaves_like, saved_by
 from tests.training.test_cross_entropy import both, problem, stock
 
@@ -56,10 +57,10 @@ def test_logits_far_above_the_targets(rows, scale, device, forwards):
 @pytest.mark.parametrize(("scale", "again"), [(1, 0), (20, 1)])
 def test_only_the_first_chunk_is_computed_twice(scale, again, forwards, monkeypatch):
     x, weight, target, _ = leaves_like(problem("cpu"))
-    calls, spans = [], chunked_loss._spans
-    monkeypatch.setattr(chunked_loss, "_spans", lambda *args, out: calls.append(args) or spans(*args, out=out))
+    calls, spans = [], chunked_loss.Tape.spans
+    monkeypatch.setattr(chunked_loss.Tape, "spans", lambda *args, out: calls.append(args) or spans(*args, out=out))
     evtc.linear_cross_entropy(x * scale, weight, target)
-    assert [bool(args[3]) for args in calls if args[0].__name__ == "odds_again"] == [again, False, False]
+    assert [bool(args[4]) for args in calls if args[1].__name__ == "odds_again"] == [again, False, False]
 
 
 @pytest.mark.parametrize("scale", [0, 1e-3, 0.1])
@@ -99,6 +100,17 @@ def test_float32_and_layouts(device, forwards):
     x, weight, target, bias = problem(device, torch.float32)
     weight = weight.T.contiguous().T
     assert check_against(*both(), x.T.contiguous().T, weight, target, bias)[1].stride() == weight.stride()
+
+
+def test_later_steps_plan_nothing_unless_a_layout_changes(forwards, monkeypatch):
+    device = "cpu"
+    check_against(*both(label_smoothing=0.1), *problem(device))
+    with monkeypatch.context() as patch:
+        patch.delattr(Planner, "plan")
+        check_against(*both(label_smoothing=0.1), *problem(device))
+    x, weight, target, bias = problem(device)
+    check_against(*both(label_smoothing=0.1), torch._neg_view(x), weight, target, bias)
+    check_against(*both(label_smoothing=0.1), x, weight, target.repeat_interleave(2)[::2], bias)
 
 
 def test_autocast(device, forwards):
