@@ -46,12 +46,35 @@ CUTLASS_DEVICE float root(float x) {
 
 CUTLASS_DEVICE float sigmoid(float x) { return divide(1.f, 1.f + expf(-x)); }
 
-// Within 2 ulps. The polynomial is fitted up to 0.55, below which the other form would cancel.
-CUTLASS_DEVICE float hyperbolic_tangent(float x) {
+// A polynomial fitted up to this square of x, below which the other form of tanh would cancel.
+constexpr float kNearSquare = 0.55f * 0.55f;
+CUTLASS_DEVICE float near_tanh(float x) {
   float s = x * x, p = fmaf(s, fmaf(s, fmaf(s, 1.64374352e-2f, -5.26717395e-2f), 1.33207239e-1f), -3.33329466e-1f);
-  float far = fmaf(-2.f, hardware::reciprocal(1.f + hardware::exp2(fabsf(x) * (2 * kLog2e))), 1.f);
-  return copysignf(s < 0.55f * 0.55f ? fmaf(x, s * p, x) : far, x);
+  return __fmul_rn(x, fmaf(s, p, 1.f));
 }
+
+// Within 2 ulps.
+CUTLASS_DEVICE float hyperbolic_tangent(float x) {
+  float far = fmaf(-2.f, hardware::reciprocal(1.f + hardware::exp2(fabsf(x) * (2 * kLog2e))), 1.f);
+  return x * x < kNearSquare ? near_tanh(x) : copysignf(far, x);
+}
+
+// Under a softcap, nearly every argument of tanh is small, and the polynomial alone is half of the work. A warp tries
+// it on each fragment, until one has a larger argument. That one is done again, and the bits are the same either way.
+struct TanhGuess {
+  bool holds = true;
+
+  // `points` is given the function to use for tanh.
+  template <class Points>
+  CUTLASS_DEVICE void visit(Points points) {
+    if (holds) {
+      bool far = false;
+      points([&](float x) { return far |= x * x >= kNearSquare, near_tanh(x); });
+      holds = !__any_sync(0xffffffff, far);
+    }
+    if (!holds) points([](float x) { return hyperbolic_tangent(x); });
+  }
+};
 
 // For values that end in 16 bits or fewer. The errors are far below float16's rounding.
 namespace fast {

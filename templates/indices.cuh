@@ -32,11 +32,13 @@ struct Bound : Node<F> {
   CUTLASS_DEVICE int64_t visit(Tile<F> const& tile, Spot) const { return End ? tile.span.end : tile.span.begin; }
 };
 
-// Philox2x32-10. One counter serves two neighbouring indices; ir/philox.py is the same in PyTorch.
+constexpr uint32_t kGolden = 0x9E3779B9u;
+
+// Philox2x32-10. ir/philox.py is the same in PyTorch, and says which indices a counter serves.
 CUTLASS_DEVICE uint2 philox(uint64_t counter, uint32_t key) {
   uint2 x = {uint32_t(counter), uint32_t(counter >> 32)};
   CUTLASS_PRAGMA_UNROLL
-  for (int round = 0; round < 10; ++round, key += 0x9E3779B9u) {
+  for (int round = 0; round < 10; ++round, key += kGolden) {
     uint64_t product = uint64_t(x.x) * 0xD256D193u;
     x = {uint32_t(product >> 32) ^ key ^ x.y, uint32_t(product)};
   }
@@ -54,12 +56,14 @@ struct Random {
   }
 };
 
-// `Paired` says that each even column has an even index, and the next column the next index.
-template <class F, int Site, bool Paired>
+// Each row's indices run on from a multiple of `Aligned`: 16, where a thread's columns are an MMA's, or else 2 or 1.
+template <class F, int Site, int Aligned>
 struct Uniform : Node<F> {
   typename F::Access const& access;
   uint64_t first, start;
   uint32_t key;
+
+  static CUTLASS_DEVICE uint64_t counter(uint64_t index) { return index / 16 * 4 + index / 2 % 4; }
 
   CUTLASS_DEVICE void begin_tile(Tile<F> const&) {
     auto seed = reinterpret_cast<uint64_t const*>(access.data);
@@ -69,21 +73,25 @@ struct Uniform : Node<F> {
   CUTLASS_DEVICE void begin_pass(Tile<F> const& tile) {
     key = shuffle(key, 0);  // so that the round keys are uniform registers
     start = first + (uint64_t(Site) << 48);
-    if constexpr (Paired) start = opaque(start + uint64_t(row_index(tile, access, 0, 0) + tile.col_of(0, 0)) / 2);
+    if constexpr (Aligned == 16) start = opaque(start + counter(row_index(tile, access, 0, 0) + tile.col_of(0, 0)));
   }
 
   CUTLASS_DEVICE Fragment<Random> visit(Tile<F> const& tile, Spot at) const {
     Fragment<Random> values;
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 16; i += Paired ? 2 : 1) {
-      if constexpr (Paired) {
-        int rows = at.block * F::kBlockRows + i / 8 * F::kHalfRows, cols = F::slot_col(i % 8);
-        uint2 bits = philox(start + (rows * (access.row >> 1) + at.chunk * (F::kChunkCols / 2)) + cols / 2, key);
-        values[i] = {bits.x}, values[i + 1] = {bits.y};
+    for (int i = 0; i < 16; i += Aligned == 16 ? 4 : Aligned) {
+      if constexpr (Aligned == 16) {
+        int rows = at.block * F::kBlockRows + i / 8 * F::kHalfRows;
+        uint2 bits = philox(start + (rows * (access.row >> 2) + at.chunk * (F::kChunkCols / 4)) + i % 8, key);
+        values[i] = {bits.x}, values[i + 1] = {bits.x * kGolden};
+        values[i + 2] = {bits.y}, values[i + 3] = {bits.y * kGolden};
       } else {
-        uint64_t index = row_index(tile, access, at.block, i / 8) + tile.col_of(at.chunk, i % 8) * access.col;
-        uint2 bits = philox(start + index / 2, key);
-        values[i] = {index % 2 ? bits.y : bits.x};
+        uint64_t index = row_index(tile, access, at.block, i / 8);
+        index += tile.col_of(at.chunk, i % 8) * (Aligned == 2 ? 1 : access.col);
+        uint2 bits = philox(start + counter(index), key);
+        uint32_t word = index & 8 ? bits.y : bits.x;
+        if constexpr (Aligned == 2) values[i] = {word}, values[i + 1] = {word * kGolden};
+        else values[i] = {index & 1 ? word * kGolden : word};
       }
     }
     return values;

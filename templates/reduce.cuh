@@ -32,14 +32,15 @@ CUTLASS_DEVICE void write_partial(Tile<F> const& tile, typename F::Access const*
     write(tile.template matrix<T>(to[i]) + row * to[i].row + col * to[i].col, narrow<T>(state.output(i)));
 }
 
-// Adds row h of a fragment.
-template <class F, class R>
+// Adds row h of a fragment. `Inside` says that the tensor has all of its columns.
+template <bool Inside = false, class F, class R>
 CUTLASS_DEVICE R add_row(R state, Tile<F> const& tile, Spot at, int h, bool wanted,
                          Fragment<typename R::Value> const& values) {
   typename R::Value row[8];
   bool valid[8];
   CUTLASS_PRAGMA_UNROLL
-  for (int c = 0; c < 8; ++c) row[c] = values[8 * h + c], valid[c] = wanted && tile.has_col(tile.col_of(at.chunk, c));
+  for (int c = 0; c < 8; ++c)
+    row[c] = values[8 * h + c], valid[c] = wanted && (Inside || tile.has_col(tile.col_of(at.chunk, c)));
   return state.add(row, valid);
 }
 
@@ -55,8 +56,17 @@ struct RowReduce : Node<F> {
     for (int i = 0; i < 2 * F::kBlocks; ++i) states[i % 2][i / 2] = R::empty();
   }
   CUTLASS_DEVICE void visit(Tile<F> const& tile, Spot at, Fragment<Value> const& values) {
+    // Beside MMAs every instruction counts, and a heavy reduction is worth a copy without the masks.
+    if (F::kLanes == 4 && same<R, LogSumExp> && tile.has_col(tile.chunk_col(at.chunk) + F::kChunkCols - 1))
+      add<true>(tile, at, values);
+    else
+      add<false>(tile, at, values);
+  }
+  template <bool Inside>
+  CUTLASS_DEVICE void add(Tile<F> const& tile, Spot at, Fragment<Value> const& values) {
     CUTLASS_PRAGMA_UNROLL
-    for (int h = 0; h < 2; ++h) put(states[h], at.block, add_row(pick(states[h], at.block), tile, at, h, true, values));
+    for (int h = 0; h < 2; ++h)
+      put(states[h], at.block, add_row<Inside>(pick(states[h], at.block), tile, at, h, true, values));
   }
   CUTLASS_DEVICE void end_pass(Tile<F> const& tile) {
     CUTLASS_PRAGMA_UNROLL

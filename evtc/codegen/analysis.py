@@ -8,7 +8,7 @@ from evtc.ir.stage import Buffer, PartialReduce, Program, Segment, Store
 
 # An error in the last bit of these ops' arguments can move the result by a whole step.
 _STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floordiv", "truncdiv", "fmod", "remainder"})
-_LEAF_COSTS = {"load": 1, "index": 2, "uniform": 14, "cast": 2, "row_reduce": 3}
+_LEAF_COSTS = {"load": 1, "index": 2, "uniform": 8, "cast": 2, "row_reduce": 3}
 _FRAGMENT_COLUMNS = 8
 
 
@@ -71,6 +71,22 @@ def _cost(node: Node, exact: frozenset[Node]) -> int:
     if node.op == "cast" and not (node.dtype.is_floating_point or node.args[0].dtype.is_floating_point):
         return 0
     return _LEAF_COSTS.get(node.op, 0)
+
+
+def guessed_nodes(segment: Segment, exact: frozenset[Node]) -> set[Node]:
+    """The exact tanhs of an MMA's results that have been scaled, as a softcap's are: see `TanhGuess`."""
+    of_product: set[Node] = set()
+    for node in body(segment):
+        if node.op == "part" or not of_product.isdisjoint(node.args):
+            of_product.add(node)
+    tanhs = {node for node in of_product & exact if node.op == "tanh"}
+    return tanhs if all(_unconverted(node.args[0]).op in ("mul", "div") for node in tanhs) else set()
+
+
+def _unconverted(node: Node) -> Node:
+    while node.op in ("convert", "cast"):
+        node = node.args[0]
+    return node
 
 
 def _by_row(segment: Segment) -> set[Node]:

@@ -1,5 +1,6 @@
 """Chooses the visitor node for each of a segment's reads, reductions and writes, and shares out the scratch memory."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -243,8 +244,9 @@ class Chooser:
             steps = [step if step in (0, 1) else -1 for step in access.strides[self.rank - 2 : self.rank]]
             kind = template("Index", "F", "int" if reach < 2**31 else "int64_t", *steps)
             return Visitor(kind, "index", (node,), lambda record: record.access(access, self.rank))
-        even = all(step % 2 == 0 for step in (access.offset, *outer_strides(access, sizes)))
-        kind = template("Uniform", "F", node.attrs[1], even and access.strides[-1] == 1 and self.frame.run > 1)
+        most = 16 if (self.frame.lanes, self.frame.run) == (4, 2) else min(self.frame.run, 2)
+        aligned = math.gcd(access.offset, *outer_strides(access, sizes), most) if access.strides[-1] == 1 else 1
+        kind = template("Uniform", "F", node.attrs[1], aligned if aligned == 16 else min(aligned, 2))
         return Visitor(kind, "random", (node,), lambda record: record.seeded_access(access, self.rank))
 
     def _reducer(self, kind: str, value: Node) -> tuple[str, int]:

@@ -22,10 +22,13 @@ class TreeWriter:
         self.scalars: dict[Node, str] = {}
         self.sources = {value: visitor for visitor in visitors.sources for value in visitor.values}
         self.rounded = _separately_rounded(segment)
+        self.guessed = analysis.guessed_nodes(segment, exact)
 
     def write(self, unroll: int) -> list[str]:
         visitors = self.visitors
         lines = [self._declare(v) for v in (*visitors.sources, *visitors.reductions.values(), *visitors.sinks)]
+        if self.guessed:
+            lines.append("TanhGuess guess;")
         passes = [[visitors.reductions[node] for node in nodes] for nodes in analysis.reduction_passes(self.segment)]
         passes.append(visitors.sinks)
         lines += [
@@ -64,10 +67,13 @@ class TreeWriter:
             after.append(f"{self.members[sink]}.visit(tile, at, {result});")
         if sent := [self.members[sink] for sink in sinks if sink in self.visitors.sent]:
             after.append(f"send_fragments(tile, at, {', '.join(sent)});")
+        loop = ["CUTLASS_PRAGMA_UNROLL", "for (int i = 0; i < 16; ++i) {", *indent(loop), "}"]
+        if not self.guessed.isdisjoint(nodes):
+            loop = ["guess.visit([&](auto hyperbolic_tangent) {", *indent(loop), "});"]
         return [
             self._each(f"{tag}, ", sources + sinks),
             f"template <class Parts> CUTLASS_DEVICE void visit({tag}, Tile<F>& tile, Spot at, Parts const& parts) {{",
-            *indent([*before, "CUTLASS_PRAGMA_UNROLL", "for (int i = 0; i < 16; ++i) {", *indent(loop), "}", *after]),
+            *indent([*before, *loop, *after]),
             "}",
         ]
 

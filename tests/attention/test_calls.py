@@ -120,7 +120,7 @@ def test_autocast(device):
     with torch.autocast(device, dtype=torch.bfloat16):
         out, lse = evtc.attention(q, k, v, softcap, 3.0, return_lse=True)
     assert lse.dtype == torch.float32
-    assert_close(out, evtc.attention(*(x.bfloat16() for x in inputs), softcap, 3.0))
+    assert_close(out, evtc.attention(*(x.bfloat16() for x in inputs), softcap, 3.0, return_lse=True)[0])
     assert all(g.dtype == torch.float32 for g in torch.autograd.grad(out.sum(), inputs))
 
 
