@@ -1,15 +1,35 @@
 """What `plan.compile` gives."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from evtc.plans.operands import is_host_scalar
+from evtc.frontend.autocast import autocast_dtype
+from evtc.plans.operands import allows_tf32, is_host_scalar
 from evtc.plans.runner import Executable, Runner
 from evtc.plans.training import Builder, Training
+
+
+def ambient_modes() -> tuple[Any, ...]:
+    """The settings of PyTorch that change a call's kernels, apart from grad mode."""
+    return autocast_dtype("cpu"), autocast_dtype("cuda"), allows_tf32(), torch.get_default_dtype()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Request:
+    """A call of `plan.compile`, which an export plans again."""
+
+    plan: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    grad: bool = field(default_factory=torch.is_grad_enabled)
+    modes: tuple[Any, ...] = field(default_factory=ambient_modes)
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,6 +41,7 @@ class Compiled:
     choices: Sequence[str]  # which kernel and config, and any copy
     backward_kernels: Sequence[Any] = ()  # when every output has a gradient; the GEMMs left to PyTorch are not here
     backward_choices: Sequence[str] = ()  # what is saved, then as `choices`
+    request: Request | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         backward = [*self.backward_choices, *map(str, self.backward_kernels)]
@@ -29,6 +50,43 @@ class Compiled:
     def with_backward(self, saved: Sequence[str], builder: Builder) -> "Compiled":
         choices = [f"saved for backward: {', '.join(saved) or 'nothing'}", *builder.report]
         return replace(self, backward_kernels=builder.kernels, backward_choices=choices)
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        kind: str = "extension",
+        *,
+        name: str | None = None,
+        also: Iterable["Compiled"] = (),
+        multiprocessors: int | None = None,
+    ) -> Path:
+        """Write this call out, for use where nothing is to be compiled, and give the folder.
+
+        Args:
+            folder: New, empty, or an earlier export of the same kind.
+            kind: "extension", a PyTorch op that needs no evtc; "evt", a header for stock CUTLASS; or "cache", a
+                folder for `EVTC_CACHE_DIR`.
+            name: The package's, or the header's and its namespace's. By default `evtc_` and the function's.
+            also: More results of `compile`: the extension's other shapes and GPUs, or any calls for the cache.
+            multiprocessors: Those of the GPU that will run it, if that is not the best-known card of the plan's `arch`.
+        """
+        from evtc.export import export
+
+        return export([self, *also], folder, kind, name, multiprocessors)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle is the report alone: the request holds the user's function and tensors."""
+        return {**vars(self), "request": None}
+
+
+def exportable(method: Callable[..., Compiled]) -> Any:
+    """For a plan's `compile`: its result remembers the call."""
+
+    @functools.wraps(method)
+    def remembering(plan: Any, /, *args: Any, **kwargs: Any) -> Compiled:
+        return replace(method(plan, *args, **kwargs), request=Request(plan, args, kwargs))
+
+    return remembering
 
 
 def report(runner: Runner, tensors: Sequence[Tensor], executable: Executable, results: int) -> Compiled:

@@ -1,0 +1,186 @@
+"""Registers an exported function as a PyTorch op, which finds the exported call that fits its arguments."""
+
+import functools
+import gzip
+import hashlib
+import json
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import driver
+from .numbers import evaluate
+from .tapes import Data, Layout, Program, play
+
+FORMAT = 1
+_SHOWN = 8  # exported calls, in an error
+
+
+class Call:
+    """The function at one set of shapes and dtypes, on one kind of GPU."""
+
+    def __init__(self, op: "Op", number: int, facts: Data, line: bytes) -> None:
+        self.op, self.facts, self._line = op, facts, line
+        self.label = f"{op.digest}:{number}"
+        self.layouts = [*map(Layout, facts["tensors"])]
+        self.grads = [each["grad"] for each in facts["tensors"]]
+        self.key = facts["arch"], *[(x.shape, x.dtype, x.on_host) for x in self.layouts]
+
+    @functools.cached_property
+    def tapes(self) -> Data:
+        return json.loads(self._line)
+
+    @functools.cached_property
+    def programs(self) -> list[Program]:
+        return [Program(each, self.op.folder / "kernels" / self.facts["arch"]) for each in self.tapes["programs"]]
+
+    @functools.cached_property
+    def gradients(self) -> list[Layout | None]:
+        return [each and Layout(each) for each in self.tapes["gradients"]]
+
+    def objection(self, numbers: Sequence[Any], grads: Sequence[bool]) -> str:
+        """Why it cannot serve a call of its shapes, if it cannot."""
+        for position, value in self.facts["fixed"]:
+            if repr(numbers[position]) != repr(value):
+                return f"`{self.op.number_names[position]}` is {numbers[position]}, and was exported only as {value}"
+        conditions = self.facts["conditions"]
+        if conditions["results"] and [*map(bool, evaluate(conditions, numbers))] != self.facts["outcomes"]:
+            read = [step[1] for step in conditions["steps"] if step[0] == "number"]
+            given = ", ".join(f"`{self.op.number_names[i]}` = {numbers[i]}" for i in read)
+            return f"for {given}, the function takes a branch that was not exported"
+        for name, wanted, exported in zip(self.op.tensor_names, grads, self.grads, strict=True):
+            if wanted and not exported:
+                return f"`{name}` requires a gradient, which its example did not when it was exported"
+        return ""
+
+    def play(self, tape: str, inputs: Sequence[Any], numbers: Sequence[Any], device: torch.device) -> list[Any]:
+        launch = self.op.launch
+        return play(self.tapes[tape], inputs, device, lambda index, xs: launch(self.label, index, xs, numbers, device))
+
+    def forward(self, tape: str, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
+        inputs = [layout.conform(x) for layout, x in zip(self.layouts, tensors, strict=True)]
+        return self.play(tape, inputs, numbers, tensors[0].device)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, numbers: Sequence[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
+        found, count = call.forward("forward", tensors, numbers), call.op.results
+        ctx.call, ctx.numbers, ctx.device = call, numbers, tensors[0].device
+        ctx.save_for_backward(*found[count:])
+        ctx.mark_non_differentiable(*[x for x, layout in zip(found, call.gradients, strict=False) if layout is None])
+        return tuple(found[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("an exported op's backward cannot be differentiated again")
+        call = ctx.call
+        given = [layout and layout.conform(g) for layout, g in zip(call.gradients, gradients, strict=True)]
+        with torch.autocast(ctx.device.type, enabled=False):
+            return None, None, *call.play("backward", [*ctx.saved_tensors, *given], ctx.numbers, ctx.device)
+
+
+class Op:
+    """`torch.ops.{namespace}.{function}`, from the package in `folder`."""
+
+    def __init__(self, namespace: str, folder: Path) -> None:
+        self.folder, packed = folder, (folder / "calls.jsonl.gz").read_bytes()
+        first, *lines = gzip.decompress(packed).splitlines()
+        facts = json.loads(first)
+        if facts["format"] != FORMAT:
+            raise ImportError(f"{folder} has calls in format {facts['format']}, but code for {FORMAT}: export it again")
+        self.digest = hashlib.sha256(packed).hexdigest()[:12]
+        self.name, self.results, parameters = f"{namespace}.{facts['function']}", facts["results"], facts["parameters"]
+        places = sorted(range(len(parameters)), key=lambda i: parameters[i][2])
+        self._tensors = [i for i in places if parameters[i][1] == "Tensor"]
+        self._numbers = [i for i in places if parameters[i][1] != "Tensor"]
+        self.tensor_names, self.number_names = ([parameters[i][0] for i in x] for x in (self._tensors, self._numbers))
+        self.calls = [Call(self, i, *pair) for i, pair in enumerate(zip(facts["calls"], lines, strict=True))]
+        self._labelled = {call.label: call for call in self.calls}
+        self._keyed: dict[Any, list[Call]] = {}
+        for call in self.calls:
+            self._keyed.setdefault(call.key, []).append(call)
+
+        # torch.compile's disk cache knows an op by its name and arguments, so `_export` tells it of a new export.
+        arguments = ", ".join(f"{kind} {name}" for name, kind, _ in parameters)
+        returns = "Tensor" if self.results == 1 else f"({', '.join(['Tensor'] * self.results)})"
+        self._library = library = torch.library.Library(namespace, "DEF")
+        library.define(f'{facts["function"]}({arguments}, *, str _export="") -> {returns}')
+        library.impl(facts["function"], self._run, "CompositeImplicitAutograd")
+        library.define("_launch(str call, int index, Tensor[] tensors, Scalar[] numbers, Device device) -> Tensor[]")
+        library.impl("_launch", self._launch, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{namespace}::_launch", self._allocate, lib=library)
+        self.launch = getattr(torch.ops, namespace)._launch.default
+
+    def _run(self, *args: Any, _export: str = "") -> Any:
+        tensors, numbers = [args[i] for i in self._tensors], [args[i] for i in self._numbers]
+        grads = [x.requires_grad for x in tensors] if torch.is_grad_enabled() else [False] * len(tensors)
+        call = self._choose(tensors, numbers, grads)
+        if not any(grads):
+            results = call.forward("inference", tensors, numbers)
+        elif "backward" in call.tapes:
+            results = _Function.apply(call, numbers, *tensors)
+        else:  # no output takes a gradient
+            results = call.forward("inference", [x.detach() for x in tensors], numbers)
+        return results[0] if self.results == 1 else tuple(results)
+
+    def _choose(self, tensors: Sequence[Tensor], numbers: Sequence[Any], grads: Sequence[bool]) -> Call:
+        device = tensors[0].device
+        arch, multiprocessors = driver.describe(device)
+        elsewhere = [x.device != device for x in tensors]
+        for name, x, apart in zip(self.tensor_names, tensors, elsewhere, strict=True):
+            if apart and not (x.is_cpu and x.dim() == 0):
+                raise ValueError(f"{self.name}: `{name}` is on {x.device}, but `{self.tensor_names[0]}` is on {device}")
+        key = arch, *[(tuple(map(int, x.shape)), x.dtype, apart) for x, apart in zip(tensors, elsewhere, strict=True)]
+        if key not in self._keyed:
+            raise ValueError(self._refusal(key))
+        calls = [call for call in self._keyed[key] if not call.objection(numbers, grads)]
+        if not calls:
+            raise ValueError(f"{self.name}: {self._keyed[key][-1].objection(numbers, grads)}")
+
+        def cost(call: Call) -> tuple[bool, int, int]:
+            copies = sum(not layout.has_strides_of(x) for layout, x in zip(call.layouts, tensors, strict=True))
+            return call.facts["multiprocessors"] != multiprocessors, copies, sum(call.grads)
+
+        call = calls[0] if len(calls) == 1 else min(calls, key=cost)
+        if call.facts["multiprocessors"] != multiprocessors:
+            planned = f"{self.name} was planned for {call.facts['multiprocessors']} multiprocessors"
+            warnings.warn(
+                f"{planned}, so it is slower than it could be with this GPU's {multiprocessors}", stacklevel=1
+            )
+        return call
+
+    def _refusal(self, key: Any) -> str:
+        def described(key: Any) -> str:
+            tensors = [
+                f"{name} {str(dtype).removeprefix('torch.')}{list(shape)}{' on the CPU' * on_host}"
+                for name, (shape, dtype, on_host) in zip(self.tensor_names, key[1:], strict=True)
+            ]
+            return f"{', '.join(tensors)} on {key[0]}"
+
+        def distance(other: Any) -> tuple[int, int]:
+            sizes = (
+                abs(i - j) for x, y in zip(key[1:], other[1:], strict=True) for i, j in zip(x[0], y[0], strict=False)
+            )
+            return sum(x != y for x, y in zip(key, other, strict=True)), sum(sizes)
+
+        nearest = sorted(self._keyed, key=distance)[:_SHOWN]
+        more = [f"and {len(self._keyed) - _SHOWN} more"] * (len(self._keyed) > _SHOWN)
+        lines = [f"{self.name} was not exported for", described(key), "but for", *map(described, nearest), *more]
+        return "\n".join(line if i in (0, 2) else f"  {line}" for i, line in enumerate(lines))
+
+    def _program(self, label: str, index: int) -> Program:
+        if label not in self._labelled:
+            raise RuntimeError(f"this graph was traced with another export of {self.name}: trace or compile it again")
+        return self._labelled[label].programs[index]
+
+    def _launch(self, label: str, index: int, tensors: list[Tensor], numbers: list[Any], device: Any) -> list[Tensor]:
+        return self._program(label, index).run(device, tensors, numbers)
+
+    def _allocate(self, label: str, index: int, tensors: list[Tensor], numbers: list[Any], device: Any) -> list[Tensor]:
+        return self._program(label, index).allocate(device)
