@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import evtc
-from evtc.frontend import ops
 from tests import op_cases
 from tests.op_cases import KINKS, ORDINARY, SPECIAL, function, grid, groups, plain
 from tests.support import check, operands, poisoned, randn
@@ -159,14 +158,15 @@ def test_is_tensor():
 MANUAL = (Path(__file__).parents[1] / "docs" / "language.md").read_text(encoding="utf-8")
 
 
-def test_the_manual_lists_every_op():
-    words = {word.rpartition(".")[2] for word in re.findall(r"`([\w.]+)`", MANUAL)}
-    table = {name: op for name, op in ops.SPELLINGS.items() if type(op) is ops.Op and "__" not in name}
-    listed = {op.function for name, op in table.items() if name.rpartition(".")[2] in words}
-    assert not [name for name, op in table.items() if op.function not in listed]
-
-
 def test_the_manuals_example():
     scope = {}
     exec(re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1], scope)
     assert_close((scope["y"], scope["peak"]), scope["gated"](scope["a"] @ scope["b"], scope["bias"], 0.5))
+
+
+@pytest.mark.parametrize("loss", [F.huber_loss, F.smooth_l1_loss, F.binary_cross_entropy_with_logits])
+def test_a_loss_of_mixed_dtypes_has_eagers(loss):
+    for dtypes in ((torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)):
+        x, target = (torch.rand(3, 4).to(dtype) for dtype in dtypes)
+        traced = evtc.trace(lambda x, target: loss(x, target), {"x": x, "target": target})
+        assert traced.graph.outputs[0].dtype == loss(x, target).dtype

@@ -1,4 +1,4 @@
-"""The pointwise activations of `torch.nn.functional`.
+"""Activations, and two of their derivatives.
 
 Each comparison is strict or not as PyTorch's derivative is. A branch that could overflow where it is not selected has
 its input masked, since its gradient would otherwise be 0 × inf.

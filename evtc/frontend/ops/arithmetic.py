@@ -1,7 +1,6 @@
 """Arithmetic, rounding and clamping."""
 
 import math
-from collections.abc import Callable
 
 import torch
 
@@ -9,12 +8,15 @@ from evtc.frontend.ops.operands import (
     Operand,
     Scalar,
     apply,
+    binary,
     dtype_of,
     floating,
     peek,
     promote,
+    reflected,
     result_type,
     select,
+    unary,
     wrap,
 )
 from evtc.frontend.ops.table import fail, op
@@ -66,26 +68,6 @@ def power(x: Operand, exponent: Operand) -> Value:
     if isinstance(exponent, int | float) and exponent in POWERS:
         return wrap(POWERS[exponent](Term(promote(x, exponent)[0].node)).node)
     return apply("pow", x, exponent)
-
-
-def binary(primitive: str, names: str) -> Callable[[Operand, Operand], Value]:
-    @op(names)
-    def implementation(x: Operand, other: Operand) -> Value:
-        return apply(primitive, x, other)
-
-    return implementation
-
-
-def reflected(name: str, function: Callable[[Operand, Operand], Value]) -> None:
-    @op(name, in_place=False)
-    def implementation(x: Value, other: Operand) -> Value:
-        return function(other, x)
-
-
-def unary(primitive: str, names: str = "") -> None:
-    @op(names or primitive)
-    def implementation(x: Value) -> Value:
-        return apply(primitive, x)
 
 
 reflected("__radd__", add)

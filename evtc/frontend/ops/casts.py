@@ -1,4 +1,4 @@
-"""Casts, copies, and what a tensor says about itself."""
+"""Casts, copies and properties."""
 
 from typing import Any
 

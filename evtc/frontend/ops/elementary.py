@@ -4,8 +4,7 @@ import math
 
 import torch
 
-from evtc.frontend.ops.arithmetic import binary, unary
-from evtc.frontend.ops.operands import Operand, Scalar, apply, floating, promote, select
+from evtc.frontend.ops.operands import Operand, Scalar, apply, binary, floating, promote, select, unary
 from evtc.frontend.ops.table import op
 from evtc.frontend.values import Value
 

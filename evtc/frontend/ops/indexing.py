@@ -1,4 +1,4 @@
-"""Subscripts, and ops that select by position."""
+"""Selecting by position. Subscripts are here too."""
 
 import math
 from typing import Any

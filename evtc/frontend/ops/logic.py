@@ -4,8 +4,7 @@ import math
 
 import torch
 
-from evtc.frontend.ops.arithmetic import binary, reflected
-from evtc.frontend.ops.operands import Operand, Scalar, apply, promote, select, typed, wrap
+from evtc.frontend.ops.operands import Operand, Scalar, apply, binary, promote, reflected, select, typed, wrap
 from evtc.frontend.ops.table import current, fail, op
 from evtc.frontend.values import Value
 from evtc.ir import build

@@ -109,21 +109,26 @@ def l1_loss(
     return _reduced((x - target).abs(), reduction, size_average, reduce)
 
 
-@op("F.huber_loss")
-def huber_loss(x: Value, target: Value, reduction: str = "mean", delta: Scalar = 1.0, weight: Any = None) -> Value:
-    _unweighted(weight)
+def _huber(x: Value, target: Value, delta: Scalar) -> Value:
     if current().holds(delta <= 0):
         raise fail("delta must be positive")
     gap = floating(x - target).abs()
     near = gap.clamp_max(delta)
-    return _reduced(near * (gap - 0.5 * near), reduction)
+    return near * (gap - 0.5 * near)
+
+
+@op("F.huber_loss")
+def huber_loss(x: Value, target: Value, reduction: str = "mean", delta: Scalar = 1.0, weight: Any = None) -> Value:
+    """Unlike the other losses, it has its input's dtype."""
+    _unweighted(weight)
+    return _reduced(wrap(typed(_huber(floating(x), target, delta), x.dtype)), reduction)
 
 
 @op("F.smooth_l1_loss")
 def smooth_l1_loss(
     x: Value, target: Value, size_average: Any = None, reduce: Any = None, reduction: str = "mean", beta: Scalar = 1.0
 ) -> Value:
-    loss = huber_loss(x, target, "none", beta) / beta if beta else (x - target).abs()
+    loss = _huber(x, target, beta) / beta if beta else (x - target).abs()
     return _reduced(loss, reduction, size_average, reduce)
 
 
@@ -156,4 +161,6 @@ def binary_cross_entropy_with_logits(
         raise fail(f"target has shape {target.sizes}, but the input has {x.sizes}")
     positive = target if pos_weight is None else target * pos_weight
     loss = positive * apply("softplus", -x) + (1 - target) * apply("softplus", x)
-    return _reduced(loss if weight is None else loss * weight, reduction, size_average, reduce)
+    loss = loss if weight is None else loss * weight
+    dtype = target.dtype if target.dtype.is_floating_point else loss.dtype  # as in eager, whatever the input's
+    return _reduced(wrap(typed(loss, dtype)), reduction, size_average, reduce)

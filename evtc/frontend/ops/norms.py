@@ -1,4 +1,4 @@
-"""Ops that use a reduction's result again elementwise: softmax and the normalisations."""
+"""Softmax and the normalisations. They use a reduction's result again elementwise."""
 
 from typing import Any
 

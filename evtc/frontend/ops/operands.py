@@ -1,12 +1,12 @@
 """PyTorch's rules for operands: type promotion, broadcasting, dimensions and sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
 import torch
 
-from evtc.frontend.ops.table import current, describe, fail
+from evtc.frontend.ops.table import current, describe, fail, op
 from evtc.frontend.values import Number, Value, static
 from evtc.ir import build
 from evtc.ir.node import Node
@@ -172,3 +172,26 @@ def size_nodes(sizes: Sequence[Any]) -> list[Node]:
     if any(peek(n) < 0 or example(peek(n)) >= 2**63 for n in sizes):
         raise fail(f"{tuple(sizes)} is not a valid shape")
     return nodes
+
+
+# Ops that are one primitive, or another op with its operands exchanged.
+
+
+def binary(primitive: str, names: str) -> Callable[[Operand, Operand], Value]:
+    @op(names)
+    def implementation(x: Operand, other: Operand) -> Value:
+        return apply(primitive, x, other)
+
+    return implementation
+
+
+def reflected(name: str, function: Callable[[Operand, Operand], Value]) -> None:
+    @op(name, in_place=False)
+    def implementation(x: Value, other: Operand) -> Value:
+        return function(other, x)
+
+
+def unary(primitive: str, names: str = "") -> None:
+    @op(names or primitive)
+    def implementation(x: Value) -> Value:
+        return apply(primitive, x)

@@ -1,4 +1,4 @@
-"""Cutting a tensor into pieces along a dimension, and joining pieces."""
+"""Cutting into pieces, and joining them."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise

@@ -1,4 +1,4 @@
-"""`math` and Python's own functions of numbers, which must not make a run-time number static."""
+"""Python's functions of numbers. They must not make a run-time number static."""
 
 import builtins
 from functools import reduce
