@@ -11,6 +11,7 @@ import inspect
 import linecache
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -55,11 +56,11 @@ def _find(code: CodeType, lines: tuple[str, ...]) -> Definition | None:
     with _compiling, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the user saw these when the file was loaded
         try:
-            tree = _parse(lines)
+            imports, functions = _parse(lines)
             # From 3.11, `name.f()` compiles differently if `name` is imported in the same unit. A notebook compiles
             # each statement as a unit, and a file is one whole.
-            for header in (_imports(tree), []):
-                for statement, node in _candidates(tree, code):
+            for header in (imports, []):
+                for statement, node in functions.get((code.co_firstlineno, code.co_name), ()):
                     compiled = _compile(header, statement, node, code)
                     if any(_fingerprint(each) == wanted for each in compiled):
                         return Definition(node, lines)
@@ -69,8 +70,14 @@ def _find(code: CodeType, lines: tuple[str, ...]) -> Definition | None:
 
 
 @lru_cache(maxsize=16)
-def _parse(lines: tuple[str, ...]) -> ast.Module:
-    return ast.parse("".join(lines).removeprefix("\ufeff"))
+def _parse(lines: tuple[str, ...]) -> tuple[list[ast.stmt], dict[tuple[int, str], list[tuple[ast.stmt, Function]]]]:
+    """A file's imports, and its functions by first line and name, each with the top-level statement that holds it."""
+    tree, functions = ast.parse("".join(lines).removeprefix("\ufeff")), defaultdict(list)
+    for statement in tree.body:
+        for node in ast.walk(statement):
+            if isinstance(node, Function):
+                functions[_first_line(node), name_of(node)].append((statement, node))
+    return _imports(tree), functions
 
 
 def _imports(tree: ast.Module) -> list[ast.stmt]:
@@ -83,16 +90,6 @@ def _imports(tree: ast.Module) -> list[ast.stmt]:
         elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
             stack.extend(ast.iter_child_nodes(node))
     return found
-
-
-def _candidates(tree: ast.Module, code: CodeType) -> Iterator[tuple[ast.stmt, Function]]:
-    """The functions with `code`'s name and first line, each with the top-level statement that holds it."""
-    line = code.co_firstlineno
-    for statement in tree.body:
-        if _first_line(statement) <= line <= (statement.end_lineno or line):
-            for node in ast.walk(statement):
-                if isinstance(node, Function) and (_first_line(node), name_of(node)) == (line, code.co_name):
-                    yield statement, node
 
 
 def name_of(node: Function) -> str:

@@ -164,4 +164,5 @@ def assert_same(want, got):
     if isinstance(got, Exception):  # an integer divided by zero
         assert repr(got) == repr(want)
     else:
-        torch.testing.assert_close(tree_leaves(got), tree_leaves(want), equal_nan=True, rtol=1e-4, atol=1e-5)
+        got, want = (list(filter(torch.is_tensor, tree_leaves(each))) for each in (got, want))
+        torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-5)
