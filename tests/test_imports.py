@@ -28,8 +28,9 @@ def imports():
         own = file.relative_to(ROOT).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                assert not getattr(node, "level", 0), f"{file} has a relative import"
-                top, *rest = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                level = getattr(node, "level", 0)
+                package = file.relative_to(ROOT.parent).parts[:-level] if level else ()
+                top, *rest = ".".join(filter(None, [*package, getattr(node, "module", ""), alias.name])).split(".")
                 if top == "cuda":
                     found[own].add("<cuda>")
                 elif top == "evtc" and rest[:1] != [own]:
@@ -41,6 +42,6 @@ def test_imports_point_one_way():
     found = imports()
     assert {name: extra for name, known in KNOWS.items() if (extra := found[name] - known - {"errors"})} == {}
     assert [name for name in found if "<cuda>" in found[name]] == ["runtime"]
-    # A plan enters autograd and torch.compile through `torch_ops`, whose ops run plans. There is no other cycle.
-    found["plans"].discard("torch_ops")
+    # The only cycles: plans enter autograd and torch.compile through `torch_ops`, and a compiled plan exports itself.
+    found["plans"] -= {"torch_ops", "export"}
     TopologicalSorter(found).prepare()
