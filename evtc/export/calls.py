@@ -17,6 +17,7 @@ from evtc.plans.calls import _operands
 from evtc.plans.gemm import Gemm, Linear
 from evtc.plans.grouped.plan import GroupedGemm
 from evtc.plans.options import MULTIPROCESSORS
+from evtc.plans.products import _fills_hopper
 from evtc.plans.report import Compiled, Request, ambient_modes
 from evtc.plans.runner import Runner
 from evtc.plans.training import Training
@@ -62,11 +63,17 @@ def on_its_machine(request: Request, multiprocessors: int | None) -> Iterator[tu
             )
         arch, count = machine[0], multiprocessors or machine[1]
         usual = MULTIPROCESSORS.get(arch, count)
-        MULTIPROCESSORS[arch] = count  # a backward's GEMMs make options of their own, which hold only the arch
+        _assume(arch, count)  # a backward's GEMMs make options of their own, which hold only the arch
         try:
             yield arch, count
         finally:
-            MULTIPROCESSORS[arch] = usual
+            _assume(arch, usual)
+
+
+def _assume(arch: str, multiprocessors: int) -> None:
+    if MULTIPROCESSORS.get(arch) != multiprocessors:
+        MULTIPROCESSORS[arch] = multiprocessors
+        _fills_hopper.cache_clear()  # its answers were for the other count
 
 
 @dataclass(frozen=True)

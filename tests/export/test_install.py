@@ -1,6 +1,7 @@
 """Exports as a user meets them: made by the command with no GPU, installed or deployed, and run by a new process."""
 
 import copy
+import gzip
 import json
 import os
 import pickle
@@ -252,3 +253,18 @@ def test_the_manuals_commands_run(tmp_path, monkeypatch, fake_compiler):
     assert len(list(tmp_path.glob("my_*/evtc-export.json"))) == 4
     header = Path("my_header/fused.cuh").read_text()
     assert all(name in header for name in re.findall(r"(?:E::|tensors\.)(\w+)", page))
+
+
+@pytest.mark.parametrize("kind", ["cache", "extension"])
+def test_a_backwards_own_gemms_are_chosen_for_the_target_too(tmp_path, fake_compiler, kind):
+    """The gradient of `a` has 132 pairs of tiles: two full waves on the usual card, and a poor fit for one of 114."""
+    fake_compiler.append("so that none spills")
+    compiled = evtc.Gemm(arch="sm_90a").compile(meta(256 * 66, 256, grad=True), meta(256, 4096))
+    assert compiled.backward_kernels
+    for count, kernels in [(114, 1), (132, 2)]:
+        folder = compiled.export(tmp_path / str(count), kind, multiprocessors=count)
+        if kind == "extension":
+            tapes = json.loads(gzip.decompress((folder / "evtc_gemm/calls.jsonl.gz").read_bytes()).splitlines()[1])
+            assert sum("program" in step for step in tapes["backward"]["steps"]) == kernels - 1
+        else:
+            assert len(list(folder.glob("*/*.kernel"))) == kernels
