@@ -25,6 +25,10 @@ CUTLASS_DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+CUTLASS_DEVICE float reciprocal_root(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 // A power of two that brings a divisor to where neither it nor its reciprocal is subnormal.
 CUTLASS_DEVICE float divisor_scale(float b) {
   return fabsf(b) > 0x1p126f ? 0.25f : fabsf(b) < 0x1p-126f ? 0x1p24f : 1.f;
@@ -59,20 +63,45 @@ CUTLASS_DEVICE float hyperbolic_tangent(float x) {
   return x * x < kNearSquare ? near_tanh(x) : copysignf(far, x);
 }
 
-// Under a softcap, nearly every argument of tanh is small, and the polynomial alone is half of the work. A warp tries
-// it on each fragment, until one has a larger argument. That one is done again, and the bits are the same either way.
-struct TanhGuess {
+// Half of the work of those three is for rare arguments: subnormal or infinite ones, and large ones under a softcap.
+// These forms leave that out, and note when it was needed. Otherwise they give the same bits.
+struct Usual {
+  bool missed = false;
+
+  CUTLASS_DEVICE float divide(float a, float b) {
+    float inverse = hardware::reciprocal(b), rough = a * inverse, refined = fmaf(fmaf(-b, rough, a), inverse, rough);
+    missed |= fabsf(b) > 0x1p126f, missed |= !(fabsf(refined) <= kLargest);
+    return copysignf(refined, rough);
+  }
+  CUTLASS_DEVICE float root(float x) {
+    float inverse = hardware::reciprocal_root(x), rough = x * inverse;
+    float refined = fmaf(fmaf(-rough, rough, x), 0.5f * inverse, rough);
+    missed |= !(refined <= kLargest);
+    return refined;
+  }
+  CUTLASS_DEVICE float hyperbolic_tangent(float x) {
+    missed |= x * x >= kNearSquare;
+    return near_tanh(x);
+  }
+};
+struct Anywhere {
+  static CUTLASS_DEVICE float divide(float a, float b) { return evtc::divide(a, b); }
+  static CUTLASS_DEVICE float root(float x) { return evtc::root(x); }
+  static CUTLASS_DEVICE float hyperbolic_tangent(float x) { return evtc::hyperbolic_tangent(x); }
+};
+
+// A warp tries the usual forms on each fragment of a tile, until they miss. That fragment is done again.
+struct Guess {
   bool holds = true;
 
-  // `points` is given the function to use for tanh.
   template <class Points>
   CUTLASS_DEVICE void visit(Points points) {
     if (holds) {
-      bool far = false;
-      points([&](float x) { return far |= x * x >= kNearSquare, near_tanh(x); });
-      holds = !__any_sync(0xffffffff, far);
+      Usual usual;
+      points(usual);
+      holds = !__any_sync(0xffffffff, usual.missed);
     }
-    if (!holds) points([](float x) { return hyperbolic_tangent(x); });
+    if (!holds) points(Anywhere{});
   }
 };
 

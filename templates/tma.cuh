@@ -90,7 +90,9 @@ CUTLASS_DEVICE LoadBarrier& load_barrier(char* shared, int warp, int index) {
 
 // A full tensor, with `Depth` fragments in flight, the first of them during the mainloop. `cp.async` would not do:
 // it shares a counter with TMA's stores, so that waiting for a store's slot also waits for the loads.
-template <class F, class T, int Offset, int Depth, int FirstBarrier>
+// A fence must part the reads of a slot from TMA's next write. If `Late`, that write waits for the next fragment's
+// visit, by when `send_fragments` has had one.
+template <class F, class T, int Offset, int Depth, int FirstBarrier, bool Late>
 struct TmaLoad : Node<F> {
   Mapped const& from;
 
@@ -116,9 +118,12 @@ struct TmaLoad : Node<F> {
     load_barrier(tile.shared, tile.warp, barrier).wait(tile.rings.phases >> barrier & 1);
     tile.rings.phases ^= 1 << barrier;
     auto values = slot(tile, fragment).load();
-    cute::tma_store_fence();  // these reads come before TMA's next write
-    __syncwarp();
-    if (fragment + Depth < F::kChunks * F::kBlocks && cute::elect_one_sync()) fetch(tile, fragment + Depth);
+    if constexpr (!Late) {
+      cute::tma_store_fence();
+      __syncwarp();
+    }
+    unsigned next = fragment + Depth - Late;
+    if (next >= Depth && next < F::kChunks * F::kBlocks && cute::elect_one_sync()) fetch(tile, next);
     return values;
   }
 };

@@ -56,6 +56,10 @@ def softcap_logsumexp(accum):
     return torch.logsumexp(30 * torch.tanh(accum.float() / 30), dim=-1)
 
 
+def softcap(scores, cap):
+    return cap * torch.tanh(scores / cap)
+
+
 def dequantise(accum, row_scale, col_scale, bias):
     return (accum * row_scale * col_scale + bias).to(torch.bfloat16)
 

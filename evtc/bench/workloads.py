@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from evtc.bench import functions, groups, peers, training
+from evtc.bench import attention, functions, groups, peers, training
 from evtc.bench.cases import Case, Forward
 from evtc.bench.functions import DROPOUT, HEAD, dequantise, gelu_tanh
 from evtc.bench.oracle import randn
@@ -127,6 +127,11 @@ def swept(p):
     return bias_then(F.gelu, p, weights=max(min(-(-room // (2 * p.n * p.k)), _MOST_WEIGHTS), 1))
 
 
+def _softcap(title, shape, target=(1.0, "compile"), **options):
+    return Workload(title, shape, partial(attention.Softcapped, **options), target, ("bare", "compile"))
+
+
+_ATTENTION, _SHORT = (262144, 4096, 128), {"heads": 4, "cap": 0.8, "scale": 0.123, "return_lse": True}
 _MOST_WEIGHTS = 128
 _STOCK, _UNCOMPILED = ("bare", "eager", "compile"), ("bare", "eager")
 _MOE, _MLP, _LLAMA, _CUBE = (65536, 1536, 2048), (16384, 3072, 768), (16384, 2816, 1024), (4096, 4096, 4096)
@@ -191,6 +196,12 @@ WORKLOADS = {
     "T2-pair": Workload("T2, gate and up apart", _LLAMA, training.llama_mlp, (1.15, "bare"), _STOCK, memory="compile"),
     "T3": _loss("LM head + cross-entropy step", (16384, 50304, 768), target=(1.15, "bare")),
     "T3-large": _loss("T3 at Llama 3's size", (16384, 128256, 4096), target=(1.40, "bare"), rivals=("bare",)),
+    "A1": _softcap("softcap attention", _ATTENTION, target=(1.50, "bare")),
+    "A2": _softcap("A1 step", _ATTENTION, target=(1.50, "bare"), backward=True),
+    "A1-causal": _softcap("A1, causal", _ATTENTION, is_causal=True),
+    "A2-causal": _softcap("A2, causal", _ATTENTION, backward=True, is_causal=True),
+    "A1-lse": _softcap("A1, cap 0.8, with the logsumexp", (12288, 1024, 128), **_SHORT),
+    "A2-lse": _softcap("A2, cap 0.8, with the logsumexp", (12288, 1024, 128), backward=True, **_SHORT),
     "lora": Workload(
         "64 pairs up to this size, step", (512, 64, 4096), groups.Adapters, (0.5, "eager"), _UNCOMPILED, graphs=False
     ),

@@ -74,13 +74,16 @@ def _cost(node: Node, exact: frozenset[Node]) -> int:
 
 
 def guessed_nodes(segment: Segment, exact: frozenset[Node]) -> set[Node]:
-    """The exact tanhs of an MMA's results that have been scaled, as a softcap's are: see `TanhGuess`."""
+    """What `Guess` in fast_math.cuh takes, of an MMA's results. A tanh's argument is small only if it was scaled."""
     of_product: set[Node] = set()
     for node in body(segment):
         if node.op == "part" or not of_product.isdisjoint(node.args):
             of_product.add(node)
-    tanhs = {node for node in of_product & exact if node.op == "tanh"}
-    return tanhs if all(_unconverted(node.args[0]).op in ("mul", "div") for node in tanhs) else set()
+    return {
+        node
+        for node in of_product & exact
+        if node.op in ("div", "sqrt") or (node.op == "tanh" and _unconverted(node.args[0]).op in ("mul", "div"))
+    }
 
 
 def _unconverted(node: Node) -> Node:

@@ -164,7 +164,8 @@ class Chooser:
                 staged[tensor] = self.chosen.reserve(self.depth * slot, period)
         for number, (tensor, offset) in enumerate(staged.items()):
             if self.kernel == "hopper":
-                visitor = self._mapped_visitor(tensor, False, "TmaLoad", offset, self.depth, number * self.depth)
+                ring = offset, self.depth, number * self.depth, self.depth > 2 and bool(self.chosen.sent)
+                visitor = self._mapped_visitor(tensor, False, "TmaLoad", *ring)
             else:
                 visitor = self._visitor(tensor, "StagedLoad", offset, self.depth, len(staged))
             self.chosen.sources.append(visitor)

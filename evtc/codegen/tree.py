@@ -28,7 +28,7 @@ class TreeWriter:
         visitors = self.visitors
         lines = [self._declare(v) for v in (*visitors.sources, *visitors.reductions.values(), *visitors.sinks)]
         if self.guessed:
-            lines.append("TanhGuess guess;")
+            lines.append("Guess guess;")
         passes = [[visitors.reductions[node] for node in nodes] for nodes in analysis.reduction_passes(self.segment)]
         passes.append(visitors.sinks)
         lines += [
@@ -69,7 +69,7 @@ class TreeWriter:
             after.append(f"send_fragments(tile, at, {', '.join(sent)});")
         loop = ["CUTLASS_PRAGMA_UNROLL", "for (int i = 0; i < 16; ++i) {", *indent(loop), "}"]
         if not self.guessed.isdisjoint(nodes):
-            loop = ["guess.visit([&](auto hyperbolic_tangent) {", *indent(loop), "});"]
+            loop = ["guess.visit([&](auto&& math) {", *indent(loop), "});"]
         return [
             self._each(f"{tag}, ", sources + sinks),
             f"template <class Parts> CUTLASS_DEVICE void visit({tag}, Tile<F>& tile, Spot at, Parts const& parts) {{",
@@ -142,7 +142,7 @@ class TreeWriter:
         else:
             primitive = PRIMITIVES[node.op]
             fast = primitive.fast and node.dtype.is_floating_point and node not in self.exact
-            expression = (primitive.fast if fast else primitive.cuda).format(*args)
+            expression = "math." * (node in self.guessed) + (primitive.fast if fast else primitive.cuda).format(*args)
         origin = self.segment.origins.get(node)
         name = self.text[node] = self.names.fresh(origin.variable if origin else "")
         lines.append(f"{kind} {name} = {expression};" + (f"  // line {origin.line}" if origin and origin.line else ""))

@@ -24,6 +24,7 @@ _OF_NONE = {"sum": 0, "prod": 1, "logsumexp": -math.inf, "m2": 0}
 _LONG_ROW, _ENOUGH_ROWS = 2**18, 128
 # Very short rows leave most threads idle. Where that matters, one thread loads all of a row.
 _MANY_ROWS, _FEW_LOADS = 2**16, 16
+_MANY_SLOTS = 32
 
 
 def of_none(kind: str, dtype: torch.dtype) -> Node:
@@ -161,8 +162,8 @@ def finish(result: Buffer, shares: Sequence[Share]) -> list[Nest]:
         starts[share] = totals.get(family, 0)
         totals[family] = starts[share] + math.prod(share.counts)
     kind, results, slots = shares[0].kind, math.prod(result.shape), max(totals.values())
-    # Whichever of a row's partial results and a tile's columns are written together lie together.
-    result_step, slot_step = (slots, 1) if shares[0].reduced[-1] else (1, results)
+    # A result's slots lie together, for the warp that merges them; but a few over rows lie as a tile writes them.
+    result_step, slot_step = (slots, 1) if shares[0].reduced[-1] or slots >= _MANY_SLOTS else (1, results)
     names = ["count", "mean", "m2"] if kind == "m2" else [kind]
     buffers = [temporary(f"partial_{name}", result.dtype, (results * slots,)) for name in names]
     if slots == 1:

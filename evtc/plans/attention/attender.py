@@ -134,12 +134,12 @@ class Attender(Runner):
         totals = [
             _Total(empty_heads(x, x.shape, first), each) if needed else None for x, needed, first, each in layouts
         ]
-        dq, dk, dv = (total and call.lifted(total.tensor) for total in totals)
+        dq, dk, dv = (call.lifted(total.tensor) if total else None for total in totals)
         for rows in arguments.windows() if needs[0] or arguments.by_query or arguments.in_full else ():
             shares, ours = arguments.of_queries(rows.stop - rows.start), [*operands]
             ours[0], ours[3] = operands[0][..., rows, :], operands[3][..., rows, :]
-            sums = None if dq is None else dq[..., rows, :], None
-            call.backward("queries", ours, [x[..., rows] for x in by_query], sums, shares, 1, rows.start)
+            window = None if dq is None else dq[..., rows, :]
+            call.backward("queries", ours, [x[..., rows] for x in by_query], (window, None), shares, 1, rows.start)
             arguments.add(shares, rows.start)
         shares = arguments.of_keys()
         apart = dk is not None and operands[1].shape[-1] + operands[2].shape[-1] > _WIDEST_SUMS
@@ -147,7 +147,7 @@ class Attender(Runner):
             if each or any(to is not None for to in sums):
                 call.backward("keys", operands, by_query, sums, each, fold)
         arguments.add(shares)
-        return [*(total and total.finish() for total in totals), *arguments.results()]
+        return [*(total.finish() if total else None for total in totals), *arguments.results()]
 
 
 class _Call:

@@ -80,7 +80,7 @@ class _Planner(Planner):
         attender, inputs, needs = self._bind(fn, broadcast([autocast(x) for x in given]), args, kwargs, keywords)
         has_kernels = self.options.machine(inputs.tensors[0].device, running=False) is not None
         tensors = [x.detach() if is_host_scalar(x) else _as_meta(x) for x in inputs.tensors]
-        seed = attender.graph.seed and torch.empty(2, dtype=torch.int64, device="meta")
+        seed = torch.empty(2, dtype=torch.int64, device="meta") if attender.graph.seed else None
         inputs, builder = inputs._replace(tensors=tensors, seed=seed), Builder() if has_kernels else None
         outputs = attender.forward(inputs, bool(needs), builder)
         results, saved = outputs[: 1 + inputs.setting.lse], outputs[1 + inputs.setting.lse :]
@@ -107,11 +107,11 @@ class _Planner(Planner):
         attender, (scale, is_causal, q_offset, return_lse) = call.runner, keywords
         assert isinstance(attender, Attender)
         scale = None if scale is None else _number("scale", scale, float)
-        given = with_settings(given, scale, _number("q_offset", q_offset, int), tensors[0])
+        values = with_settings(given, scale, _number("q_offset", q_offset, int), tensors[0])
         setting = Setting(bool(is_causal), bool(return_lse), [has_rows_first(x) for x in tensors[:3]])
         asks = [x.requires_grad for x in tensors] if torch.is_grad_enabled() else []
         needs = attender.needs(asks) if any(asks) else ()
-        return attender, Inputs(tensors, given, None, setting), needs if any(needs) else ()
+        return attender, Inputs(tensors, values, None, setting), needs if any(needs) else ()
 
 
 def _given(keywords: Keywords) -> tuple[str, ...]:
