@@ -115,12 +115,16 @@ struct ColumnPartial : Node<F> {
   static_assert(F::kLanes == 4 && F::kChunks > 0);
   typename F::Access const* to;
   R states[8];
+  int chunk;  // that they are of
 
   CUTLASS_DEVICE void begin_pass(Tile<F> const&) {
     CUTLASS_PRAGMA_UNROLL
     for (R& state : states) state = R::empty();
   }
   CUTLASS_DEVICE void visit(Tile<F> const& tile, Spot at, Fragment<typename R::Value> const& values) {
+    // Done here, the last chunk's shuffles hide among this fragment's arithmetic.
+    if (at.block == 0 && at.chunk > 0) merge_rows(tile);
+    chunk = at.chunk;
     bool valid[2] = {tile.has_row(tile.row_of(at.block, 0)), tile.has_row(tile.row_of(at.block, 1))};
     CUTLASS_PRAGMA_UNROLL
     for (int c = 0; c < 8; ++c) {
@@ -130,7 +134,7 @@ struct ColumnPartial : Node<F> {
   }
   // Eight lanes hold the same eight columns. In each round a lane hands half of its columns to a partner, so seven
   // shuffles leave each lane with one column's total.
-  CUTLASS_DEVICE void end_chunk(Tile<F> const& tile, int chunk) {
+  CUTLASS_DEVICE void merge_rows(Tile<F> const& tile) {
     CUTLASS_PRAGMA_UNROLL
     for (int half = 4; half > 0; half /= 2) {
       bool upper = tile.lane() & 4 * half;
@@ -143,7 +147,8 @@ struct ColumnPartial : Node<F> {
     reinterpret_cast<R*>(tile.scratch() + Offset)[tile.col_of(chunk, tile.lane() / 4) - tile.col] = states[0];
     begin_pass(tile);
   }
-  CUTLASS_DEVICE void end_pass(Tile<F> const& tile) const {
+  CUTLASS_DEVICE void end_pass(Tile<F> const& tile) {
+    merge_rows(tile);
     sync_tile<F::kThreads>();
     for (int c = tile.thread(); c < F::kCols; c += F::kThreads) {
       if (tile.has_row(tile.row) && tile.has_col(tile.col + c))

@@ -27,6 +27,10 @@ struct Fold {
   CUTLASS_DEVICE Fold merge(Fold other) const { return {T(Op::apply(state, other.state))}; }
   template <int N>
   CUTLASS_DEVICE Fold add(T const (&values)[N], bool const (&valid)[N]) const {
+    if constexpr (N == 2) {  // two predicated instructions, where the tree would also take two selects
+      Fold first = valid[0] ? merge({values[0]}) : *this;
+      return valid[1] ? first.merge({values[1]}) : first;
+    }
     T tree[N];
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < N; ++i) tree[i] = valid[i] ? values[i] : empty().state;

@@ -170,7 +170,6 @@ template <class F>
 struct Node {
   CUTLASS_DEVICE void begin_tile(Tile<F> const&) {}  // before the mainloop
   CUTLASS_DEVICE void begin_pass(Tile<F> const&) {}
-  CUTLASS_DEVICE void end_chunk(Tile<F> const&, int) {}
   CUTLASS_DEVICE void end_pass(Tile<F> const&) {}
 };
 

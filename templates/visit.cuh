@@ -112,7 +112,6 @@ CUTLASS_DEVICE void visit_tile(Tree& tree, Tile<typename Tree::F>& tile, Product
       Spot at = {int(turn * (kUnroll / kBlocks) + i / kBlocks), i % kBlocks};
       if constexpr (kUnroll < kBlocks) at = {int(turn / kBlocks), int(turn % kBlocks)};
       tree.visit(Pass<P>{}, tile, at, front.parts(i));
-      if (at.block == kBlocks - 1) tree.each(Pass<P>{}, [&](auto& node) { node.end_chunk(tile, at.chunk); });
     }
     if (!kLoops || int(++turn * kUnroll) >= count) break;
     front.template bring_forward<kUnroll>(product, turn);
