@@ -5,7 +5,6 @@ from evtc.errors import CompileError, EpilogueError, EvtcError, OperandError
 from evtc.frontend import TensorSpec, epilogue, trace
 from evtc.indices import cols, rows
 from evtc.losses import linear_cross_entropy
-from evtc.plans import exporting as _exporting  # noqa: F401
 from evtc.plans.attention.plan import Attention, attention
 from evtc.plans.gemm import Gemm, Linear, gemm, linear
 from evtc.plans.grouped.plan import GroupedGemm, grouped_gemm, per_group

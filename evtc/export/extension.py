@@ -24,7 +24,7 @@ from evtc.plans.calls import function_name
 from evtc.plans.grouped.ragged import RaggedRunner
 from evtc.plans.operands import is_host_scalar
 from evtc.plans.outputs import _repeats_elements
-from evtc.plans.report import Request, _as_meta
+from evtc.plans.report import Request, as_meta
 from evtc.plans.runner import Runner, draw_seed
 from evtc.runtime import toolchain
 
@@ -162,7 +162,7 @@ def _accepts(planned: Planned) -> Data:
 
 def _tapes(planned: Planned, kernels: dict[str, Any]) -> Data:
     recorder, training = Recorder(list(planned.numbers), kernels), planned.training
-    inputs = [x.detach().clone() if is_host_scalar(x) else _as_meta(x) for x in planned.tensors]
+    inputs = [x.detach().clone() if is_host_scalar(x) else as_meta(x) for x in planned.tensors]
 
     def forward(runner: Runner, launch: Any) -> list[Any]:
         """The seed, then the outputs."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from evtc.frontend import epilogue
 from evtc.plans.calls import Planner
 from evtc.plans.options import Options, check_arch
-from evtc.plans.report import Compiled
+from evtc.plans.report import Compiled, exportable
 
 Weights = Tensor | Sequence[Tensor]
 
@@ -58,6 +58,7 @@ class _Plan(Plan):
     def __call__(self, a: Tensor, b: Weights, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         return self._planner.run(self.fn, a, b, args, kwargs, out)
 
+    @exportable
     def compile(self, a: Tensor, b: Weights, /, *args: Any, out: Any = None, **kwargs: Any) -> Compiled:
         """Build this call's kernels without running them. Meta tensors will do, and with `arch` no GPU is needed."""
         return self._planner.compile(self.fn, a, b, args, kwargs, out)

@@ -16,7 +16,7 @@ from evtc.plans.calls import Args, Call, Kwargs, Planner, as_parts
 from evtc.plans.gemm import Plan, Weights
 from evtc.plans.operands import ACCUMULATORS, autocast, check_dtype
 from evtc.plans.options import Options
-from evtc.plans.report import Compiled, Rehearsal
+from evtc.plans.report import Compiled, Rehearsal, exportable
 from evtc.plans.training import Builder, Training, two_layer_backward
 from evtc.torch_ops.autograd import EvtcMLP
 from evtc.torch_ops.capture import is_traced, traced_call
@@ -144,6 +144,7 @@ class MLP(Plan):
     def __call__(self, x: Tensor, w1: Weights, w2: Weights, /, *args: Any, then: Any = None, **kwargs: Any) -> Any:
         return self._layers.run(self.fn, x, w1, w2, args, kwargs, then)
 
+    @exportable
     def compile(self, x: Tensor, w1: Weights, w2: Weights, /, *args: Any, then: Any = None, **kwargs: Any) -> Compiled:
         """Build this call's kernels without running them. Meta tensors will do, and with `arch` no GPU is needed."""
         return self._layers.compile(self.fn, x, w1, w2, args, kwargs, then)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from evtc.frontend.autocast import autocast_dtype
 from evtc.plans.operands import allows_tf32, is_host_scalar
 from evtc.plans.runner import Executable, Runner
 from evtc.plans.training import Builder, Training
+
+Method = TypeVar("Method", bound=Callable[..., "Compiled"])
 
 
 def ambient_modes() -> tuple[Any, ...]:
@@ -79,20 +81,20 @@ class Compiled:
         return {**vars(self), "request": None}
 
 
-def exportable(method: Callable[..., Compiled]) -> Any:
+def exportable(method: Method) -> Method:
     """For a plan's `compile`: its result remembers the call."""
 
     @functools.wraps(method)
     def remembering(plan: Any, /, *args: Any, **kwargs: Any) -> Compiled:
         return replace(method(plan, *args, **kwargs), request=Request(plan, args, kwargs))
 
-    return remembering
+    return cast(Method, remembering)
 
 
 def report(runner: Runner, tensors: Sequence[Tensor], executable: Executable, results: int) -> Compiled:
     operands = zip(runner.names[: runner.first_input], tensors, strict=False)
-    described = [_describe(name, tensor) for name, tensor in operands]
-    outputs = [_describe(buffer.name, buffer) for buffer in executable.outputs[:results]]
+    described = [describe(name, tensor) for name, tensor in operands]
+    outputs = [describe(buffer.name, buffer) for buffer in executable.outputs[:results]]
     title = f"{runner.name}: {', '.join(described)} -> {', '.join(outputs)}"
     return Compiled(title, list(executable.kernels), executable.report)
 
@@ -105,19 +107,19 @@ class Rehearsal:
         self.has_kernels = runner.options.machine(tensors[0].device, running=False) is not None
         seed = torch.empty(2, dtype=torch.int64, device="meta")
         outputs = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta") for x in executable.outputs]
-        inputs = [x.detach() if is_host_scalar(x) else _as_meta(x) for x in tensors]
+        inputs = [x.detach() if is_host_scalar(x) else as_meta(x) for x in tensors]
         pool = [*inputs, seed, *outputs]
         names = [*runner.names, "the seed", *(buffer.name for buffer in executable.outputs)]
         self.inputs, self.outputs = inputs, outputs[: training.results]
         self.saved = [pool[position] for position in training.saved]
-        self.described = [_describe(names[position], pool[position]) for position in training.saved]
+        self.described = [describe(names[position], pool[position]) for position in training.saved]
 
 
-def _as_meta(x: Tensor) -> Tensor:
+def as_meta(x: Tensor) -> Tensor:
     """With the same strides and alignment."""
     meta = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
     return meta.as_strided(x.shape, x.stride(), x.data_ptr() % 16 // x.itemsize)
 
 
-def _describe(name: str, x: Any) -> str:
+def describe(name: str, x: Any) -> str:
     return f"{name} {str(x.dtype).removeprefix('torch.')}{list(x.shape)}"

@@ -19,7 +19,7 @@ from evtc.plans.gemm import Plan
 from evtc.plans.memo import Memo
 from evtc.plans.operands import autocast, is_host_scalar
 from evtc.plans.options import Options
-from evtc.plans.report import Compiled, _as_meta, _describe
+from evtc.plans.report import Compiled, as_meta, describe, exportable
 from evtc.plans.runner import draw_seed
 from evtc.plans.training import Builder
 from evtc.torch_ops.attention import EvtcAttention, attention_numbers, turn
@@ -79,22 +79,20 @@ class _Planner(Planner):
     def rehearse(self, fn: Any, given: Sequence[Any], args: Args, kwargs: Kwargs, keywords: Keywords) -> Compiled:
         attender, inputs, needs = self._bind(fn, broadcast([autocast(x) for x in given]), args, kwargs, keywords)
         has_kernels = self.options.machine(inputs.tensors[0].device, running=False) is not None
-        tensors = [x.detach() if is_host_scalar(x) else _as_meta(x) for x in inputs.tensors]
+        tensors = [x.detach() if is_host_scalar(x) else as_meta(x) for x in inputs.tensors]
         seed = torch.empty(2, dtype=torch.int64, device="meta") if attender.graph.seed else None
         inputs, builder = inputs._replace(tensors=tensors, seed=seed), Builder() if has_kernels else None
         outputs = attender.forward(inputs, bool(needs), builder)
         results, saved = outputs[: 1 + inputs.setting.lse], outputs[1 + inputs.setting.lse :]
         sides = zip(attender.names[:3], tensors, strict=False), zip(("out", "lse"), results, strict=False)
-        title = f"{attender.name}: " + " -> ".join(", ".join(_describe(*each) for each in side) for side in sides)
+        title = f"{attender.name}: " + " -> ".join(", ".join(describe(*each) for each in side) for side in sides)
         if builder is None:
             return Compiled(title, [], ["no kernel: CPU tensors run in the interpreter"])
         compiled, builder = Compiled(title, builder.kernels, builder.report), Builder()
         if not needs:
             return compiled
         attender.backward(inputs, (results[0], *saved), results, needs, builder)
-        return compiled.with_backward(
-            ["its inputs", "out", *map(_describe, ("statistics", "residual"), saved)], builder
-        )
+        return compiled.with_backward(["its inputs", "out", *map(describe, ("statistics", "residual"), saved)], builder)
 
     def _bind(
         self, fn: Any, operands: Sequence[Any], args: Args, kwargs: Kwargs, keywords: Keywords
@@ -160,6 +158,7 @@ class Attention(Plan):
     ) -> Any:
         return self._planner.attend(self.fn, (q, k, v), args, kwargs, (scale, is_causal, q_offset, return_lse))
 
+    @exportable
     def compile(
         self,
         q: Tensor,

@@ -18,7 +18,7 @@ from evtc.plans.grouped.lists import LISTS, ListPlanner, check_offs_keyword, spr
 from evtc.plans.grouped.ragged import RaggedOperands, RaggedRunner, prepare
 from evtc.plans.grouped.ragged_training import RaggedTraining
 from evtc.plans.operands import Operands, autocast
-from evtc.plans.report import Compiled
+from evtc.plans.report import Compiled, exportable
 from evtc.plans.runner import Runner
 from evtc.torch_ops.capture import is_traced, traced_call
 
@@ -79,6 +79,7 @@ class GroupedGemm(Plan):
     ) -> Any:
         return self._run(self.fn, a, b, args, kwargs, offs, out)
 
+    @exportable
     def compile(
         self, a: Tensors, b: Tensors, /, *args: Any, offs: Tensor | None = None, out: Any = None, **kwargs: Any
     ) -> Compiled:
