@@ -1,20 +1,21 @@
-"""Chooses a stage's kernel and tiling, by a model of the cycles that each would take."""
+"""Chooses a stage's kernel and tiling, by the cycles that `cost.py` gives each."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from evtc.codegen import analysis
 from evtc.codegen.access import ragged_axis, side_a, side_b
-from evtc.codegen.kernel import MAX_UNROLLED, Machine
-from evtc.codegen.tiling import MMA_WIDTHS, Tiling, ceil_div, cluster_count, frame_of, part_width
+from evtc.codegen.kernel import Machine
+from evtc.codegen.tiling import MMA_WIDTHS, Tiling, ceil_div, frame_of, part_width
 from evtc.errors import OperandError
-from evtc.ir.stage import Segment, Store
+from evtc.ir.stage import Segment
 from evtc.passes.split_k import GRAIN
 from evtc.plans.copies import is_large
+from evtc.plans.cost import FP8, Work, cycles, may_spill, operand_bytes, tile_count, work_of
 
 Choices = tuple[tuple[str, Any], ...]
 
@@ -29,18 +30,23 @@ _ALLOWED: dict[str, Sequence[Any]] = {
     "band": range(1, 1025),
     "unroll": range(1, 17),
 }
-# In order of preference: (tile_m, tile_n, pingpong).
-_HOPPER_TILES = [
-    (128, 128, True), (128, 192, True), (256, 128, False), (128, 256, False), (64, 256, True), (128, 128, False),
-    (128, 192, False), (64, 128, True), (128, 64, True), (128, 64, False), (64, 64, True), (64, 32, True),
-]  # fmt: skip
+# In order of preference, each (tile_m, tile_n, pingpong), with the sizes of cluster at which it is often the fastest.
+_HOPPER_TILES = {
+    (64, 64, True): (1, 2), (128, 128, True): (2,), (128, 192, True): (2, 1), (128, 256, False): (2, 1),
+    (256, 128, False): (1,), (64, 256, True): (2, 1), (128, 128, False): (2,), (128, 192, False): (2,),
+    (64, 128, True): (2,), (64, 192, True): (2, 1), (128, 64, True): (1,), (128, 64, False): (), (64, 96, True): (1,),
+    (128, 96, True): (2,), (128, 96, False): (1,), (256, 96, False): (1,), (256, 64, False): (1,),
+    (64, 32, True): (2, 1), (128, 32, True): (1,),
+}  # fmt: skip
 _PORTABLE_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 64), (64, 192), (64, 256), (64, 32)]
-_L2_BYTES = 52  # that an SM gets in a cycle
-_MEMORY_BYTES = 13  # that memory gives in a cycle, for each SM
-_CANDIDATES = 16
 _SAMPLE = 8  # segments
-_LAUNCH = 5000  # cycles that one more kernel adds
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_RARE = 1.06  # each new tiling costs a compile, so one that is seldom the fastest must promise a clear gain
+_TIE_CYCLES = 1500  # among portable tilings, whose estimates are rough
+_BRIEF_CYCLES = 8000  # below this, the launch is most of any tiling's time
+_SPILL = 1.5  # only a measurement can show that a spill is harmless
+_RESIDENT_BYTES = 32 << 20  # of B, that stay in L2
+_CANDIDATES, _CANDIDATE_SLACK = 14, 1.4  # at most so many tilings are timed, and none estimated so much slower
+_BANDED, _BAND_ROWS = 2, (256, 1024, 4096)  # the best tilings are timed with these bands too, which compile nothing
 
 
 def check_config(config: object) -> Choices:
@@ -60,23 +66,47 @@ def check_config(config: object) -> Choices:
     return tuple(sorted(choices.items()))
 
 
-@dataclass(frozen=True)
-class _Work:
-    """What the model needs of a segment."""
-
-    segment: Segment
-    weight: int
-    registers: int  # beside the accumulator's, roughly
-    whole_rows: bool
-    row_reductions: int
-    dtype: torch.dtype  # A's
-
-
 def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> list[Tiling]:
     """The tilings that can run these segments of a product, the best first."""
+    estimates, work = _estimates(segments, machine, choices, precise)
+    for tiling in estimates:
+        tile = tiling.tile_m, tiling.tile_n, tiling.pingpong
+        if tiling.kernel == "hopper" and tiling.cluster not in _HOPPER_TILES.get(tile, ()):
+            estimates[tiling] *= _RARE
+        if tiling.thread_share > 128 and any(may_spill(tiling, each) for each in work):
+            estimates[tiling] *= _SPILL
+    # Near ties go to the order of preference, so that neighbouring sizes share a kernel.
+    best = min(estimates.values())
+    close = max(best, _BRIEF_CYCLES) if tiling.kernel == "hopper" else best + _TIE_CYCLES
+    return sorted(estimates, key=lambda tiling: max(estimates[tiling], close))
+
+
+def candidates(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> list[dict[str, Any]]:
+    """The configs that are worth timing. They leave the band to the size, but for a few."""
+    estimates, _ = _estimates(segments, machine, choices, precise)
+    limit = min(estimates.values()) * _CANDIDATE_SLACK
+    distinct: dict[
+        Any, Tiling
+    ] = {}  # a narrow product, or one of several parts, gets the same tile from several widths
+    for tiling in sorted((each for each in estimates if estimates[each] <= limit), key=estimates.__getitem__):
+        frames = frozenset(frame_of(segment, tiling) for segment in segments)
+        distinct.setdefault((frames, tiling.cluster, tiling.splits), replace(tiling, band=0))
+    tilings, rows = list(distinct.values())[:_CANDIDATES], max(segment.sizes[-2] for segment in segments)
+    if "band" not in dict(choices) and rows > 2 * _BAND_ROWS[1]:
+        tilings += [replace(x, band=_clusters(x, height)) for x in tilings[:_BANDED] for height in _BAND_ROWS]
+    return [_as_config(tiling) for tiling in tilings]
+
+
+def _as_config(tiling: Tiling) -> dict[str, Any]:
+    """Without the choices that are left open."""
+    return {key: value for key in _ALLOWED if (value := getattr(tiling, key)) or key == "pingpong"}
+
+
+def _estimates(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> tuple[dict[Tiling, float], list[Work]]:
+    """Each tiling's cycles, in the order of preference, and the segments that they were judged by."""
     wanted = dict(choices)
     kernel = _kernel(segments, machine, wanted.pop("kernel", None))
-    work = [_work(segment, precise) for segment in segments]
+    work = [work_of(segment, precise) for segment in segments]
     tilings = [tiling for tiling in _tilings(kernel, wanted) if all(_can_run(tiling, each) for each in work)]
     if not tilings and kernel == "hopper" and not wanted:
         tilings = [tiling for tiling in _tilings("portable", {}) if all(_can_run(tiling, each) for each in work)]
@@ -89,19 +119,21 @@ def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices
     sample = work[:: ceil_div(len(work), _SAMPLE)]
     machine = replace(machine, multiprocessors=ceil_div(machine.multiprocessors * len(sample), len(work)))
     tilings = [split for tiling in tilings for split in _splits(tiling, sample, machine, wanted.get("splits"), most)]
-    cycles = {tiling: _cycles(tiling, sample, machine) for tiling in tilings}
-    # Near ties go to the order of preference, so that neighbouring sizes share a kernel.
-    close = min(cycles.values()) + 1500
-    return sorted(cycles, key=lambda tiling: max(cycles[tiling], close))
+    return {_banded(tiling, sample): cycles(tiling, sample, machine) for tiling in tilings}, sample
 
 
-def candidates(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> list[dict[str, Any]]:
-    """The configs that are worth timing."""
-    tilings = rank_tilings(segments, machine, choices, precise)[:_CANDIDATES]
-    return [
-        {key: getattr(tiling, key) for key in _ALLOWED if getattr(tiling, key) or key == "pingpong"}
-        for tiling in tilings
-    ]
+def _banded(tiling: Tiling, work: Sequence[Work]) -> Tiling:
+    """Each band of rows reads all of B. Low ones keep A in L2, which is best while B stays there too."""
+    if tiling.band or tiling.kernel != "hopper" or len(work) > 1 or work[0].segment.groups:
+        return tiling
+    *batch, rows, _ = work[0].segment.sizes
+    height = 512 if operand_bytes(work[0])[1] <= _RESIDENT_BYTES * math.prod(batch) else 1024
+    bands = max(round(rows / height), 1)  # of one height, so that none is a sliver
+    return replace(tiling, band=_clusters(tiling, ceil_div(rows, bands)))
+
+
+def _clusters(tiling: Tiling, rows: int) -> int:
+    return ceil_div(rows, tiling.tile_m * tiling.cluster_shape[0])
 
 
 def _kernel(segments: Sequence[Segment], machine: Machine, wanted: str | None) -> str:
@@ -123,42 +155,19 @@ def _kernel(segments: Sequence[Segment], machine: Machine, wanted: str | None) -
     return "hopper"
 
 
-def _work(segment: Segment, precise: bool) -> _Work:
-    stores = [write for write in segment.writes if isinstance(write, Store)]
-    wide = [store for store in stores if precise or not analysis.is_narrow(store.to.buffer)]
-    exact = analysis.exact_nodes(segment, [*wide, *analysis.partials(segment)])  # where those end is not yet known
-    registers = sum(store.to.buffer.dtype.itemsize * 4 for store in stores[1:] if store.to.buffer)
-    registers += sum(16 if write.over_rows and not write.over_cols else 8 for write in analysis.partials(segment))
-    for node in analysis.body(segment):
-        if node.op == "load":
-            row, col = segment.reads[node.attrs[0]].strides[-2:]
-            registers += 14 if col else 4 if row else 1
-        registers += {"row_reduce": 12, "uniform": 16, "index": 4}.get(node.op, 0)
-    whole_rows = sum(node.op == "row_reduce" for node in analysis.body(segment))
-    across_tiles = sum(not write.over_rows for write in analysis.partials(segment))
-    return _Work(
-        segment,
-        analysis.weight(segment, exact),
-        registers,
-        whole_rows > 0,
-        whole_rows + across_tiles,
-        side_a(segment).dtype,
-    )
-
-
 def _tilings(kernel: str, wanted: Mapping[str, Any]) -> Iterator[Tiling]:
     if kernel == "hopper":
-        usual = [Tiling(kernel, m, n, pingpong, cluster) for m, n, pingpong in _HOPPER_TILES for cluster in (2, 1)]
+        usual = [Tiling(kernel, *tile, cluster) for tile, often in _HOPPER_TILES.items() for cluster in (*often, 2, 1)]
     else:
         usual = [Tiling(kernel, m, n) for m, n in _PORTABLE_TILES] + [Tiling(kernel, 256, 64, cluster=2)]
         wanted = {key: value for key, value in wanted.items() if key != "pingpong"}
     return iter(dict.fromkeys(replace(tiling, **{**wanted, "splits": 1}) for tiling in usual))
 
 
-def _can_run(tiling: Tiling, work: _Work) -> bool:
+def _can_run(tiling: Tiling, work: Work) -> bool:
     segment = work.segment
     width = part_width(tiling.tile_n, len(segment.b), segment.sizes[-1])
-    promoted = tiling.kernel == "hopper" and work.dtype in _FP8  # one block's products are then held twice
+    promoted = tiling.kernel == "hopper" and work.dtype in FP8  # one block's products are then held twice
     registers = width * len(segment.b) * (tiling.tile_m / tiling.tile_threads + promoted / 2)
     return (
         width >= (segment.sizes[-1] if work.whole_rows else 1)
@@ -167,17 +176,7 @@ def _can_run(tiling: Tiling, work: _Work) -> bool:
     )
 
 
-def _tiles(tiling: Tiling, segment: Segment) -> int:
-    frame = frame_of(segment, tiling)
-    clusters = cluster_count(segment, frame, tiling)
-    if ragged_axis(segment) == "rows":  # on average, half of a group's last tile is empty
-        clusters = (
-            clusters + cluster_count(replace(segment, sizes=segment.sizes[1:], groups=None), frame, tiling)
-        ) // 2
-    return clusters * tiling.cluster * tiling.splits
-
-
-def _most_splits(work: Sequence[_Work], kernel: str) -> int:
+def _most_splits(work: Sequence[Work], kernel: str) -> int:
     for each in work:
         over_rows = any(write.over_rows for write in analysis.partials(each.segment))
         full_map = kernel == "hopper" and len(each.segment.sizes) == 5  # a split is one more batch axis
@@ -186,61 +185,14 @@ def _most_splits(work: Sequence[_Work], kernel: str) -> int:
     return max(ceil_div(min(each.segment.depth for each in work), GRAIN), 1)
 
 
-def _splits(tiling: Tiling, work: Sequence[_Work], machine: Machine, wanted: int | None, most: int) -> Iterator[Tiling]:
-    """The tiling itself, and with K split as many ways as fill the machine."""
+def _splits(tiling: Tiling, work: Sequence[Work], machine: Machine, wanted: int | None, most: int) -> Iterator[Tiling]:
+    """The tiling itself, and with K split as many ways as fill the machine, or half of it."""
     if wanted:
         yield replace(tiling, splits=min(wanted, most))
         return
     yield tiling
     slots = machine.multiprocessors * (1 if tiling.kernel == "hopper" else 2)
-    splits = min(slots // sum(_tiles(tiling, each.segment) for each in work), most // 2)
-    if splits > 1:
-        yield replace(tiling, splits=splits)
-
-
-def _cycles(tiling: Tiling, work: Sequence[_Work], machine: Machine) -> float:
-    counts = [_tiles(tiling, each.segment) for each in work]
-    times = [_tile_cycles(tiling, each, machine) for each in work]
-    mainloop, epilogue = (
-        sum(n * t for n, t in zip(counts, ts, strict=True)) / sum(counts) for ts in zip(*times, strict=True)
-    )
-    wide = tiling.cluster_shape[1]
-    rounds = ceil_div(sum(counts), machine.multiprocessors * wide) * wide
-    if tiling.pingpong:
-        busy = (rounds - 1) * max(mainloop, (mainloop + epilogue) / 2) + mainloop + epilogue
-    elif tiling.kernel == "portable" and rounds == 1:
-        busy = 1.5 * mainloop + epilogue  # a thread block alone on its SM waits at each barrier
-    else:
-        busy = rounds * (mainloop + epilogue)
-    points = sum(math.prod(each.segment.sizes) * len(each.segment.b) for each in work)
-    operands = sum((s.sizes[-2] + s.sizes[-1] * len(s.b)) * s.depth for s in (each.segment for each in work))
-    bandwidth = _MEMORY_BYTES * machine.multiprocessors
-    memory = operands * work[0].dtype.itemsize / bandwidth
-    finishing = _LAUNCH + 8 * points * tiling.splits / bandwidth if tiling.splits > 1 else 0
-    return max(busy, memory) + 0.2 * min(busy, memory) + finishing
-
-
-def _tile_cycles(tiling: Tiling, work: _Work, machine: Machine) -> tuple[float, float]:
-    """One tile's mainloop and epilogue."""
-    segment, m = work.segment, tiling.tile_m
-    dtype, cols = work.dtype, frame_of(segment, tiling).cols
-    n = cols * len(segment.b)
-    high, wide = tiling.cluster_shape
-    fetched = 128 * (min(m, segment.sizes[-2]) / wide + n / high) / _L2_BYTES
-    if tiling.kernel == "hopper":
-        step = max(m / 64 * max(2 * n, 64 + n), 160)
-        if dtype in _FP8:  # adding up a block's products takes time, which only the other warpgroup's MMAs can fill
-            step = max(step * 1.7 if tiling.pingpong else step, m / tiling.tile_threads * 2 * (3 * n + 200) + 100)
-    elif dtype == torch.float32 and not machine.tf32:
-        step = max(m * n / 4, 2 * m + 36 * n) + 300 * tiling.cluster  # arithmetic, or reads of shared memory
-    else:
-        step = max(m * n / 20, m + 4 * n + 2 * (m / wide + n)) + 100
-    shares = segment.sizes[0] if ragged_axis(segment) == "depth" else tiling.splits
-    steps = ceil_div(ceil_div(segment.depth * dtype.itemsize, 128), shares)
-    weight = 3 if tiling.splits > 1 else work.weight + 2
-    epilogue = m * cols / 128 * weight * (4.2 if tiling.pingpong else 2) + 1500  # beside MMAs, code runs slowly
-    epilogue += 1000 * work.row_reductions * m / tiling.tile_threads
-    is_heavy = work.registers > 24 or m * cols // tiling.tile_threads * work.weight > MAX_UNROLLED
-    if tiling.splits == 1 and m * n > 128 * tiling.tile_threads and is_heavy:
-        return 2 * steps * step, 2 * epilogue  # it would spill
-    return steps * (max(step, fetched) + 0.1 * min(step, fetched)), epilogue
+    filling = min(slots // sum(tile_count(tiling, each.segment) for each in work), most // 2)
+    for splits in (filling, filling // 2):
+        if splits > 1:
+            yield replace(tiling, splits=splits)

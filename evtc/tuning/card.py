@@ -3,6 +3,7 @@
 import contextlib
 import random
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -11,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 Call = Callable[[], object]
 MOST_REPEATS = 8  # calls in one turn
 _TURN_MICROSECONDS = 1000  # a slow call is repeated less, to keep its turn near this
-_HOST_MICROSECONDS = 60  # that a call may take to launch
+_CALLS_A_TURN = 8  # the rest of a turn takes the host as long to queue as so many calls
 _CYCLES_A_MICROSECOND = 2000
 
 
@@ -48,9 +49,10 @@ class Card:
         """
         filler = torch.zeros(self.cache_bytes // 2, dtype=torch.float32, device=self.device)
         torch.cuda.synchronize()  # work on other streams would be timed too
-        rough = max(self._turn(calls[0], 1, _HOST_MICROSECONDS, filler)(), 1.0)
+        rough = max(min(self._turn(calls[0], 1, _TURN_MICROSECONDS, filler)() for _ in range(3)), 1.0)
         repeats = max(1, min(MOST_REPEATS, round(_TURN_MICROSECONDS / rough)))
-        lead = repeats * max(_HOST_MICROSECONDS - rough, 0)
+        host = 0 if rough > _TURN_MICROSECONDS else max(map(_host_microseconds, calls))
+        lead = 0 if rough > 4 * host else 2 * (repeats + _CALLS_A_TURN) * host
         turns: list[list[Callable[[], float]]] = [[] for _ in calls]
         shuffler = random.Random(0)
         for _ in range(rounds):
@@ -74,3 +76,12 @@ class Card:
             return 1e3 * start.elapsed_time(end) / repeats
 
         return microseconds
+
+
+def _host_microseconds(call: Call) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        call()
+        return 1e6 * (time.perf_counter() - start)
+
+    return min(once(), once())
