@@ -40,6 +40,7 @@ def folder(tmp_path, monkeypatch):
     """Results go to a new folder, while kernels stay in the tests' cache."""
     monkeypatch.setattr(store, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr(store, "_unsaved", {})
+    monkeypatch.setattr(compilers, "_compiled", {})
     return tmp_path / "tuning"
 
 

@@ -4,6 +4,7 @@ An entrant that fails there, crashes or takes too long is left out of the race, 
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import queue
@@ -114,10 +115,10 @@ def _work(pipe: Connection, selection: Selection, field: rows.Field, device: str
 
     os.setpgid(0, 0)
     # Inductor chooses kernels by timing them, so only one process at a time may use the GPU.
-    gpu, benchmark = FileLock(lock_file, poll_interval=0.002), benchmarker.benchmark_gpu
+    gpu, benchmark = functools.partial(FileLock(lock_file).acquire, poll_interval=0.002), benchmarker.benchmark_gpu
 
     def alone(*args: Any, **kwargs: Any) -> Any:
-        with gpu:
+        with gpu():
             return benchmark(*args, **kwargs)
 
     vars(benchmarker)["benchmark_gpu"] = alone
@@ -138,18 +139,18 @@ def _work(pipe: Connection, selection: Selection, field: rows.Field, device: str
             torch.cuda.empty_cache()
 
 
-def _compile(workload: Any, name: str, field: rows.Field, device: str, gpu: FileLock) -> list[tuple[str, Source]]:
+def _compile(workload: Any, name: str, field: rows.Field, device: str, gpu: Any) -> list[tuple[str, Source]]:
     options = field.plans(workload).get(name)
     if options and workload.has_plan:
         with rows.made(workload, "meta" if device == "cuda" else device) as case, tuning.listing() as sources:
             case.compile(**options)
         return sources
     with contextlib.ExitStack() as stack:
-        with gpu:
+        with gpu():
             case = stack.enter_context(rows.made(workload, device))
             race.synchronize()
         call = rows.call_of(name, workload, case, field)
         call()
-        with gpu:
+        with gpu():
             race.timer(call, device, workload.graphs, case.period)()
     return []

@@ -30,17 +30,17 @@ _ALLOWED: dict[str, Sequence[Any]] = {
     "band": range(1, 1025),
     "unroll": range(1, 17),
 }
-# In order of preference, each (tile_m, tile_n, pingpong), with the sizes of cluster at which it is often the fastest.
+# In order of preference, each (tile_m, tile_n, pingpong), with the size of cluster at which it is usual, or 0.
 _HOPPER_TILES = {
-    (64, 64, True): (1, 2), (128, 128, True): (2,), (128, 192, True): (2, 1), (128, 256, False): (2, 1),
-    (256, 128, False): (1,), (64, 256, True): (2, 1), (128, 128, False): (2,), (128, 192, False): (2,),
-    (64, 128, True): (2,), (64, 192, True): (2, 1), (128, 64, True): (1,), (128, 64, False): (), (64, 96, True): (1,),
-    (128, 96, True): (2,), (128, 96, False): (1,), (256, 96, False): (1,), (256, 64, False): (1,),
-    (64, 32, True): (2, 1), (128, 32, True): (1,),
+    (64, 64, True): 1, (128, 128, True): 2, (128, 192, True): 2, (64, 256, True): 2, (128, 192, False): 2,
+    (64, 192, True): 2, (64, 96, True): 1, (128, 96, False): 2, (256, 96, False): 1, (256, 64, False): 1,
+    (64, 32, True): 2, (256, 128, False): 0, (128, 256, False): 0, (128, 128, False): 0, (64, 128, True): 0,
+    (128, 64, True): 0, (128, 64, False): 0, (128, 96, True): 0, (128, 32, True): 0,
 }  # fmt: skip
 _PORTABLE_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 64), (64, 192), (64, 256), (64, 32)]
 _SAMPLE = 8  # segments
-_RARE = 1.06  # each new tiling costs a compile, so one that is seldom the fastest must promise a clear gain
+# Each new tiling costs a compile, so an unusual one must promise this gain. A sweep over M then needs about eight.
+_UNUSUAL = 1.17
 _TIE_CYCLES = 1500  # among portable tilings, whose estimates are rough
 _BRIEF_CYCLES = 8000  # below this, the launch is most of any tiling's time
 _SPILL = 1.5  # only a measurement can show that a spill is harmless
@@ -71,8 +71,9 @@ def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices
     estimates, work = _estimates(segments, machine, choices, precise)
     for tiling in estimates:
         tile = tiling.tile_m, tiling.tile_n, tiling.pingpong
-        if tiling.kernel == "hopper" and tiling.cluster not in _HOPPER_TILES.get(tile, ()):
-            estimates[tiling] *= _RARE
+        # fp8 holds each product twice, so other tiles suit it.
+        if tiling.kernel == "hopper" and tiling.cluster != _HOPPER_TILES.get(tile) and work[0].dtype not in FP8:
+            estimates[tiling] *= _UNUSUAL
         if tiling.thread_share > 128 and any(may_spill(tiling, each) for each in work):
             estimates[tiling] *= _SPILL
     # Near ties go to the order of preference, so that neighbouring sizes share a kernel.
@@ -102,7 +103,9 @@ def _as_config(tiling: Tiling) -> dict[str, Any]:
     return {key: value for key in _ALLOWED if (value := getattr(tiling, key)) or key == "pingpong"}
 
 
-def _estimates(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> tuple[dict[Tiling, float], list[Work]]:
+def _estimates(
+    segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool
+) -> tuple[dict[Tiling, float], list[Work]]:
     """Each tiling's cycles, in the order of preference, and the segments that they were judged by."""
     wanted = dict(choices)
     kernel = _kernel(segments, machine, wanted.pop("kernel", None))
@@ -157,7 +160,7 @@ def _kernel(segments: Sequence[Segment], machine: Machine, wanted: str | None) -
 
 def _tilings(kernel: str, wanted: Mapping[str, Any]) -> Iterator[Tiling]:
     if kernel == "hopper":
-        usual = [Tiling(kernel, *tile, cluster) for tile, often in _HOPPER_TILES.items() for cluster in (*often, 2, 1)]
+        usual = [Tiling(kernel, *tile, cluster) for tile, first in _HOPPER_TILES.items() for cluster in (first or 2, 2, 1)]
     else:
         usual = [Tiling(kernel, m, n) for m, n in _PORTABLE_TILES] + [Tiling(kernel, 256, 64, cluster=2)]
         wanted = {key: value for key, value in wanted.items() if key != "pingpong"}

@@ -137,7 +137,10 @@ def _hopper_tile(tiling: Tiling, work: Work, rounds: int, machine: Machine) -> t
     height = m * tiling.cluster
     below = min(-rows % height, m) if (rows > m or tiling.cluster > 1) and not ragged else 0
     beside = -columns % cols * len(segment.b) if columns > cols else 0
-    for outside, count in ((_OUTSIDE_A * below, ceil_div(rows, height)), (_OUTSIDE_B * beside, ceil_div(columns, cols))):
+    for outside, count in (
+        (_OUTSIDE_A * below, ceil_div(rows, height)),
+        (_OUTSIDE_B * beside, ceil_div(columns, cols)),
+    ):
         if outside:
             slower = _overlapped(12, *limits, load + outside) - inner
             step += slower * (1 / count + (1 - 1 / count) / rounds)

@@ -17,6 +17,9 @@ from evtc.runtime.cache import Kernel, compile_kernel
 Source = tuple[str, str]  # a kernel's name and its text
 _WORKER = Path(__file__).with_name("worker.py")
 _MOST_WORKERS = 32  # each needs about 0.5 GB
+_REMEMBERED = 512
+
+_compiled: dict[tuple[Source, str], Kernel] = {}  # a search at another size then starts no process
 
 
 def cores() -> int:
@@ -28,9 +31,13 @@ def compile_all(
 ) -> dict[Source, Kernel | EvtcError]:
     """Each source's kernel, or why it has none. They reach the disk cache too. `progress` is called after each."""
     waiting: queue.SimpleQueue[Source] = queue.SimpleQueue()
-    for source in sources:
-        waiting.put(source)
     found: dict[Source, Kernel | EvtcError] = {}
+    for source in sources:
+        if kernel := _compiled.get((source, arch)):
+            found[source] = kernel
+            progress()
+        else:
+            waiting.put(source)
     reporting = threading.Lock()
 
     def serve(worker: _Worker) -> None:
@@ -41,11 +48,14 @@ def compile_all(
                 with reporting:
                     progress()
 
-    count = min(cores(), len(sources))
+    count = min(cores(), waiting.qsize())
     # The workers are closed first, so that an interrupt does not wait for their compiles.
     with ThreadPoolExecutor(max(count, 1)) as threads, contextlib.ExitStack() as stack:
         workers = [stack.enter_context(contextlib.closing(_Worker())) for _ in range(count)]
         list(threads.map(serve, workers))
+    _compiled.update({(source, arch): kernel for source, kernel in found.items() if isinstance(kernel, Kernel)})
+    for key in list(_compiled)[:-_REMEMBERED]:
+        _compiled.pop(key, None)
     return found
 
 
