@@ -44,7 +44,7 @@ def warm_up(selection: Selection, field: rows.Field, device: str, seconds: float
     deadline = time.monotonic() + seconds
 
     def serve(worker: _Worker) -> None:
-        with contextlib.suppress(queue.Empty):
+        with contextlib.closing(worker), contextlib.suppress(queue.Empty):
             while not worker.is_closed:
                 key, name = waiting.get_nowait()
                 reply = worker.run((key, name), deadline)

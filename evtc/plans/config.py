@@ -160,7 +160,9 @@ def _kernel(segments: Sequence[Segment], machine: Machine, wanted: str | None) -
 
 def _tilings(kernel: str, wanted: Mapping[str, Any]) -> Iterator[Tiling]:
     if kernel == "hopper":
-        usual = [Tiling(kernel, *tile, cluster) for tile, first in _HOPPER_TILES.items() for cluster in (first or 2, 2, 1)]
+        usual = [
+            Tiling(kernel, *tile, cluster) for tile, first in _HOPPER_TILES.items() for cluster in (first or 2, 2, 1)
+        ]
     else:
         usual = [Tiling(kernel, m, n) for m, n in _PORTABLE_TILES] + [Tiling(kernel, 256, 64, cluster=2)]
         wanted = {key: value for key, value in wanted.items() if key != "pingpong"}
