@@ -192,7 +192,7 @@ def test_the_docs_agree_with_the_committed_run():
     found = results.load([ROOT / "docs/speed.json"])
     pages = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "<!-- bench: " in page.read_text()]
     assert ROOT / "docs/speed.md" in pages
-    assert all(tables.updated(page, found) == page.read_text() for page in pages if page.name != "benchmark.md")
+    assert all(tables.updated(page, found) == page.read_text() for page in pages)
     assert chart.draw(found) == (ROOT / "docs/speed.svg").read_text()
 
 

@@ -215,11 +215,22 @@ def test_results_are_shared_by_a_bucket_of_m(card, launches):
         before = card.races
         with torch.no_grad():
             report = evtc.Linear(fn, arch="sm_90a", autotune=True).compile(meta(m, 64), meta(n, 64), meta(n))
-        assert "autotuned: " in str(report)
+        assert report.choices[-1].startswith("autotuned")
         return card.races - before
 
     assert [races(m) for m in (300, 257, 512, 513)] == [2, 0, 0, 2]
     assert races(300, n=264) == races(300, fn=lambda accum, bias: accum + bias) == 2
+
+
+def test_a_result_is_not_borrowed_by_a_size_that_it_would_slow(card, launches, monkeypatch):
+    one_wave = {"tile_m": 256, "tile_n": 96, "pingpong": False, "cluster": 1}  # up to 3072 rows
+    monkeypatch.setattr(tuned, "candidates", lambda *facts: [one_wave])
+    monkeypatch.setattr(card, "race", lambda calls, rounds: [9.0, 1.0])
+    plan = evtc.Linear(arch="sm_90a", autotune=True)
+    with torch.no_grad():
+        reports = [str(plan.compile(meta(m, 4096), meta(1024, 4096))) for m in (3072, 3000, 4096)]
+    assert ["hopper 256×96" in report for report in reports] == [True, True, False]
+    assert "for gemm 3072×1024×4096" in reports[1] and "for another size" in reports[2]
 
 
 def test_the_winner_is_built_within_the_users_config(card, launches, monkeypatch):

@@ -80,8 +80,7 @@ class _Worker:
         if not is_own and time.monotonic() > deadline:
             return reply
         if self.process is None:
-            context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload(["torch._dynamo", "torch._inductor.compile_fx"])
+            context = multiprocessing.get_context("spawn")  # importing Inductor starts CUDA, which no fork survives
             self.pipe, other = context.Pipe()
             self.process = context.Process(target=_work, args=(other, *self.facts))
             self.process.start()

@@ -82,6 +82,11 @@ def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices
     return sorted(estimates, key=lambda tiling: max(estimates[tiling], close))
 
 
+def estimate(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> float:
+    """The cycles of the tiling that these choices lead to."""
+    return _estimates(segments, machine, choices, precise)[0][rank_tilings(segments, machine, choices, precise)[0]]
+
+
 def candidates(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> list[dict[str, Any]]:
     """The configs that are worth timing. They leave the band to the size, but for a few."""
     estimates, _ = _estimates(segments, machine, choices, precise)

@@ -18,7 +18,7 @@ from evtc.codegen.kernel import Generated
 from evtc.codegen.tiling import ceil_div
 from evtc.ir.stage import Access, Buffer, Program, Segment, Store
 from evtc.plans import cuda
-from evtc.plans.config import candidates, check_config
+from evtc.plans.config import candidates, check_config, estimate
 from evtc.plans.cuda import CudaProgram, CudaTarget
 from evtc.runtime import toolchain
 from evtc.runtime.cache import Kernel
@@ -28,6 +28,7 @@ from evtc.tuning.card import MOST_REPEATS, Call
 
 Given = Sequence[Tensor | None]  # for each of a program's first buffers, a tensor that it only reads, or None
 Lower = Callable[[CudaTarget], Program]
+_BORROWING = 1.05  # within a bucket, one size's best tiles may leave another's last wave nearly empty
 
 
 def build(
@@ -39,9 +40,11 @@ def build(
         return cuda.build(program, target, name, listed)
     card = Card.find(device, target.arch)
     tuned = tune(search(lower, program, target, name, listed, Scratch(program, given, card)), card)
-    chosen = _with(target, tuned.config or {})
+    chosen, note = _with(target, tuned.config or {}), tuned.note
+    if tuned.borrowed and _estimate(program, chosen) > _BORROWING * _estimate(program, target):
+        chosen, note = target, "autotuned for another size, whose config suits this one less than the default does"
     built = cuda.build(program if chosen == target else lower(chosen), chosen, name, listed)
-    built.report.append(tuned.note)
+    built.report.append(note)
     if tuned.postponed and card:
         inputs = [tensor is not None for tensor in given]
         built.run = _Postponed(built.run, card, inputs, functools.partial(build, lower, target, name, listed=listed))
@@ -50,10 +53,9 @@ def build(
 
 def search(lower: Lower, program: Program, target: CudaTarget, name: str, listed: bool, scratch: "Scratch") -> Search:
     segments = _products(program)
-    heaviest = max(program.stages, key=lambda stage: sum(math.prod(s.sizes) * s.depth for s in stage.segments))
 
     def configs() -> list[Config]:
-        return [{}, *candidates(heaviest.segments, target.machine, target.config, target.precise)]
+        return [{}, *candidates(_heaviest(program), target.machine, target.config, target.precise)]
 
     def candidate(config: Config) -> Candidate:
         chosen = _with(target, config)
@@ -72,11 +74,25 @@ def search(lower: Lower, program: Program, target: CudaTarget, name: str, listed
     sizes = _sizes(segments, listed)
     facts = sorted({repr(_kind(segment)) for segment in segments})
     key = repr((facts, sizes, listed, target.config, target.precise, target.tf32, toolchain.headers_digest()))
-    return Search(f"{name} {'×'.join(map(str, sizes[0][1:]))}", key, configs, candidate)
+    first = segments[0]
+    exact = (*first.sizes[:-1], first.sizes[-1] * len(first.b), first.depth)
+    title = f"{name} {'×'.join(map(str, exact))}" + f" and {len(segments) - 1} more" * (len(segments) > 1)
+    return Search(title, key, configs, candidate)
 
 
 def _products(program: Program) -> list[Segment]:
     return [segment for stage in program.stages for segment in stage.segments if segment.a is not None]
+
+
+def _heaviest(program: Program) -> Sequence[Segment]:
+    """The segments of the stage that multiplies most."""
+    return max(
+        (stage.segments for stage in program.stages), key=lambda xs: sum(math.prod(x.sizes) * x.depth for x in xs)
+    )
+
+
+def _estimate(program: Program, target: CudaTarget) -> float:
+    return estimate(_heaviest(program), target.machine, target.config, target.precise)
 
 
 def _with(target: CudaTarget, config: Config) -> CudaTarget:

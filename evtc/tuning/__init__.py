@@ -34,7 +34,7 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    title: str
+    title: str  # with the exact sizes
     key: str  # all that the best config depends on but the card, with any size that varies put in a `bucket`
     configs: Callable[[], Sequence[Config]]  # the default first
     build: Callable[[Config], Candidate]  # raises an EvtcError for a config that cannot run this call
@@ -44,6 +44,7 @@ class Tuned(NamedTuple):
     config: Config | None  # None leaves the default
     note: str  # for a report
     postponed: bool = False  # by a graph capture, so that a later call should ask again
+    borrowed: bool = False  # from a search with another title, and so of another size in the bucket
 
 
 def bucket(size: int) -> int:
@@ -82,7 +83,7 @@ def tune(search: Search, card: Card | None) -> Tuned:
                 return Tuned(None, note)
             entry = store.save(card.name, search.key, found, replacing=entry)
             entry = entry if entry is found or _candidate(search, entry.config) else found
-    return Tuned(entry.config, f"autotuned: {_summary(entry)}")
+    return Tuned(entry.config, f"autotuned: {_summary(entry, search)}", borrowed=entry.title != search.title)
 
 
 def _candidate(search: Search, config: Config) -> Candidate | None:
@@ -145,8 +146,8 @@ def _checked(kernel: Kernel | EvtcError) -> Kernel:
     return kernel
 
 
-def _summary(entry: store.Entry) -> str:
+def _summary(entry: store.Entry, search: Search) -> str:
+    time = f"{entry.microseconds:.1f} µs" + f" for {entry.title}" * (entry.title != search.title)
     if entry.microseconds == entry.default_microseconds:
-        return f"the default config, at {entry.microseconds:.1f} µs"
-    times = f"{entry.microseconds:.1f} µs against the default's {entry.default_microseconds:.1f}"
-    return f"config={entry.config}, at {times}"
+        return f"the default config, at {time}"
+    return f"config={entry.config}, at {time} against the default's {entry.default_microseconds:.1f}"

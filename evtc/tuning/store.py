@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     config: dict[str, Any]
     microseconds: float
     default_microseconds: float
-    title: str  # for a person who reads the file
+    title: str  # of the search that measured it
 
 
 _unsaved: dict[tuple[Path | None, str], Entry] = {}  # what no file would take
