@@ -49,9 +49,10 @@ class Layer:
     def describe(parsed: Parsed, fn: Any, operands: Operands, options: Options) -> dict[str, Any]:
         name, graph = function_name(fn), to_text(parsed.graph)
         fields = asdict(options)
-        autotune = fields.pop("autotune")  # kept apart, where a reader that cannot tune passes over it
+        # Kept apart, where a reader that cannot tune passes over it.
+        tuning = {"autotune": True} if fields.pop("autotune") else {}
         return {"name": name, "graph": graph, "operands": operands.names, "transposed": operands.transposed,
-                "options": fields, "autotune": autotune}  # fmt: skip
+                "options": fields, **tuning}  # fmt: skip
 
     def check(self, tensors: Sequence[Any]) -> None:
         nodes = [self.runner.graph.accumulator, *self.runner.inputs]
