@@ -34,12 +34,9 @@ _parsed = functools.lru_cache(maxsize=4096)(json.loads)
 
 
 def _call(program: str, numbers: str, tensors: Tensors, floats: Tensors, ints: Ints) -> list[Tensor]:
-    routine, recipe = load(program), ""
+    routine = load(program)
     routine.check(tensors)
-    requires_grad = [tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
-    if any(requires_grad):
-        layouts = tuple((x.dtype, x.dim(), _is_column_major(x)) for x in tensors)
-        recipe = _plan(program, layouts, tuple(map(example, _sizes(tensors))), tuple(requires_grad))
+    recipe = _recipe_for(program, tensors) if torch.is_grad_enabled() else ""
     seeds = [draw_seed(tensors[0].device) for _ in range(routine.seeds)]
     outputs = _op("forward", tensors, floats)(program, numbers, tensors, floats, ints, seeds, recipe)
     return outputs[: routine.results]
@@ -67,9 +64,7 @@ def _call_out(
 
 def _refuse_gradients(program: str, tensors: Tensors, outs: Sequence[Tensor | None]) -> None:
     names = [f"`{out_name(i, len(outs))}`" for i, out in enumerate(outs) if out is not None and out.requires_grad]
-    if any(requires_grad := tuple(x.requires_grad for x in tensors)):
-        layouts = tuple((x.dtype, x.dim(), False) for x in tensors)
-        names += ["an input"] * bool(_plan(program, layouts, tuple(map(example, _sizes(tensors))), requires_grad))
+    names += ["an input"] * bool(_recipe_for(program, tensors))
     if names:
         raise OperandError(
             f"{names[0]} requires a gradient, and autograd cannot follow a write to `out`",
@@ -83,6 +78,15 @@ def _op(name: str, tensors: Tensors, floats: Tensors) -> Any:
 
 
 # A recipe is text too: the kind's `Recipe`, and each tensor's layout.
+
+
+def _recipe_for(program: str, tensors: Tensors) -> str:
+    """Empty if no tensor would get a gradient."""
+    requires_grad = tuple(x.requires_grad for x in tensors)
+    if not any(requires_grad):
+        return ""
+    layouts = tuple((x.dtype, x.dim(), _is_column_major(x)) for x in tensors)
+    return _plan(program, layouts, tuple(map(example, _sizes(tensors))), requires_grad)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -201,12 +205,15 @@ def _fake_backward(*args: Any) -> list[Tensor]:
 
 
 def _record(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
-    ctx.program, ctx.numbers, tensors, floats, ctx.ints, seeds, ctx.recipe = inputs
+    ctx.program, ctx.numbers, tensors, floats, ctx.ints, seeds, recipe = inputs
+    # A decomposed program holds the forward of inference, which saves nothing, so its backward runs another first.
+    ctx.recipe = recipe or _recipe_for(ctx.program, tensors)
+    ctx.rerun = None if ctx.recipe == recipe else _op("forward", tensors, floats)
     plan = _recipe(ctx.recipe)[0] if ctx.recipe else Recipe((), (), (), None)
     ctx.sizes, ctx.backward = _sizes(tensors), _op("backward", tensors, floats)
     ctx.lists = len(tensors), len(floats), len(seeds)
     pool = [*tensors, *output]
-    ctx.save_for_backward(*floats, *seeds, *(pool[position] for position in plan.saved))
+    ctx.save_for_backward(*floats, *seeds, *(tensors if ctx.rerun else (pool[i] for i in plan.saved)))
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*(x for i, x in enumerate(output) if i not in plan.active))
 
@@ -226,8 +233,12 @@ def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, .
             start = sum(rank for _, rank, _ in layouts[:position])
             found[position] = given[output].reshape(ctx.sizes[start : start + layouts[position][1]])
         wanted = [i for i, needed in enumerate(plan.needs) if needed and reached[i] and i not in passed]
-        call = ctx.program, ctx.numbers, saved[floats + seeds :], saved[:floats], ctx.ints, saved[floats:][:seeds]
-        results = ctx.backward(*call, ctx.recipe, [*given.values()], [*given], wanted, ctx.sizes) if wanted else ()
+        kept, rest = saved[floats + seeds :], (saved[:floats], ctx.ints, saved[floats:][:seeds], ctx.recipe)
+        if ctx.rerun and wanted:
+            pool = [*kept, *ctx.rerun(ctx.program, ctx.numbers, kept, *rest)]
+            kept = [pool[position] for position in plan.saved]
+        call = ctx.program, ctx.numbers, kept, *rest
+        results = ctx.backward(*call, [*given.values()], [*given], wanted, ctx.sizes) if wanted else ()
         for position, gradient in zip(wanted, results, strict=True):
             found[position] = gradient
     # To autograd an empty list is one of tensors, whatever the schema says.

@@ -46,8 +46,7 @@ def test_an_exported_program_takes_other_sizes_and_trains(strict):
     assert [node.target for node in program.graph.nodes].count(torch.ops.evtc.call.default) == 4
     for m in (9, 30, 1):
         assert_same(program.module(), model, *batch(m), parameters=model.parameters())
-    args = batch(5)
-    assert_close(program.run_decompositions().module()(*args), model(*args))
+    assert_same(program.run_decompositions().module(), model, *batch(5), parameters=model.parameters())
 
 
 def test_a_saved_program_runs_in_a_new_process(tmp_path):
