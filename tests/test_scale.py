@@ -11,6 +11,9 @@ from torch.testing import assert_close
 import evtc
 from evtc import interpreter
 from evtc.codegen.analysis import body
+from evtc.codegen.nodes import Chooser
+from evtc.codegen.record import Record
+from evtc.ir.stage import Access, Buffer
 from evtc.ir.text import from_text, to_text
 from tests.frontend.common import generated
 from tests.support import operands
@@ -90,3 +93,26 @@ def test_long_chains_of_branches():
     branches = "".join(f"    {'el' * bool(i)}if k == {i}: return x + {i}\n" for i in range(600))
     a, b = operands(3, 4, 8, "cpu", torch.float32)
     assert_close(evtc.gemm(a, b, f"def fn(x, k):\n{branches}", 599), a @ b + 599)
+
+
+def added(x, others):
+    return sum(others, x)
+
+
+def test_far_more_tensors_than_a_kernel_holds_are_refused_before_its_visitors_are_chosen(monkeypatch):
+    monkeypatch.delattr(Chooser, "choose")  # its time is not linear
+    a, b = operands(256, 256, 64, "meta")
+    for fn, argument in (
+        (added, [a.new_empty(256) for _ in range(1200)]),
+        (lambda x, n: [x + i for i in range(n)], 1200),
+    ):
+        with pytest.raises(evtc.EpilogueError, match="too many values for one kernel"):
+            generated(fn, a, b, argument)
+
+
+def test_a_tensor_map_past_a_records_end_is_refused():
+    buffer, record = Buffer("x", torch.float16, (64, 64), (64, 1)), Record()
+    for _ in range(600):
+        record.tensor_map(Access(buffer, 0, buffer.strides), (), buffer.shape, 64, (32, 16))
+    with pytest.raises(evtc.EpilogueError, match="too many values for one kernel"):
+        record.place_maps()

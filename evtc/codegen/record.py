@@ -8,11 +8,25 @@ import torch
 
 from evtc.codegen.access import dtype_of
 from evtc.codegen.cpp import held_type
+from evtc.errors import EpilogueError
 from evtc.ir.node import Node, held
-from evtc.ir.stage import Access, Buffer, Groups
+from evtc.ir.stage import Access, Buffer, Groups, Segment
 
 MAP_BYTES = 128
+MAX_BYTES = 32704  # within CUDA's limit on a kernel's parameters
+_ACCESS_BYTES = 56  # at least; a tensor map takes more
 _CLIPPED = 8
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise EpilogueError("the function reads or returns too many values for one kernel", advice="Split it in two.")
+
+
+def check_accesses(segment: Segment) -> None:
+    """Refuses, before any work on it, what `check_size` would. Two accesses may become one of pairs."""
+    in_memory = [read for read in segment.reads if read.buffer is not None and not read.buffer.on_host]
+    check_size((len(in_memory) + len(segment.writes)) // 2 * _ACCESS_BYTES)
 
 
 @dataclass(frozen=True)
@@ -113,7 +127,7 @@ class Record:
 
     def place_maps(self) -> None:
         """Ends a tree's parameters with its tensor maps, which lie on 64 bytes and so would pad any field between."""
-        self.align(64)
+        check_size(self.align(64) + MAP_BYTES * len(self.maps))
         for number, each in enumerate(self.maps):
             struct.pack_into("H", self.data, each.at.position, len(self.data) - each.at.position)
             self.maps[number] = replace(each, at=replace(each.at, position=len(self.data)))

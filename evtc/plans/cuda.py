@@ -9,6 +9,7 @@ import torch
 
 from evtc.codegen import analysis
 from evtc.codegen.kernel import Generated, KernelWriter, Machine
+from evtc.codegen.record import check_accesses
 from evtc.codegen.tiling import Tiling, frame_of, part_width
 from evtc.errors import OperandError
 from evtc.ir.node import Node
@@ -56,6 +57,8 @@ class CudaTarget:
 
     def schedule(self, segments: Sequence[Segment]) -> tuple[tuple[Tiling, ...], list[tuple[int, int]]]:
         """The config is the chosen tiling, then those that could take its place."""
+        for segment in segments:
+            check_accesses(segment)
         if segments[0].a is None:
             return (Tiling(),), _tiles(segments, Tiling())
         if self.pinned:
