@@ -1,5 +1,6 @@
 """What goes into a kernel's source and name, and when a function gets a new kernel."""
 
+import functools
 import logging
 import re
 from collections import Counter
@@ -9,6 +10,7 @@ import torch
 
 import evtc
 from evtc.codegen import cpp
+from evtc.plans.calls import function_name
 from evtc.runtime import cache, nvrtc, recompiles
 from tests.support import check, operands, randn
 
@@ -96,6 +98,12 @@ def test_each_kernel_has_its_own_name_which_says_its_function_and_kind(no_compil
     stems = [re.fullmatch(r"evtc_(\w+)_[0-9a-f]{8}", kernel.name)[1] for kernel in made]
     assert stems == [*["swiglu_hopper"] * 2, "swiglu_portable", *["lambda_hopper"] * 2, "lambda_stream"]
     assert len({kernel.name for kernel in made}) == len(made)
+
+
+def test_a_source_string_has_its_functions_name_in_a_call_as_in_a_plan():
+    source = "def halved(accum): return accum / 2"
+    forms = source, evtc.epilogue(source), functools.partial(evtc.trace(source, {"accum": torch.empty(2, 2)}))
+    assert set(map(function_name, forms)) == {"halved"}
 
 
 @pytest.mark.cuda

@@ -1,9 +1,6 @@
 """A kernel cache with all that some calls look up, for a deployment that is to compile nothing."""
 
-import contextlib
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from evtc.errors import OperandError
@@ -27,36 +24,11 @@ def contents(requests: Sequence[Request], multiprocessors: int | None, earlier: 
                 "an autotuned plan would time, and so compile, other kernels on the deployment's GPU",
                 advice="Give it a `config` instead. Or make its calls once on that GPU, with EVTC_CACHE_DIR set.",
             )
-        with on_its_machine(request, multiprocessors) as (arch, count), _lookups() as lookups:
+        # A plan looks up more than it keeps: it learns from a kernel that it spills, and then tries another.
+        with on_its_machine(request, multiprocessors) as (arch, count), cache.recording() as kernels:
             compiled = request.plan.compile(*request.args, **request.kwargs)
         if not compiled.kernels:
             raise OperandError(f"there is no kernel to export for {compiled!r}")
         calls.append(f"{compiled.title}, for {arch} with {count} multiprocessors")
-        for key, facts in lookups.items():
-            name = f"{cache.FORMAT}/{key}.kernel"
-            files[name] = files.get(name) or _entry(key, cache.compile_kernel(*facts))
+        files.update(cache.entry(key, kernel) for key, kernel in kernels.items())
     return files, {"toolchain": versions, "calls": list(dict.fromkeys(calls))}
-
-
-@contextlib.contextmanager
-def _lookups() -> Iterator[dict[str, tuple[str, str, str]]]:
-    """A plan looks up more than it keeps: it learns from a kernel that it spills, and then tries another."""
-    seen: dict[str, tuple[str, str, str]] = {}
-    key = cache._key
-
-    def noting(name: str, source: str, arch: str) -> str:
-        seen[found := key(name, source, arch)] = name, source, arch
-        return found
-
-    cache._key = noting
-    try:
-        yield seen
-    finally:
-        cache._key = key
-
-
-def _entry(key: str, kernel: cache.Kernel) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"{key}.kernel")
-        cache._write(path, kernel)
-        return path.read_bytes()

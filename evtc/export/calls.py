@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +12,13 @@ from torch.utils._pytree import tree_leaves
 
 from evtc.errors import OperandError
 from evtc.frontend import Binding
-from evtc.plans.calls import _operands
+from evtc.plans.calls import as_operands
 from evtc.plans.gemm import Gemm, Linear
 from evtc.plans.grouped.plan import GroupedGemm
-from evtc.plans.options import MULTIPROCESSORS
-from evtc.plans.products import _fills_hopper
+from evtc.plans.options import assuming
 from evtc.plans.report import Compiled, Request, ambient_modes
 from evtc.plans.runner import Runner
 from evtc.plans.training import Training
-
-_overriding = threading.RLock()
 
 
 def request_of(compiled: Any) -> Request:
@@ -52,7 +48,7 @@ def on_its_machine(request: Request, multiprocessors: int | None) -> Iterator[tu
     options, first = request.plan.options, request.args[0]
     tensors = [first] if isinstance(first, Tensor) else tree_leaves(list(first))
     device = tensors[0].device if tensors else torch.device("meta")
-    with _overriding, in_its_mode(request):
+    with in_its_mode(request):
         machine = options.machine(device, running=False)
         if machine is None:
             raise OperandError("a call on CPU tensors has no kernel to export", advice='Give the plan arch="sm_90a".')
@@ -62,18 +58,8 @@ def on_its_machine(request: Request, multiprocessors: int | None) -> Iterator[tu
                 advice="Give the plan an `arch`, and compile it on meta tensors.",
             )
         arch, count = machine[0], multiprocessors or machine[1]
-        usual = MULTIPROCESSORS.get(arch, count)
-        _assume(arch, count)  # a backward's GEMMs make options of their own, which hold only the arch
-        try:
+        with assuming(count):
             yield arch, count
-        finally:
-            _assume(arch, usual)
-
-
-def _assume(arch: str, multiprocessors: int) -> None:
-    if MULTIPROCESSORS.get(arch) != multiprocessors:
-        MULTIPROCESSORS[arch] = multiprocessors
-        _fills_hopper.cache_clear()  # its answers were for the other count
 
 
 @dataclass(frozen=True)
@@ -108,7 +94,7 @@ def plan_again(request: Request) -> Planned:
             f"{what} can be exported only as a cache",
             advice="An extension takes a Gemm, a Linear, or a GroupedGemm with `offs`.",
         )
-    binding, tensors, numbers, runner, pack = planner._parse(plan.fn, _operands(a, b), tuple(args), kwargs, None)
+    binding, tensors, numbers, runner, pack = planner.examine(plan.fn, as_operands(a, b), tuple(args), kwargs, None)
     if runner.has_float64:
         raise OperandError("float64 runs in the interpreter, so there is no kernel to export")
     return Planned(binding, tensors, numbers, runner, pack, planner.training(runner, tensors, None))

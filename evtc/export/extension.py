@@ -23,7 +23,7 @@ from evtc.frontend.reader import CONSTANTS
 from evtc.plans.calls import function_name
 from evtc.plans.grouped.ragged import RaggedRunner
 from evtc.plans.operands import is_host_scalar
-from evtc.plans.outputs import _repeats_elements
+from evtc.plans.outputs import repeats_elements
 from evtc.plans.report import Request, as_meta
 from evtc.plans.runner import Runner, draw_seed
 from evtc.runtime import toolchain
@@ -145,7 +145,7 @@ def _signature(interface: Data) -> dict[str, str]:
 
 def _accepts(planned: Planned) -> Data:
     for name, tensor in zip(planned.runner.names, planned.tensors, strict=True):
-        if _repeats_elements(tensor):
+        if repeats_elements(tensor):
             raise OperandError(
                 f"the example for `{name}` is expanded, so no other tensor could be given its layout",
                 advice="Give it unexpanded, or .contiguous().",

@@ -76,13 +76,13 @@ class Recorder:
                 "blocks": blocks,
                 "threads": generated.threads,
                 "shared_bytes": generated.shared_bytes,
-                **self._record(record, launcher._places),
+                **self._record(record, launcher.places),
             }
-            for generated, _ in launcher._built
+            for generated, _ in launcher.built
             for record, blocks in generated.launches
         ]
         outputs = [[list(x.shape), list(x.strides), dtype_name(x.dtype)] for x in executable.outputs]
-        inputs, workspace = [*map(layout, tensors)], launcher._workspace_bytes
+        inputs, workspace = [*map(layout, tensors)], launcher.workspace_bytes
         self.programs.append({"inputs": inputs, "outputs": outputs, "workspace": workspace, "launches": launches})
         return executable.outputs
 

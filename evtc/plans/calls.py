@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from evtc.errors import EpilogueError, OperandError
 from evtc.frontend import Binding, Parsed, TensorSpec, function_key, parameter_names, parse
 from evtc.frontend.autocast import autocast_dtype
+from evtc.frontend.wrappers import FromSource, Traced, resolve
 from evtc.plans.memo import Memo, matcher, signature
 from evtc.plans.operands import Operands, allows_tf32, autocast, check_tensor, common_device
 from evtc.plans.options import Options
@@ -83,7 +84,7 @@ class Planner:
 
     def plan(self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any) -> Planned:
         """The call, with the tensors and numbers to run it on."""
-        operands = _operands(a, b)
+        operands = as_operands(a, b)
         modes = modes_of(operands, out)
         for binding in self._bindings.get(function_key(fn), ()):
             inputs = binding.read(fn, args, kwargs)
@@ -107,7 +108,7 @@ class Planner:
                     self._recent.store(sizes, (matcher(tensors), modes, call))
                 return call, tensors, numbers
 
-        binding, tensors, numbers, runner, pack = self._parse(fn, operands, args, kwargs, out)
+        binding, tensors, numbers, runner, pack = self.examine(fn, operands, args, kwargs, out)
         training = self.training(runner, tensors, out)
         runner = training.runner if training else runner
         executable = runner.build(tensors) if out is None and self.builds else None
@@ -128,7 +129,7 @@ class Planner:
         self, fn: Any, a: Any, b: Any, args: Args, kwargs: Kwargs, out: Any
     ) -> tuple[Call, list[Tensor], Compiled]:
         """A call that is not to be run, its tensors, and the report of its forward."""
-        _, tensors, _, runner, pack = self._parse(fn, _operands(a, b), args, kwargs, out)
+        _, tensors, _, runner, pack = self.examine(fn, as_operands(a, b), args, kwargs, out)
         training, results = self.training(runner, tensors, out), len(runner.graph.outputs)
         runner = training.runner if training else runner
         outs = () if out is None else as_outputs(out)
@@ -136,7 +137,7 @@ class Planner:
         executable = runner.build(tensors, outs, aliases, running=False)
         return Call(runner, pack, executable, training), tensors, report(runner, tensors, executable, results)
 
-    def _parse(
+    def examine(
         self, fn: Any, given: Sequence[Any], args: Args, kwargs: Kwargs, out: Any
     ) -> tuple[Binding, list[Tensor], dict[str, Any], Runner, Callable[[Sequence[Tensor]], Any]]:
         """Check the call and make its graph. `Runner` goes on from there: simplify, lower, build."""
@@ -188,7 +189,7 @@ def as_parts(b: Any) -> Sequence[Any]:
     return b if isinstance(b, (tuple, list)) else (b,)
 
 
-def _operands(a: Any, b: Any) -> Sequence[Any]:
+def as_operands(a: Any, b: Any) -> Sequence[Any]:
     operands = (a, *b) if type(b) is not Tensor and isinstance(b, (tuple, list)) else (a, b)
     return [autocast(operand) for operand in operands] if torch._C._is_any_autocast_enabled() else operands
 
@@ -245,8 +246,8 @@ def _needs(runner: Runner, tensors: Sequence[Tensor], out: Any) -> tuple[bool, .
 
 def function_name(fn: Any) -> str:
     """A plain identifier, for kernels and reports."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    fn = getattr(fn, "function", fn)
+    fn = resolve(fn) if isinstance(fn, str) else fn
+    while isinstance(fn, functools.partial | Traced | FromSource):
+        fn = fn.func if isinstance(fn, functools.partial) else fn.function
     name = "gemm" if fn is None else str(getattr(fn, "__name__", type(fn).__name__))
     return "_".join(re.findall("[A-Za-z0-9]+", name))[:48].lstrip("0123456789_") or "epilogue"

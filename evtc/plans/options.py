@@ -1,6 +1,8 @@
 """A plan's options, and the machine that they have it built for."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,7 @@ from evtc.errors import CompileError, OperandError
 # The multiprocessors of each architecture's best-known card, for a build with no GPU to ask.
 MULTIPROCESSORS = {"sm_80": 108, "sm_86": 84, "sm_87": 16, "sm_89": 128, "sm_90a": 132, "sm_100": 148, "sm_103": 148,
                    "sm_110": 20, "sm_120": 170, "sm_121": 48}  # fmt: skip
+_assumed: ContextVar[int | None] = ContextVar("multiprocessors", default=None)
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,22 @@ class Options:
                     advice='Leave `arch` out. To run the kernel of other GPUs on Hopper, pass config="portable".',
                 )
         if self.arch and not running:
-            return self.arch, MULTIPROCESSORS[self.arch]
+            return self.arch, _assumed.get() or MULTIPROCESSORS[self.arch]
         if device.type == "cpu" or running:
             return None
         if not torch.cuda.is_available():
             raise CompileError("there is no GPU to compile for", advice='Name one in the plan: arch="sm_90a".')
         return self.machine(torch.device("cuda", torch.cuda.current_device()), running)
+
+
+@contextlib.contextmanager
+def assuming(multiprocessors: int) -> Iterator[None]:
+    """Within, this thread's builds with no GPU to ask are for such a card, whatever options their parts make."""
+    token = _assumed.set(multiprocessors)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
 
 
 def check_arch(arch: Any) -> str | None:

@@ -64,11 +64,11 @@ def _check_output(name: str, out: Tensor, spec: TensorSpec, device: torch.device
                 f"`{name}` is {given}, but the result is {wanted}",
                 advice="It needs the result's shape, dtype and device. For another dtype, cast in the function.",
             )
-    if _repeats_elements(out):
+    if repeats_elements(out):
         raise OperandError(f"several elements of `{name}` share one place in memory", advice="Pass its .clone().")
 
 
-def _repeats_elements(tensor: Tensor) -> bool:
+def repeats_elements(tensor: Tensor) -> bool:
     """False where each stride steps over all the smaller ones, as in any slice or permutation of a dense tensor."""
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):

@@ -43,8 +43,8 @@ class Multiplier:
     def _is_faster(self, x: Tensor, y: Tensor) -> bool:
         if x.dim() != 2 or y.dim() != 2 or x.element_size() != 2 or x.numel() * y.shape[1] < _HUGE:
             return False
-        running = self.launch is Runner.__call__
-        return x.shape[1] <= _SHALLOW and _fills_hopper(len(x), y.shape[1], self.arch, x.device, running)
+        machine = Options(self.arch).machine(x.device, running=self.launch is Runner.__call__)
+        return x.shape[1] <= _SHALLOW and _fills_hopper(len(x), y.shape[1], machine)
 
     def add(self, total: Tensor | None, x: Tensor, y: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         """`total + x @ y`, rounded once, to `dtype`. `total` is not narrower than float32, and may be `out`."""
@@ -70,9 +70,8 @@ def _sum_runner(arch: str | None, dtype: torch.dtype, rank: int, adds: bool, res
 
 
 @functools.lru_cache(maxsize=1024)
-def _fills_hopper(m: int, n: int, arch: str | None, device: torch.device, running: bool) -> bool:
+def _fills_hopper(m: int, n: int, machine: tuple[str, int] | None) -> bool:
     """Where its tiles keep the whole card busy, the Hopper kernel is faster than cuBLAS."""
-    machine = Options(arch).machine(device, running)
     if machine is None or machine[0] != "sm_90a":
         return False
     waves = ((math.ceil(math.ceil(m / 256) * 2 * math.ceil(n / width) / machine[1]), width) for width in (128, 192))

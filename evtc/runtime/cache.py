@@ -13,13 +13,14 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 
 from evtc.runtime import housekeeping, nvrtc, recompiles, toolchain
 from evtc.runtime.nvrtc import Kernel
 
-__all__ = ["Kernel", "cache_dir", "compile_kernel", "compile_kernels", "stored_kernel"]
+__all__ = ["Kernel", "cache_dir", "compile_kernel", "compile_kernels", "entry", "recording", "stored_kernel"]
 
 FORMAT = "v1"
 _MEMORY_ENTRIES = 1024
@@ -30,6 +31,7 @@ _memory: dict[str, Kernel] = {}
 _compiling: "weakref.WeakValueDictionary[str, threading.Lock]" = weakref.WeakValueDictionary()
 _tables = threading.Lock()
 _unwritable: set[Path] = set()  # folders that have been warned of
+_recorded: ContextVar[dict[str, Kernel] | None] = ContextVar("kernels", default=None)
 _logger = logging.getLogger("evtc")
 
 
@@ -46,7 +48,31 @@ def compile_kernels(sources: Sequence[tuple[str, str]], arch: str) -> list[Kerne
         with ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1)) as pool:
             kernels = list(pool.map(lambda pair: _obtain(pair[0], pair[1], arch), sources))
     recompiles.note(kernels)
+    if (recorded := _recorded.get()) is not None:
+        recorded.update((_key(*pair, arch), kernel) for pair, kernel in zip(sources, kernels, strict=True))
     return kernels
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[dict[str, Kernel]]:
+    """Gives every kernel that this thread asks for within, by its key."""
+    recorded: dict[str, Kernel] = {}
+    token = _recorded.set(recorded)
+    try:
+        yield recorded
+    finally:
+        _recorded.reset(token)
+
+
+def entry(key: str, kernel: Kernel) -> tuple[str, bytes]:
+    """A kernel's path within a cache, and that file's bytes."""
+    facts = {"name": kernel.name, "registers": kernel.registers, "spill_bytes": kernel.spill_bytes, "log": kernel.log}
+    body = json.dumps(facts).encode() + b"\n" + kernel.cubin
+    return _place(key), _checksum(key, body) + body
+
+
+def _place(key: str) -> str:
+    return f"{FORMAT}/{key}.kernel"
 
 
 def cache_dir() -> Path | None:
@@ -81,7 +107,7 @@ def _load_or_compile(key: str, name: str, source: str, arch: str) -> Kernel:
     folder = cache_dir()
     if folder is None:
         return _compile(name, source, arch)
-    path = folder / FORMAT / f"{key}.kernel"
+    path = folder / _place(key)
     kernel = stored_kernel(path)
     if kernel is None:
         with _locked(path):
@@ -127,8 +153,8 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
-def _checksum(path: Path, body: bytes) -> bytes:
-    return hashlib.sha256(path.stem.encode() + body).digest()
+def _checksum(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).digest()
 
 
 def stored_kernel(path: Path) -> Kernel | None:
@@ -138,7 +164,7 @@ def stored_kernel(path: Path) -> Kernel | None:
     except OSError:
         return None
     checksum, body = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-    if checksum != _checksum(path, body):
+    if checksum != _checksum(path.stem, body):
         return None
     header, _, cubin = body.partition(b"\n")
     facts = json.loads(header)
@@ -146,10 +172,8 @@ def stored_kernel(path: Path) -> Kernel | None:
 
 
 def _write(path: Path, kernel: Kernel) -> None:
-    facts = {"name": kernel.name, "registers": kernel.registers, "spill_bytes": kernel.spill_bytes, "log": kernel.log}
-    body = json.dumps(facts).encode() + b"\n" + kernel.cubin
     # A file in a private folder, unlike one from mkstemp, gets the umask's permissions, so a cache can be shared.
     with tempfile.TemporaryDirectory(dir=path.parent, suffix=".partial") as folder:
         draft = Path(folder, path.name)
-        draft.write_bytes(_checksum(path, body) + body)
+        draft.write_bytes(entry(path.stem, kernel)[1])
         os.replace(draft, path)

@@ -23,13 +23,13 @@ _WORKSPACE_ALIGNMENT = 256
 
 class Launcher:
     def __init__(self, program: Program, built: Sequence[tuple[Generated, Kernel]]) -> None:
-        self._built = built
-        self._places = {buffer: (position, 0) for position, buffer in enumerate(program.buffers)}
-        self._workspace_bytes = 0
+        self.built = built
+        self.places = {buffer: (position, 0) for position, buffer in enumerate(program.buffers)}
+        self.workspace_bytes = 0
         for buffer in program.temporaries:
-            self._places[buffer] = len(program.buffers), self._workspace_bytes
+            self.places[buffer] = len(program.buffers), self.workspace_bytes
             span = 1 + sum((size - 1) * stride for size, stride in zip(buffer.shape, buffer.strides, strict=True))
-            self._workspace_bytes += (
+            self.workspace_bytes += (
                 math.ceil(span * buffer.dtype.itemsize / _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
             )
         self._on_device = next((i for i, buffer in enumerate(program.buffers) if not buffer.on_host), 0)
@@ -37,12 +37,12 @@ class Launcher:
         self._lock = threading.Lock()  # the records are patched in place
 
     def run(self, tensors: Sequence[torch.Tensor], numbers: Mapping[str, Any]) -> None:
-        if not self._built:
+        if not self.built:
             return
         device = tensors[self._on_device].get_device()
         api, context, launches = self._loaded.get(device) or self._load(device)
-        if self._workspace_bytes:
-            tensors = [*tensors, _workspace(self._workspace_bytes, device)]
+        if self.workspace_bytes:
+            tensors = [*tensors, _workspace(self.workspace_bytes, device)]
         stream = torch._C._cuda_getCurrentRawStream(device)
         current = int(api.cuCtxGetCurrent()[1])  # perhaps another GPU's, or none, as on autograd's threads
         if current != context:
@@ -65,8 +65,8 @@ class Launcher:
         driver.checked(api.cuCtxPushCurrent(context), "use the GPU")
         try:
             launches = [
-                _Launch(generated, kernel, number, self._places, device, overlap)
-                for generated, kernel in self._built
+                _Launch(generated, kernel, number, self.places, device, overlap)
+                for generated, kernel in self.built
                 for number in range(len(generated.launches))
             ]
         finally:

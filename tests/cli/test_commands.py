@@ -15,7 +15,7 @@ from evtc.runtime import cache, driver, nvrtc, toolchain
 SOURCE = 'extern "C" __global__ void fill(float* out) { out[threadIdx.x] = 1.f; }'
 
 
-@pytest.mark.parametrize("name", ["doctor", "explain", "bench", "cache"])
+@pytest.mark.parametrize("name", ["doctor", "explain", "bench", "export", "cache"])
 def test_each_subcommand_has_help(name, capsys):
     with pytest.raises(SystemExit) as stopped:
         cli.main([name, "--help"])

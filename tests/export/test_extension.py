@@ -191,6 +191,19 @@ def test_cpu_scalars_ints_and_other_kernels(extension, device, config):
     check(shifted, a, b, torch.tensor(-2.5), -40, via=op)
 
 
+@pytest.mark.parametrize("device", ["cpu"])
+def test_an_int_past_64_bits_is_refused_before_any_launch(tmp_path, monkeypatch, device):
+    def shifted(accum, n):
+        return accum + (evtc.cols(accum) + n * n)
+
+    a, b = operands(8, 8, 8, "cpu")
+    monkeypatch.syspath_prepend(evtc.Gemm(shifted, arch="sm_90a").compile(a, b, 1).export(tmp_path, name="too_wide"))
+    op, driver = __import__("too_wide").shifted, sys.modules["too_wide._runtime.driver"]
+    monkeypatch.setattr(driver, "describe", lambda device: ("sm_90a", 132))
+    with pytest.raises(ValueError, match="must fit in 64 bits"):
+        op(a, b, 2**32)
+
+
 def test_names_stay_text(extension, device, arch):
     def größe(accum, _call, größe, 比例, self, **more):
         return accum * _call + größe * 比例 + self + more["a'); import os #"]

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -185,6 +186,23 @@ def test_a_cache_is_planned_for_the_multiprocessors_that_it_is_told_of(tmp_path,
     deploy(tmp_path / "warm", monkeypatch)
     monkeypatch.setitem(MULTIPROCESSORS, "sm_90a", 16)
     assert compiled().choices != usual.choices
+
+
+def test_an_export_and_another_threads_builds_do_not_see_each_other(tmp_path, monkeypatch, fake_compiler):
+    def compiled(fn):
+        return evtc.Gemm(fn, arch="sm_90a").compile(meta(1024, 8192), meta(8192, 640))
+
+    def interrupted(*args, **kwargs):
+        with ThreadPoolExecutor(1) as pool:
+            meanwhile.append(pool.submit(compiled, torch.sin).result())
+        return type(plan).compile(plan, *args, **kwargs)
+
+    exported, meanwhile = compiled(torch.relu), []
+    plan = exported.request.plan
+    monkeypatch.setattr(plan, "compile", interrupted)
+    exported.export(tmp_path / "warm", "cache", multiprocessors=16)
+    assert meanwhile[0].choices == compiled(torch.sin).choices
+    assert {cache.stored_kernel(path).name.split("_")[1] for path in tmp_path.glob("warm/*/*.kernel")} == {"relu"}
 
 
 def test_a_folder_is_written_only_if_it_is_empty_or_a_like_export(tmp_path, fake_compiler):

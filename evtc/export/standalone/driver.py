@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .numbers import evaluate
+from .numbers import for_tensors
 
 # From cuda.h.
 _MAX_DYNAMIC_SHARED_SIZE_BYTES, _PROGRAMMATIC_STREAM_SERIALIZATION = 8, 6
@@ -95,7 +95,7 @@ class Launcher:
     def run(self, device: torch.device, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> None:
         # Host arithmetic may raise, and then nothing is launched.
         scalars = [
-            [*evaluate(each["formulas"], numbers), *[tensors[i].item() for i in each["host_tensors"]]]
+            [*for_tensors(each["formulas"], numbers), *[tensors[i].item() for i in each["host_tensors"]]]
             for each in self._launches
         ]
         index, addresses = device.index, [x.data_ptr() for x in tensors]

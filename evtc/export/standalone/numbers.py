@@ -43,3 +43,11 @@ def evaluate(formulas: Mapping[str, Any], numbers: Sequence[Any]) -> list[Any]:
         else:
             values.append(FUNCTIONS[name](*[values[i] for i in args]))
     return [values[i] for i in formulas["results"]]
+
+
+def for_tensors(formulas: Mapping[str, Any], numbers: Sequence[Any]) -> list[Any]:
+    values = evaluate(formulas, numbers)
+    for value in values:
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            raise ValueError("an int that meets an integer tensor must fit in 64 bits")
+    return values
