@@ -49,6 +49,14 @@ def run(program: Program, tensors: Sequence[torch.Tensor], numbers: Mapping[str,
                     _Loop(each, memory, scalars, device, bounds).run()
 
 
+def view_of(tensor: torch.Tensor, access: Access, sizes: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
+    """The elements of an access, and the axes along which they are reversed, since torch has no negative stride."""
+    backwards = [axis for axis, stride in enumerate(access.strides) if stride < 0]
+    first = access.offset + sum(access.strides[axis] * (sizes[axis] - 1) for axis in backwards)
+    strides = [abs(stride) for stride in access.strides]
+    return tensor.as_strided(sizes, strides, tensor.storage_offset() + first), backwards
+
+
 def _scalars(program: Program, numbers: Mapping[str, Any]) -> dict[Node, Any]:
     """The numbers that tensors are made from. Working them out may raise, and then nothing has been written."""
     values = [write.value for stage in program.stages for segment in stage.segments for write in segment.writes]
@@ -118,7 +126,7 @@ class _Loop:
         for to, value in results:
             if to.strides[-1] == 0:
                 value = value[..., :1]
-            view, backwards = self.view(to, value.shape)
+            view, backwards = view_of(self.memory[to.buffer], to, value.shape)
             view.copy_(value.flip(backwards) if backwards else value)
 
     def evaluate(self, roots: Sequence[Node]) -> list[torch.Tensor]:
@@ -163,16 +171,9 @@ class _Loop:
                 return args[0].to(node.dtype)
         return PRIMITIVES[node.op].torch(*args)
 
-    def view(self, access: Access, sizes: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
-        """The elements of an access, and the axes along which they are reversed, since torch has no negative stride."""
-        tensor = self.memory[access.buffer]
-        backwards = [axis for axis, stride in enumerate(access.strides) if stride < 0]
-        first = access.offset + sum(access.strides[axis] * (sizes[axis] - 1) for axis in backwards)
-        strides = [abs(stride) for stride in access.strides]
-        return tensor.as_strided(sizes, strides, tensor.storage_offset() + first), backwards
-
     def read(self, access: Access, sizes: Sequence[int]) -> torch.Tensor:
-        view, backwards = self.view(access, [n if s else 1 for n, s in zip(sizes, access.strides, strict=True)])
+        sizes = [n if s else 1 for n, s in zip(sizes, access.strides, strict=True)]
+        view, backwards = view_of(self.memory[access.buffer], access, sizes)
         value = view.to(held(view.dtype))
         return value.flip(backwards) if backwards else value
 

@@ -47,7 +47,7 @@ class Visitors:
 
 
 @dataclass(frozen=True)
-class _Tensor:
+class Accessed:
     """An access, in pairs of elements where it has two values."""
 
     access: Access
@@ -94,18 +94,18 @@ class Chooser:
 
     # Tensors
 
-    def _paired(self, accesses: list[tuple[Access, Node]]) -> Iterator[_Tensor]:
+    def _paired(self, accesses: list[tuple[Access, Node]]) -> Iterator[Accessed]:
         """Accesses of stride 2 that fill each other's gaps become one access of pairs."""
         waiting = sorted(enumerate(accesses), key=lambda item: item[1][0].offset)
         evens: dict[Access, tuple[int, Node]] = {}
-        found: dict[int, _Tensor] = {}
+        found: dict[int, Accessed] = {}
         for position, (access, value) in waiting:
             before = Access(access.buffer, access.offset - 1, access.strides)
             if before in evens and alternate(before, access, self.rank - 1):
                 first, other = evens.pop(before)
-                found[first] = _Tensor(before, (other, value))
+                found[first] = Accessed(before, (other, value))
                 continue
-            found[position] = _Tensor(access, (value,))
+            found[position] = Accessed(access, (value,))
             if (
                 access.strides[self.rank - 1] == 2
                 and dtype_of(access).itemsize < 8
@@ -114,28 +114,28 @@ class Chooser:
                 evens[access] = position, value
         return (found[position] for position in sorted(found))
 
-    def _is_wide(self, tensor: _Tensor, width: int) -> bool:
+    def _is_wide(self, tensor: Accessed, width: int) -> bool:
         """Whether runs of `width` contiguous points are aligned."""
         access = tensor.access
         unit = min(width * tensor.itemsize, 16) // dtype_of(access).itemsize
         strides = [*outer_strides(access, self.segment.sizes), *access.strides[self.rank :]]
         return tensor.strides[self.rank - 1] == 1 and starts_on(access, strides, unit)
 
-    def _has_whole_units(self, tensor: _Tensor) -> bool:
+    def _has_whole_units(self, tensor: Accessed) -> bool:
         """Whether each row is a whole number of aligned units of 16 bytes."""
         return self._is_wide(tensor, 16 // tensor.itemsize) and self.segment.sizes[-1] * tensor.itemsize % 16 == 0
 
     def _has_room(self, size: int, alignment: int) -> bool:
         return round_up(self.chosen.scratch, alignment) + size <= self.budget
 
-    def _width(self, tensor: _Tensor) -> int:
+    def _width(self, tensor: Accessed) -> int:
         run = self.frame.run
         return run if self.segment.sizes[-1] % run == 0 and self._is_wide(tensor, run) else 1
 
-    def _can_stage(self, tensor: _Tensor) -> bool:
+    def _can_stage(self, tensor: Accessed) -> bool:
         return self.kernel != "stream" and tensor.itemsize <= 4 and tensor.strides[self.rank - 1] == 1
 
-    def _visitor(self, tensor: _Tensor, name: str, *arguments: object) -> Visitor:
+    def _visitor(self, tensor: Accessed, name: str, *arguments: object) -> Visitor:
         assert tensor.access.buffer is not None
 
         def parameter(record: Record) -> str:
@@ -147,7 +147,7 @@ class Chooser:
     def _loads(self, loads: list[tuple[Access, Node]]) -> None:
         tensors = list(self._paired(loads))
         earlier = set(analysis.pass_nodes([node.args[0] for node in self.chosen.reductions]))
-        staged: dict[_Tensor, int] = {}
+        staged: dict[Accessed, int] = {}
         for tensor in tensors:
             slot = _SLOT_POINTS * tensor.itemsize
             period = slot // 2 if self.kernel == "hopper" else 128  # of TMA's swizzle, which goes by the address
@@ -172,7 +172,7 @@ class Chooser:
         self.chosen.sources += [self._unstaged_load(tensor) for tensor in tensors if tensor not in staged]
         self.chosen.staged += len(staged)
 
-    def _unstaged_load(self, tensor: _Tensor) -> Visitor:
+    def _unstaged_load(self, tensor: Accessed) -> Visitor:
         row, col = tensor.strides[self.rank - 2 : self.rank]
         mma = self.kernel != "stream"
         if tensor.access.terms:
@@ -195,7 +195,7 @@ class Chooser:
             for tensor in [each for each in wide if dtype_of(each.access).itemsize == 4][-1:]:
                 staged.remove(tensor)
                 wide.remove(tensor)
-        mapped: dict[_Tensor, int] = {}
+        mapped: dict[Accessed, int] = {}
         for tensor in wide:
             slot = _SLOT_POINTS * tensor.itemsize
             if self.kernel == "hopper" and self._has_map(tensor) and self._has_room(self.copies * slot, slot // 2):
@@ -215,11 +215,11 @@ class Chooser:
                 visitor = self._visitor(tensor, "DirectStore", self._width(tensor))
             self.chosen.sinks.append(visitor)
 
-    def _has_map(self, tensor: _Tensor) -> bool:
+    def _has_map(self, tensor: Accessed) -> bool:
         steps_down = tensor.strides[self.rank - 2] != 0 or self.segment.sizes[-2] == 1
         return steps_down and all(0 <= stride < 2**36 for stride in outer_strides(tensor.access, self.segment.sizes))
 
-    def _mapped_visitor(self, tensor: _Tensor, also_plain: bool, name: str, *arguments: object) -> Visitor:
+    def _mapped_visitor(self, tensor: Accessed, also_plain: bool, name: str, *arguments: object) -> Visitor:
         *batch, rows, cols = self.segment.sizes
 
         def parameter(record: Record) -> str:

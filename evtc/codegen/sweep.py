@@ -10,7 +10,7 @@ from evtc.codegen import analysis
 from evtc.codegen.cpp import TYPES, indent, template
 from evtc.codegen.kernel import Generated, Machine, check_record, with_entry
 from evtc.codegen.mainloops import MMA_ATOMS, WGMMA_TYPES, shared_limit
-from evtc.codegen.nodes import Chooser, Visitor, _Tensor
+from evtc.codegen.nodes import Accessed, Chooser, Visitor
 from evtc.codegen.record import Record
 from evtc.codegen.tiling import MMA_WIDTHS, Frame, Tiling, ceil_div, round_up
 from evtc.codegen.tree import TreeWriter
@@ -30,7 +30,7 @@ class _Chooser(Chooser):
         self.chosen.sinks += self.handed
         super()._stores([(to, value) for to, value in stores if to.buffer is not None])
 
-    def _unstaged_load(self, tensor: _Tensor) -> Visitor:
+    def _unstaged_load(self, tensor: Accessed) -> Visitor:
         size, is_columns = 4 * self.frame.cols, tensor.access.strides[-2:] == (0, 1) and tensor.itemsize <= 4
         if self.kernel != "stream" and is_columns and self._has_room(size, 128):
             return self._visitor(tensor, "SharedColumns", self.chosen.reserve(size))

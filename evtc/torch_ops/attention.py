@@ -13,13 +13,12 @@ from evtc.passes.modifier import check_modifier
 from evtc.plans.attention.attender import Attender, Setting, with_settings
 from evtc.plans.attention.attender import Inputs as Given
 from evtc.plans.attention.operands import Heads, check_keywords, padded_width
-from evtc.plans.calls import check_arguments
-from evtc.torch_ops.autograd import _Function, plain_gradients, record, take_saved
+from evtc.torch_ops.autograd import ShellFunction, plain_gradients, record, take_saved
 from evtc.torch_ops.layers import Layer, bind_layer, options_of
 from evtc.torch_ops.routine import Bind, Gradients, Inputs, Recipe, Routine
 
 
-class EvtcAttention(_Function):
+class EvtcAttention(ShellFunction):
     @staticmethod
     def forward(ctx: Any, call: tuple[Attender, Given, Sequence[bool]], *tensors: Tensor) -> tuple[Tensor, ...]:
         attender, given, needs = call
@@ -77,8 +76,7 @@ class AttentionRoutine(Routine, kind="attention"):
     @staticmethod
     def describe(settings: Any, operands: Sequence[Tensor], functions: Any, bind: Bind) -> Any:
         (options, *setting, keywords), (fn, args, kwargs) = settings, functions[0]
-        check_arguments(fn, args, kwargs, None)
-        check_keywords(fn, args, keywords)
+        check_keywords(fn, args, kwargs, keywords)
         parsed = bind_layer(bind, 0, Heads(), turn(operands, setting[2]), operands[0].device).parsed
         check_modifier(parsed.graph, parsed.shapes)
         own = bind(1, TensorSpec((), torch.float32), operands[0].device).parsed

@@ -14,7 +14,7 @@ from evtc.plans.training import Layer, Training, two_layer_backward
 Numbers = Mapping[str, Any]
 
 
-class _Function(torch.autograd.Function):
+class ShellFunction(torch.autograd.Function):
     @classmethod
     def call(cls, *args: Any) -> Any:
         """`apply`, without its search for torch.func's tensors, which planning has already refused."""
@@ -26,7 +26,7 @@ class _Function(torch.autograd.Function):
         return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
 
-class EvtcGemm(_Function):
+class EvtcGemm(ShellFunction):
     @staticmethod
     def forward(ctx: Any, call: tuple[Training, Executable, Numbers], *tensors: Tensor) -> tuple[Tensor, ...]:
         training, executable, numbers = call
@@ -40,7 +40,7 @@ class EvtcGemm(_Function):
         return None, *ctx.training.backward(take_saved(ctx), ctx.numbers, given)
 
 
-class EvtcMLP(_Function):
+class EvtcMLP(ShellFunction):
     """The first layer has already run, since the second cannot be planned without its result."""
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -83,6 +84,8 @@ def test_other_faults_of_a_call_are_refused():
     for reason, call in {
         "`v` is torch.float16": lambda: evtc.attention(q, k, v.half()),
         "`k` must be a tensor": lambda: evtc.attention(q, None, v),
+        "`q` is a sparse": lambda: evtc.attention(q[0].to_sparse(), k, v),
+        "`attn_mask` was given, but no score modifier": lambda: evtc.attention(q, k, v, attn_mask=None),
         "ambiguous": lambda: evtc.attention(q, k, v, lambda s, scale=2.0: s * scale, scale=0.5),
         "`q_offset` must be a Python int": lambda: evtc.attention(q, k, v, q_offset=1.5),
         "`q_offset` must be within": lambda: evtc.attention(q, k, v, q_offset=2**40),
@@ -115,6 +118,19 @@ def test_the_kernels_compile_without_spills_and_serve_other_lengths_and_numbers(
     assert [each.name for each in kernels(778, 1026, 0.8, scale=0.3)] == [each.name for each in first]
 
 
+def test_a_report_says_that_float64_has_no_kernel():
+    bias = torch.empty(8, dtype=torch.float64, device="meta")
+    assert "no kernel: float64" in str(evtc.Attention(biased, arch="sm_80").compile(*qkv("meta", 8, 8), bias))
+
+
+def test_torch_compile_takes_a_scale_from_numpy():
+    def attend(q, k, v):
+        return evtc.attention(q, k, v, scale=1 / np.sqrt(8))
+
+    inputs = qkv("cpu", 8, 8)
+    assert torch.equal(torch.compile(attend, backend="eager")(*inputs), attend(*inputs))
+
+
 def test_autocast(device):
     q, k, v = inputs = leaves_like(qkv(device, 70, 90, dtype=torch.float32))
     with torch.autocast(device, dtype=torch.bfloat16):
@@ -130,7 +146,7 @@ def test_torch_compile_needs_no_new_graph_for_new_lengths_and_offsets(rows_first
         return evtc.attention(q, k, v, alibi, slopes, is_causal=True, q_offset=offset, scale=0.2, return_lse=True)
 
     traced, counter = compiled(attend, dynamic=True)
-    for queries, keys in ((70, 90), (33, 140), (150, 160)):
+    for queries, keys in ((70, 90), (33, 140), (150, 150)):
         inputs = leaves_like(qkv(device, queries, keys, counts=(6, 3, 3), rows_first=rows_first))
         assert_same(traced, attend, *inputs, torch.rand(6, device=device, requires_grad=True), keys - queries)
     assert counter.frame_count == 1

@@ -53,16 +53,10 @@ def test_keys_and_values_far_from_zero(k_mean, v_mean, device):
     check(None, q, k + k_mean, v + v_mean)
 
 
-def test_one_key(device):
-    """Its weight is 1 whatever the score, so all that q and k get is the rounding of a sum in float32."""
-    q, k, v = inputs = leaves_like(qkv(device, 127, 1))
-    with poisoned():
-        out, lse = evtc.attention(q, k, v, softcap, 0.8, return_lse=True)
-        dq, dk, dv = torch.autograd.grad(out, inputs, g := torch.randn_like(out))
-    assert torch.equal(out, v.expand_as(out))
-    assert_accurate(lse, softcap(q.double() @ k.double().mT / 8, 0.8).squeeze(-1), floor=1e-6)
-    assert_accurate(dv, g.double().sum(-2, keepdim=True))
-    assert max(dq.abs().max(), dk.abs().max()) < 1e-4
+@pytest.mark.parametrize("return_lse", [False, True])
+@pytest.mark.parametrize("queries, keys, is_causal", [(127, 1, False), (1, 127, True)])
+def test_a_lone_key_gives_its_score_a_gradient_only_through_the_logsumexp(queries, keys, is_causal, return_lse, device):
+    check(softcap, *qkv(device, queries, keys), 0.8, is_causal=is_causal, return_lse=return_lse)
 
 
 def test_fully_masked_rows_give_zeros(device):

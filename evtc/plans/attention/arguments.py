@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from evtc.interpreter import view_of
 from evtc.ir.node import Node
 from evtc.passes.modifier import Modifier
 
@@ -51,10 +53,8 @@ class ArgumentGradients:
                 share = share.unsqueeze(-2 if load in self.by_key else -1)
             if repeats := [axis for axis, stride in enumerate(read.strides) if not stride and share.shape[axis] > 1]:
                 share = share.sum(repeats, keepdim=True)
-            backwards = [axis for axis, stride in enumerate(read.strides) if stride < 0]
-            first = read.offset + first_row * read.strides[-2]
-            first += sum(read.strides[axis] * (share.shape[axis] - 1) for axis in backwards)
-            view = self.totals[read.buffer].as_strided(share.shape, [*map(abs, read.strides)], first)
+            window = replace(read, offset=read.offset + first_row * read.strides[-2])
+            view, backwards = view_of(self.totals[read.buffer], window, share.shape)
             view.add_(share.flip(backwards) if backwards else share)
 
     def results(self) -> list[Tensor | None]:

@@ -14,7 +14,7 @@ from evtc.ir import build
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node, held
 from evtc.ir.stage import Buffer
-from evtc.ir.sweep import MAX_LENGTH, Sweep
+from evtc.ir.sweep import MAX_LENGTH, UNMASKED, Sweep
 from evtc.ir.terms import Term
 from evtc.passes.modifier import ROW_OFFSET, SCALE, Modifier, lower_modifier, place
 from evtc.passes.sweeps import DELTA, Sweeper
@@ -107,47 +107,17 @@ class Attender(Runner):
         builder: Builder | None = None,
     ) -> list[Tensor | None]:
         """A gradient or None for each tensor, from the output and what was saved, and the results' gradients."""
-        tensors, (out, statistics, residual), (g, *rest) = inputs.tensors, saved, gradients
-        q, k, v = tensors[:3]
-        if not statistics.numel() * k.shape[-2]:
-            return [torch.zeros_like(x) if needed else None for x, needed in zip(tensors, needs, strict=True)]
-        call, loadable = _Call(self, inputs, builder), as_loadable(torch.zeros_like(out) if g is None else g)
-        operands = [*(call.lifted(as_loadable(x)) for x in (q, k, v)), call.lifted(loadable)]
-        by_query, of_lse = [call.lifted(x) for x in statistics.unbind()], [x for x in rest if x is not None]
-        if any(needs[3:]) or (self.options.precise and any(needs[:2])):
-            # An argument's gradient may weigh a whole row alike, and must then find that the row sums to 0.
-            by_query.append(torch.empty_like(by_query[0]))
-            call.backward("queries", operands, by_query, (None, None), {DELTA: by_query[2]}, 1)
-            for x in of_lse:
-                by_query[2] -= x
-        elif any(needs[:2]):
-            given = [*(x[..., : out.shape[-1]] for x in (loadable, out, residual)), *(x.unsqueeze(-1) for x in of_lse)]
-            runner = _delta_runner(q.dtype, q.dim(), bool(of_lse), self.options.arch)
-            by_query.append(call.lifted((builder or Runner.__call__)(runner, given, {})[0].squeeze(-1)))
-        else:
-            by_query.append(by_query[0])  # dv alone does not read it
-        arguments = ArgumentGradients(call.modifier, tensors[3:], needs[3:], statistics)
-
-        fold = _fold(*operands[:3])
-        heads = [q.shape[:-2], *[(*q.shape[:-3], *(n // fold for n in q.shape[-3:-2]))] * 2]
-        layouts = zip((q, k, v), needs, inputs.setting.rows_first, heads, strict=False)
-        totals = [
-            _Total(empty_heads(x, x.shape, first), each) if needed else None for x, needed, first, each in layouts
-        ]
-        dq, dk, dv = (call.lifted(total.tensor) if total else None for total in totals)
-        for rows in arguments.windows() if needs[0] or arguments.by_query or arguments.in_full else ():
-            shares, ours = arguments.of_queries(rows.stop - rows.start), [*operands]
-            ours[0], ours[3] = operands[0][..., rows, :], operands[3][..., rows, :]
-            window = None if dq is None else dq[..., rows, :]
-            call.backward("queries", ours, [x[..., rows] for x in by_query], (window, None), shares, 1, rows.start)
-            arguments.add(shares, rows.start)
-        shares = arguments.of_keys()
-        apart = dk is not None and operands[1].shape[-1] + operands[2].shape[-1] > _WIDEST_SUMS
-        for sums, each in [((dk, None), shares), ((None, dv), {})] if apart else [((dk, dv), shares)]:
-            if each or any(to is not None for to in sums):
-                call.backward("keys", operands, by_query, sums, each, fold)
-        arguments.add(shares)
-        return [*(total.finish() if total else None for total in totals), *arguments.results()]
+        (q, k, *_), (g, *rest) = inputs.tensors, gradients
+        if not math.prod(q.shape[:-1]) * k.shape[-2]:
+            return [torch.zeros_like(x) if needed else None for x, needed in zip(inputs.tensors, needs, strict=True)]
+        g, of_lse = torch.zeros_like(saved[0]) if g is None else g, next(iter(rest), None)
+        found = _Backward(self, inputs, builder, saved, g, needs).run(of_lse)
+        reach = q.shape[-2] + inputs.numbers[ROW_OFFSET.attrs[0]] if inputs.setting.causal else UNMASKED
+        if min(k.shape[-2], reach) > 1 or builder:
+            return found
+        # A lone key weighs 1 whatever its score, so all that the output gave the scores was rounding.
+        dq, dk, _, *others = _Backward(self, inputs, builder, saved, g * 0, needs).run(of_lse)
+        return [dq, dk, found[2], *others]
 
 
 class _Call:
@@ -167,24 +137,6 @@ class _Call:
     def _readable(self, x: Tensor, stand_in: Buffer) -> Tensor:
         reads = () if x.is_contiguous() else [read for read in self.modifier.reads if read.buffer is stand_in]
         return x if all(place(read, self.modifier.sizes, as_buffer("", x)) for read in reads) else x.contiguous()
-
-    def backward(
-        self,
-        kind: str,
-        operands: Sequence[Tensor],
-        statistics: Sequence[Tensor],
-        sums: Sequence[Tensor | None],
-        shares: Mapping[Node, Tensor],
-        fold: int,
-        first_row: int = 0,
-    ) -> None:
-        def make(sweeper: Sweeper, buffers: Sequence[Buffer]) -> Sweep:
-            rest = iter(buffers[7:])
-            totals = [None if to is None else next(rest) for to in sums]
-            return sweeper.backward(kind, buffers[:4], buffers[4:7], totals, dict(zip(shares, rest, strict=True)), fold)
-
-        tensors = [*operands, *statistics, *(to for to in sums if to is not None), *shares.values()]
-        self.sweep((kind, sums[0] is None, *shares), first_row, tensors, make)
 
     def sweep(
         self, kind: Any, first_row: int, own: Sequence[Tensor], make: Callable[[Sweeper, Sequence[Buffer]], Sweep]
@@ -219,6 +171,89 @@ class _Call:
         launch(tensors, numbers)
 
 
+class _Backward(_Call):
+    """`g` is the output's gradient."""
+
+    def __init__(
+        self,
+        attender: Attender,
+        inputs: Inputs,
+        builder: Builder | None,
+        saved: Sequence[Tensor],
+        g: Tensor,
+        needs: Sequence[bool],
+    ) -> None:
+        super().__init__(attender, inputs, builder)
+        (self.out, statistics, self.residual), self.g, self.needs = saved, as_loadable(g), needs
+        self.operands = [*(self.lifted(as_loadable(x)) for x in inputs.tensors[:3]), self.lifted(self.g)]
+        self.statistics = [self.lifted(x) for x in statistics.unbind()]
+        self.of_arguments = ArgumentGradients(self.modifier, inputs.tensors[3:], needs[3:], statistics)
+
+    def run(self, of_lse: Tensor | None) -> list[Tensor | None]:
+        q, k, v = self.inputs.tensors[:3]
+        delta = self._delta()
+        by_query = [*self.statistics, delta if of_lse is None else delta - of_lse]
+        fold = _fold(*self.operands[:3])
+        heads = [q.shape[:-2], *[(*q.shape[:-3], *(n // fold for n in q.shape[-3:-2]))] * 2]
+        layouts = zip((q, k, v), self.needs, self.inputs.setting.rows_first, heads, strict=False)
+        totals = [
+            _Total(empty_heads(x, x.shape, first), each) if needed else None for x, needed, first, each in layouts
+        ]
+        dq, dk, dv = (self.lifted(total.tensor) if total else None for total in totals)
+        if dq is not None or self.of_arguments.by_query or self.of_arguments.in_full:
+            self._queries(by_query, dq)
+        self._keys(by_query, dk, dv, fold)
+        return [*(total.finish() if total else None for total in totals), *self.of_arguments.results()]
+
+    def _delta(self) -> Tensor:
+        """Each row's sum of `do * o`, which the softmax's backward subtracts."""
+        needs, options, out = self.needs, self.attender.options, self.out
+        if any(needs[3:]) or (options.precise and any(needs[:2])):
+            # An argument's gradient may weigh a whole row alike, and must then find that the row sums to 0.
+            delta = torch.empty_like(self.statistics[0])
+            self._sweep("queries", self.operands, [*self.statistics, delta], (None, None), {DELTA: delta})
+            return delta
+        if not any(needs[:2]):
+            return self.statistics[0]  # dv alone does not read it
+        given = [x[..., : out.shape[-1]] for x in (self.g, out, self.residual)]
+        runner = _delta_runner(out.dtype, out.dim(), options.arch)
+        return self.lifted((self.builder or Runner.__call__)(runner, given, {})[0].squeeze(-1))
+
+    def _queries(self, by_query: Sequence[Tensor], dq: Tensor | None) -> None:
+        q, k, v, g = self.operands
+        for rows in self.of_arguments.windows():
+            shares = self.of_arguments.of_queries(rows.stop - rows.start)
+            operands, sums = [q[..., rows, :], k, v, g[..., rows, :]], (None if dq is None else dq[..., rows, :], None)
+            self._sweep("queries", operands, [x[..., rows] for x in by_query], sums, shares, first_row=rows.start)
+            self.of_arguments.add(shares, rows.start)
+
+    def _keys(self, by_query: Sequence[Tensor], dk: Tensor | None, dv: Tensor | None, fold: int) -> None:
+        shares = self.of_arguments.of_keys()
+        apart = dk is not None and sum(x.shape[-1] for x in self.operands[1:3]) > _WIDEST_SUMS
+        for sums, each in [((dk, None), shares), ((None, dv), {})] if apart else [((dk, dv), shares)]:
+            if each or any(to is not None for to in sums):
+                self._sweep("keys", self.operands, by_query, sums, each, fold)
+        self.of_arguments.add(shares)
+
+    def _sweep(
+        self,
+        kind: str,
+        operands: Sequence[Tensor],
+        statistics: Sequence[Tensor],
+        sums: Sequence[Tensor | None],
+        shares: Mapping[Node, Tensor],
+        fold: int = 1,
+        first_row: int = 0,
+    ) -> None:
+        def make(sweeper: Sweeper, buffers: Sequence[Buffer]) -> Sweep:
+            rest = iter(buffers[7:])
+            totals = [None if to is None else next(rest) for to in sums]
+            return sweeper.backward(kind, buffers[:4], buffers[4:7], totals, dict(zip(shares, rest, strict=True)), fold)
+
+        tensors = [*operands, *statistics, *(to for to in sums if to is not None), *shares.values()]
+        self.sweep((kind, sums[0] is None, *shares), first_row, tensors, make)
+
+
 class _Total:
     """Where a sweep writes `result`: to itself, or to a tensor with padded rows, or with `heads` that are added up."""
 
@@ -244,13 +279,9 @@ def _fold(q: Tensor, k: Tensor, v: Tensor) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _delta_runner(dtype: torch.dtype, rank: int, has_lse: bool, arch: str | None) -> Runner:
-    """For what the softmax's backward subtracts in each row: the sum of `do * o`, less the logsumexp's gradient."""
+def _delta_runner(dtype: torch.dtype, rank: int, arch: str | None) -> Runner:
     wide = held(dtype)
     inputs = [build.tensor(name, dtype, rank) for name in ("grad_out", "out", "residual")]
     g, out, residual = (Term(build.convert(x, wide)) for x in inputs)
     delta = build.reduce("sum", (g * (out + residual)).node, [rank - 1])
-    if has_lse:
-        inputs.append(build.tensor("grad_lse", wide, rank))
-        delta = build.pointwise("sub", delta, inputs[-1])
     return Runner(Graph(tuple(inputs), (delta,), output_names=("delta",)), None, Options(arch), "attention_delta")

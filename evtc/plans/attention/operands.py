@@ -1,6 +1,6 @@
 """Checks attention's q, k and v, and lays tensors out as its kernels need them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,7 +64,14 @@ def _shape_fault(q: Sequence[int], k: Sequence[int], v: Sequence[int]) -> str:
     return ""
 
 
-def check_keywords(fn: Any, args: Sequence[Any], given: Sequence[str]) -> None:
+def check_keywords(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], given: Sequence[str]) -> None:
+    """`given` names those of attention's own keywords that the call has."""
+    if fn is None and (args or kwargs):
+        extra = f"`{next(iter(kwargs))}`" if kwargs else "an argument"
+        raise OperandError(
+            f"{extra} was given, but no score modifier to take it",
+            advice="Pass the modifier by position, after `v`: evtc.attention(q, k, v, lambda s, mask: s + mask, mask).",
+        )
     unfilled = parameter_names(fn)[len(args) :] if given and fn is not None else ()
     for name in (name for name in given if name in unfilled):
         raise OperandError(
@@ -75,7 +82,7 @@ def check_keywords(fn: Any, args: Sequence[Any], given: Sequence[str]) -> None:
 
 def broadcast(operands: Sequence[Any]) -> Sequence[Any]:
     """With the same batch dimensions, if they can have. What is wrong with them is left for `Heads` to say."""
-    if not all(isinstance(x, Tensor) and x.dim() >= 2 for x in operands):
+    if not all(isinstance(x, Tensor) and _is_dense(x) and x.dim() >= 2 for x in operands):
         return operands
     q, k, v = operands
     if q.dim() == k.dim() == v.dim() and q.shape[:-3] == k.shape[:-3] == v.shape[:-3]:
@@ -85,6 +92,10 @@ def broadcast(operands: Sequence[Any]) -> Sequence[Any]:
     except RuntimeError:
         return operands
     return [x.expand(*batch, *(1, *x.shape)[-3:]) for x in operands]
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested
 
 
 def has_rows_first(x: Any) -> bool:

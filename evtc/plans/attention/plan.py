@@ -57,7 +57,8 @@ class _Planner(Planner):
         scale, is_causal, q_offset, return_lse = keywords
         # The op's results and gradients are contiguous, so it is given each tensor in the order that it lies in.
         turned = tuple([has_rows_first(x) for x in operands])
-        settings = self.options.constants(), bool(is_causal), bool(return_lse), turned, _given(keywords)
+        named = _given((scale, is_causal, int(not _is_surely_zero(q_offset)), return_lse))
+        settings = self.options.constants(), bool(is_causal), bool(return_lse), turned, named
         functions: Any = [(fn, args, kwargs), (attention_numbers, (scale, q_offset), {})]
         eager = functools.partial(self._as_the_op, fn, operands, args, kwargs, keywords)
         out, *lse = traced_call("attention", settings, turn(operands, turned), functions, None, eager)
@@ -78,7 +79,8 @@ class _Planner(Planner):
 
     def rehearse(self, fn: Any, given: Sequence[Any], args: Args, kwargs: Kwargs, keywords: Keywords) -> Compiled:
         attender, inputs, needs = self._bind(fn, broadcast([autocast(x) for x in given]), args, kwargs, keywords)
-        has_kernels = self.options.machine(inputs.tensors[0].device, running=False) is not None
+        has_gpu = self.options.machine(inputs.tensors[0].device, running=False) is not None
+        has_kernels = has_gpu and not attender.has_float64 and inputs.tensors[0].dtype != torch.float64
         tensors = [x.detach() if is_host_scalar(x) else as_meta(x) for x in inputs.tensors]
         seed = torch.empty(2, dtype=torch.int64, device="meta") if attender.graph.seed else None
         inputs, builder = inputs._replace(tensors=tensors, seed=seed), Builder() if has_kernels else None
@@ -87,7 +89,8 @@ class _Planner(Planner):
         sides = zip(attender.names[:3], tensors, strict=False), zip(("out", "lse"), results, strict=False)
         title = f"{attender.name}: " + " -> ".join(", ".join(describe(*each) for each in side) for side in sides)
         if builder is None:
-            return Compiled(title, [], ["no kernel: CPU tensors run in the interpreter"])
+            reason = "float64 runs" if has_gpu else "CPU tensors run"
+            return Compiled(title, [], [f"no kernel: {reason} in the interpreter"])
         compiled, builder = Compiled(title, builder.kernels, builder.report), Builder()
         if not needs:
             return compiled
@@ -98,8 +101,8 @@ class _Planner(Planner):
         self, fn: Any, operands: Sequence[Any], args: Args, kwargs: Kwargs, keywords: Keywords
     ) -> tuple[Attender, Inputs, tuple[bool, ...]]:
         """With which tensors get a gradient, or nothing if none does."""
-        if (key := (function_key(fn), len(args), _given(keywords))) not in self._unambiguous:
-            check_keywords(fn, args, key[2])
+        if (key := (function_key(fn), len(args), bool(kwargs), _given(keywords))) not in self._unambiguous:
+            check_keywords(fn, args, kwargs, key[3])
             self._unambiguous.store(key, True)
         call, tensors, given = self.plan(fn, operands[0], operands[1:], args, kwargs, None)
         attender, (scale, is_causal, q_offset, return_lse) = call.runner, keywords
@@ -120,10 +123,19 @@ def _given(keywords: Keywords) -> tuple[str, ...]:
     return tuple([name for name, is_given in flags if is_given])
 
 
+def _is_surely_zero(value: Any) -> bool:
+    """Comparing a symbol with 0 would tie a traced program to the answer."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import, and loaded by now
+
+    return type(value) is int and statically_known_true(value == 0)
+
+
 def _number(name: str, value: Any, kind: type) -> Any:
     if type(value) is kind:
         return value
-    if isinstance(value, Tensor) and is_host_scalar(value) and not value.requires_grad:
+    if isinstance(value, Tensor):
+        value = value.item() if is_host_scalar(value) and not value.requires_grad else value
+    elif getattr(value, "ndim", None) == 0:  # torch.compile turns NumPy's numbers into arrays
         value = value.item()
     if not isinstance(value, numbers.Integral if kind is int else numbers.Real):
         raise OperandError(
