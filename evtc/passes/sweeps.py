@@ -95,6 +95,7 @@ class Sweeper:
             SCALE,
             self.causal,
             fold,
+            peak=statistics[0],
         )
 
     def _shift(self) -> Node:

@@ -1,6 +1,7 @@
 """Refusals, plans, and attention under PyTorch's own machinery."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -114,6 +115,7 @@ def test_the_kernels_compile_without_spills_and_serve_other_lengths_and_numbers(
 
     first = kernels(4096, 4096, 30.0)
     assert [each.name.split("_")[3:5] for each in first] == [[kind, kernel] for kind in ("forward", "queries", "keys")]
+    assert all(re.search(r"__fsub_rn\(\w+, peak", each.source) for each in first[1:])
     assert not any(each.spill_bytes or "Performance Loss" in each.log for each in first)
     assert [each.name for each in kernels(778, 1026, 0.8, scale=0.3)] == [each.name for each in first]
 

@@ -69,13 +69,14 @@ def test_fully_masked_rows_give_zeros(device):
 
 
 @pytest.mark.parametrize("mask", [-1e9, torch.finfo(torch.bfloat16).min])
-def test_a_row_under_a_huge_additive_mask_is_a_mean(mask, device):
+@pytest.mark.parametrize("fn", [biased, lambda scores, bias: (scores + bias) * 0.7], ids=["last", "scaled"])
+def test_a_row_under_a_huge_additive_mask_is_a_mean(fn, mask, device):
     q, k, v = qkv(device, 70, 90)
     bias = frozen(torch.zeros(3, 70, 90, device=device, dtype=q.dtype))
     bias[:, 5], bias[:, 6, 40:] = mask, mask
     weights = []
     got, want = (
-        gradients_of(lambda q, k, v, bias, f=f: f(q, k, v, biased, bias), leaves_like([q, k, v, bias]), weights)
+        gradients_of(lambda q, k, v, bias, f=f: f(q, k, v, fn, bias), leaves_like([q, k, v, bias]), weights)
         for f in (evtc.attention, eager)
     )
     assert_accurate(got[0][0][:, :, 5], v.double().mean(-2))
