@@ -57,7 +57,7 @@ def _softmax(scores: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
     weights = (scores - peak).exp()
     total = weights.sum(-1, keepdim=True)
     factor = torch.where(total == 0, 0, 1 / total)
-    return weights, factor, [peak, factor.log2(), peak + total.log()]
+    return weights, factor, [peak, factor.log2(), torch.where(peak.isinf(), peak, peak + total.log())]
 
 
 def _visit(

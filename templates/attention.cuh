@@ -129,6 +129,7 @@ CUTLASS_DEVICE void store_sum(typename Tree::Params const& params, Tile<F> const
     }
     store.visit(place, Spot{chunk, 0}, values);
   }
+  __syncwarp();  // the next tile's loads may land in the same scratch
 }
 
 // The running softmax of a thread's two rows. The peak is subtracted before any scaling, so that a row of huge
@@ -221,7 +222,7 @@ CUTLASS_DEVICE void forward(Engine& engine, typename Tree::Params const& params,
     store_for_row(tile, params.statistics[0], h, softmax.peak[h]);
     store_for_row(tile, params.statistics[1], h, log2f(factors[h]));
     if constexpr (sizeof(params.statistics) > 2 * sizeof(params.statistics[0]))
-      store_for_row(tile, params.statistics[2], h, softmax.peak[h] + logf(total));
+      store_for_row(tile, params.statistics[2], h, softmax.peak[h] + (softmax.peak[h] > kLargest ? 0.f : logf(total)));
   }
   engine.template settle<0>(sum);
   engine.template release<1>();

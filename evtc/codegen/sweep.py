@@ -10,7 +10,7 @@ from evtc.codegen import analysis
 from evtc.codegen.cpp import TYPES, indent, template
 from evtc.codegen.kernel import Generated, Machine, check_record, with_entry
 from evtc.codegen.mainloops import MMA_ATOMS, WGMMA_TYPES, shared_limit
-from evtc.codegen.nodes import Accessed, Chooser, Visitor, Visitors
+from evtc.codegen.nodes import Accessed, Chooser, Visitor
 from evtc.codegen.record import Record
 from evtc.codegen.tiling import MMA_WIDTHS, Frame, Tiling, ceil_div, round_up
 from evtc.codegen.tree import TreeWriter
@@ -38,22 +38,6 @@ class _Chooser(Chooser):
 
     def _partial(self, write: PartialReduce) -> Visitor:
         return Visitor("RowTotal<F>", "total", (write.value,), lambda record: record.access(write.to[0], self.rank))
-
-
-class _TreeWriter(TreeWriter):
-    """A fused multiply-add would miss a peak of 1e9 by up to 32, and so a weight by a factor of e to the 32."""
-
-    def __init__(self, sweep: Sweep, visitors: Visitors, record: Record) -> None:
-        super().__init__(sweep.segment, visitors, analysis.exact_nodes(sweep.segment, sweep.exact), record)
-        self.peak = sweep.peak
-
-    def _compute(self, node: Node, lines: list[str]) -> None:
-        last = node.args[-1]
-        if node.op == "sub" and last.op == "load" and self.segment.reads[last.attrs[0]].buffer is self.peak:
-            name = self.text[node] = self.names.fresh()
-            lines.append(f"float {name} = __fsub_rn({self.text[node.args[0]]}, {self.text[last]});")
-        else:
-            super()._compute(node, lines)
 
 
 def padded_widths(sweep: Sweep) -> list[int]:
@@ -86,7 +70,8 @@ class SweepWriter:
     def write(self, name: str) -> Generated:
         sweep, frame, record = self.sweep, self.frame, Record()
         tiles, fields = self._problem(record), self._fields(record)
-        writer = _TreeWriter(sweep, self.visitors, record)
+        exact = analysis.exact_nodes(sweep.segment, sweep.exact)
+        writer = TreeWriter(sweep.segment, self.visitors, exact, record)
         tree = writer.write(frame.chunks)
         record.place_maps()
         check_record(record)

@@ -138,7 +138,7 @@ class TreeWriter:
         elif node.op == "lt" and node.args[0].op == "uniform" and node.args[1].op == "scalar":
             expression = f"{self.randoms[node.args[0]]}.below({args[1]})"
         elif node in self.rounded:
-            expression = f"__fmul_rn({args[0]}, {args[1]})"
+            expression = f"__f{node.op}_rn({args[0]}, {args[1]})"
         else:
             primitive = PRIMITIVES[node.op]
             fast = primitive.fast and node.dtype.is_floating_point and node not in self.exact
@@ -154,14 +154,22 @@ def _uncast(value: Node, sink: Visitor) -> Node:
 
 
 def _separately_rounded(segment: Segment) -> set[Node]:
-    """Products that must not be fused into an add, since every use has to see the same bits: `x - x.amax()` is 0 at
-    the maximum only then. That maximum may be an earlier kernel's, loaded for each row or column."""
-    rank = len(segment.sizes)
-    uses = Counter(write.value for write in segment.writes)
-    for node in analysis.body(segment):
-        uses.update(node.args)
-        if node.op == "sub":
-            reads = [segment.reads[arg.attrs[0]] for arg in node.args if arg.op == "load"]
-            if any(0 in read.strides[rank - 2 : rank] for read in reads):
-                uses.update(node.args)
-    return {node for node, count in uses.items() if count > 1 and node.op == "mul" and node.dtype.is_floating_point}
+    """Products and differences that must stay out of a fused multiply-add, since every use has to see the same bits:
+    `x - x.amax()` is 0 at the maximum only then. That maximum may be an earlier kernel's, loaded for each row or
+    column."""
+    rank, nodes = len(segment.sizes), list(analysis.body(segment))
+    source: dict[Node, Node] = {}  # through the ops that change no bit
+    for node in nodes:
+        is_same = node.op in ("convert", "detach", "first") and held(node.args[0].dtype) == held(node.dtype)
+        source[node] = source[node.args[0]] if is_same else node
+    users = [node for node in nodes if source[node] is node and node.op != "scalar"]
+    uses = Counter([*(source[write.value] for write in segment.writes), *(source[x] for n in users for x in n.args)])
+
+    def is_broadcast(node: Node) -> bool:
+        if node.op != "load":
+            return node.op == "row_reduce"
+        return 0 in segment.reads[node.attrs[0]].strides[rank - 2 : rank]
+
+    floats = [node for node in nodes if node.dtype.is_floating_point]
+    products = {node for node in floats if node.op == "mul" and uses[node] > 1}
+    return products | {node for node in floats if node.op == "sub" and any(is_broadcast(source[x]) for x in node.args)}

@@ -45,7 +45,6 @@ class Sweep:
     # perhaps its logsumexp.
     statistics: tuple[Buffer, ...] = ()
     residual: Buffer | None = None  # takes what rounding took from a forward's output
-    peak: Buffer | None = None  # a backward subtracts it from the score, rounded as the forward rounded it
 
     @property
     def widths(self) -> list[int]:

@@ -95,7 +95,6 @@ class Sweeper:
             SCALE,
             self.causal,
             fold,
-            peak=statistics[0],
         )
 
     def _shift(self) -> Node:

@@ -148,6 +148,15 @@ def test_nan_reaches_only_its_row(device):
     assert out.isnan().any(-1).nonzero().tolist() == lse.isnan().nonzero().tolist() == [[1, 2, 33]]
 
 
+def test_an_infinite_score_gives_an_infinite_logsumexp(device):
+    bias = torch.zeros(3, 70, 90, device=device, dtype=torch.bfloat16)
+    bias[1, 33, 5] = math.inf
+    _, lse = evtc.attention(*qkv(device, 70, 90), biased, bias, return_lse=True)
+    assert (
+        lse.isposinf().nonzero().tolist() == lse.isfinite().logical_not().nonzero().tolist() == [[0, 1, 33], [1, 1, 33]]
+    )
+
+
 def test_the_backward_sees_the_random_numbers_of_its_forward(device):
     """With the identity for v, the output is the weights, from which dv follows."""
     q, k, _ = qkv(device, 100, 64)
