@@ -36,8 +36,8 @@ def scaled_sums(accum, bias, rate):
 
 
 def test_calls_over_changing_shapes_hold_memory_flat(device, monkeypatch):
-    """100,000 calls on a GPU, of 1,250 shapes. The plan forgets early, so that it is full after the first fifth."""
-    shapes, repeats = (1250, 80) if device == "cuda" else (150, 3)
+    """100,000 calls on a GPU, of 400 shapes. The plan forgets early, so that it is full after the first fifth."""
+    shapes, repeats = (400, 250) if device == "cuda" else (150, 3)
     monkeypatch.setattr(Planner, "remembered", 8)
     plan = evtc.Gemm(scaled_sums, config={"tile_m": 128, "tile_n": 128, "cluster": 1, "splits": 1})
     (a, b), bias = operands(256 + shapes, 64, 32, device), randn(64, device=device)

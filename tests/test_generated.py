@@ -111,11 +111,12 @@ def test_a_profiler_shows_those_names():
     a, b = operands(264, 400, 136, "cuda")
     plan = evtc.Gemm(evtc.epilogues.swiglu)
     compiled = plan.compile(a.requires_grad_(), b)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    # What torch.profiler wraps, without its import of all of Inductor.
+    with torch.autograd.profiler.profile(use_device="cuda", use_kineto=True, use_cpu=False) as profile:
         y = plan(a, b)
         y.backward(torch.ones_like(y))
         torch.cuda.synchronize()
-    seen = {event.name for event in profile.events() if event.name.startswith("evtc_")}
+    seen = {event.name for event in profile.function_events if event.name.startswith("evtc_")}
     assert seen == {kernel.name for kernel in (*compiled.kernels, *compiled.backward_kernels)}
     assert any("swiglu_backward" in name for name in seen)
 

@@ -1,6 +1,8 @@
 """`evtc.linear_cross_entropy` in its form of three GEMMs, which small tensors are made to take here."""
 
+import contextlib
 import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -111,6 +113,19 @@ def test_later_steps_plan_nothing_unless_a_layout_changes(forwards, monkeypatch)
     x, weight, target, bias = problem(device)
     check_against(*both(label_smoothing=0.1), torch._neg_view(x), weight, target, bias)
     check_against(*both(label_smoothing=0.1), x, weight, target.repeat_interleave(2)[::2], bias)
+
+
+def test_threads_share_the_planned_steps(device, forwards):
+    def step(inputs):
+        with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext():
+            found = torch.autograd.grad(evtc.linear_cross_entropy(*inputs), inputs[:2])
+            return [each.cpu() for each in found]
+
+    problems = [leaves_like(problem(device)[:3]) for _ in range(8)]
+    if device == "cuda":
+        torch.cuda.synchronize()
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(step, problems)), list(map(step, problems)), rtol=0, atol=0)
 
 
 def test_autocast(device, forwards):
