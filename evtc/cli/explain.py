@@ -12,7 +12,6 @@ from torch import Tensor
 
 from evtc import loader
 from evtc.cli.trees import program_text
-from evtc.errors import EvtcError
 from evtc.frontend import Parsed
 from evtc.ir.graph import Graph
 from evtc.ir.picture import to_svg
@@ -69,17 +68,8 @@ class _Explanation:
 
     def __init__(self, example: loader.Example) -> None:
         self.example = example
-        refusals = []
-        # Meta tensors will do, unless the function reads a tensor of its own. Unfilled ones cost a CPU no memory.
-        for device in ["meta", "cpu", *["cuda"] * torch.cuda.is_available()]:
-            self.device = device
-            try:
-                call, self.tensors, self.graph = self._planned(example)
-                break
-            except EvtcError as error:
-                refusals.append(error)
-        else:
-            raise refusals[0]
+        self.device = example.blank_device()
+        call, self.tensors, self.graph = self._planned(example)
         self.runner = call.runner
 
     def _plan(self) -> Any:
@@ -88,7 +78,7 @@ class _Explanation:
 
     def _planned(self, example: loader.Example) -> tuple[Call, list[Tensor], Graph]:
         plan, ((a, b, *args), kwargs) = self._plan(), example.inputs(self.device, fill=False)
-        recorder = _Recorder(plan.options, plan._planner.names, plan._planner.transposed)
+        recorder = _Recorder(plan.options, example.operand_names, example.call == "linear")
         call, tensors, _ = recorder.plan(plan.fn, a, b, tuple(args), kwargs, None)
         return call, tensors, recorder.parsed.graph
 

@@ -93,14 +93,17 @@ def _check_groups(args: argparse.Namespace, example: loader.Example) -> None:
 
 
 def _compile(args: argparse.Namespace, example: loader.Example, sizes: list[int]) -> Iterator[Compiled]:
-    plan: Any = example.plan()
+    device = example.blank_device()
+    plan: Any = example.plan(device)
     if args.groups is not None:
-        plan = GroupedGemm(example.function("meta"), arch=example.arch, config=example.config, precise=example.precise)
+        plan = GroupedGemm(example.function(device), arch=example.arch, config=example.config, precise=example.precise)
     for rows in sizes:
         shape = (rows, *example.shape[1:])
         _, values, keywords = arrange(example.fn, args.arg, shape, example.dtype)
         call = loader.Example(**{**vars(example), "shape": shape, "args": values, "kwargs": keywords})
-        given, kwargs = call.inputs() if args.groups is None else _grouped(call, args.groups, args.per_group)
+        given, kwargs = call.inputs(device, fill=False)
+        if args.groups is not None:
+            given, kwargs = _grouped(call, given, kwargs, args.groups, args.per_group)
         yield plan.compile(*given, **kwargs)
         if example.grad and args.kind == "cache":  # an extension has its kernels for inference anyway
             with torch.no_grad():
@@ -108,15 +111,17 @@ def _compile(args: argparse.Namespace, example: loader.Example, sizes: list[int]
             yield inference
 
 
-def _grouped(example: loader.Example, groups: int, stacked: list[str]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _grouped(
+    example: loader.Example, given: tuple[Any, ...], keywords: dict[str, Any], groups: int, stacked: list[str]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     def stack(x: torch.Tensor) -> torch.Tensor:
         return x.new_empty(groups, *x.shape).requires_grad_(x.requires_grad)
 
     def argument(name: str, value: Any) -> Any:
         return per_group(stack(value)) if name in stacked else value
 
-    (a, b, *values), keywords = example.inputs()
+    a, b, *values = given
     kwargs = {name: argument(name, value) for name, value in keywords.items()}
     b = stack(b).mT if example.call == "linear" else stack(b)
-    offs = torch.empty(groups, dtype=torch.int32, device="meta")
+    offs = torch.empty(groups, dtype=torch.int32, device=a.device)
     return (a, b, *map(argument, example.names, values)), {**kwargs, "offs": offs}

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from evtc.codegen.record import Record
 from evtc.errors import EpilogueError
 from evtc.export.standalone import numbers as host
+from evtc.ir.labels import dtype_label
 from evtc.ir.node import Node, walk
 from evtc.ir.stage import Buffer
 from evtc.plans.operands import is_host_scalar
@@ -24,13 +25,9 @@ def layout(x: Tensor) -> Data:
     return {
         "shape": list(x.shape),
         "strides": list(x.stride()),
-        "dtype": dtype_name(x.dtype),
+        "dtype": dtype_label(x.dtype),
         "host": is_host_scalar(x),
     }
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def formulas(roots: Sequence[Node], names: Sequence[str]) -> Data:
@@ -81,15 +78,15 @@ class Recorder:
             for generated, _ in launcher.built
             for record, blocks in generated.launches
         ]
-        outputs = [[list(x.shape), list(x.strides), dtype_name(x.dtype)] for x in executable.outputs]
+        outputs = [[list(x.shape), list(x.strides), dtype_label(x.dtype)] for x in executable.outputs]
         inputs, workspace = [*map(layout, tensors)], launcher.workspace_bytes
         self.programs.append({"inputs": inputs, "outputs": outputs, "workspace": workspace, "launches": launches})
         return executable.outputs
 
     def _record(self, record: Record, places: Mapping[Buffer, tuple[int, int]]) -> Data:
         pointers = [*record.pointers, *(each.at for each in record.maps)]
-        computed = [(x.position, dtype_name(x.dtype), x.source) for x in record.scalars if isinstance(x.source, Node)]
-        read = [(x.position, dtype_name(x.dtype), x.source) for x in record.scalars if isinstance(x.source, Buffer)]
+        computed = [(x.position, dtype_label(x.dtype), x.source) for x in record.scalars if isinstance(x.source, Node)]
+        read = [(x.position, dtype_label(x.dtype), x.source) for x in record.scalars if isinstance(x.source, Buffer)]
         return {
             "record": base64.b64encode(record.data).decode(),
             "pointers": [[p.position, places[p.buffer][0], places[p.buffer][1] + p.offset] for p in pointers],

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evtc.errors import OperandError
-from evtc.loader.arguments import HELP, Blank, arrange, dtype_name, parse_dtype, parse_shape
+from evtc.errors import EvtcError, OperandError
+from evtc.ir.labels import dtype_label
+from evtc.loader.arguments import HELP, Blank, arrange, parse_dtype, parse_shape
 from evtc.loader.functions import find_function
-from evtc.plans.calls import function_name
+from evtc.plans.calls import Planner, as_operands, function_name
 from evtc.plans.gemm import Gemm, Linear
-from evtc.plans.options import check_arch
+from evtc.plans.options import Options, check_arch
 
 __all__ = ["Example", "add_arguments", "load"]
 
@@ -58,6 +59,10 @@ class Example:
     def name(self) -> str:
         return function_name(self.fn)
 
+    @property
+    def operand_names(self) -> tuple[str, str]:
+        return ("x", "weight") if self.call == "linear" else ("a", "b")
+
     def function(self, device: torch.device | str) -> Any:
         """`fn`; if it is a module, a copy of it on `device`."""
         return copy.deepcopy(self.fn).to(device) if isinstance(self.fn, torch.nn.Module) else self.fn
@@ -83,10 +88,24 @@ class Example:
         args = (a, parts if self.weights > 1 else parts[0], *map(make, self.args))
         return args, {name: make(value) for name, value in self.kwargs.items()}
 
+    def blank_device(self) -> str:
+        """Where to make inputs that need no data: "meta", unless the function reads a tensor of its own."""
+        planner, refusals = Planner(Options(), self.operand_names, self.call == "linear"), []
+        for device in ["meta", "cpu", *["cuda"] * torch.cuda.is_available()]:  # unfilled, they cost a CPU no memory
+            try:
+                (a, b, *args), kwargs = self.inputs(device, fill=False)
+                _, tensors, _, runner, _ = planner.examine(
+                    self.function(device), as_operands(a, b), (*args,), kwargs, None
+                )
+                return runner.device(tensors).type
+            except EvtcError as error:
+                refusals.append(error)
+        raise refusals[0]
+
     def __str__(self) -> str:
         given = [*zip(self.names, self.args, strict=True), *self.kwargs.items()]
         call = ", ".join(["accum", *(f"{name}={value!r}" for name, value in given)])
-        return f"{self.name}({call}) after a {'x'.join(map(str, self.shape))} GEMM in {dtype_name(self.dtype)}"
+        return f"{self.name}({call}) after a {'x'.join(map(str, self.shape))} GEMM in {dtype_label(self.dtype)}"
 
 
 def load(args: argparse.Namespace) -> Example:

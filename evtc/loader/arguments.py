@@ -16,6 +16,7 @@ from torch import Tensor
 from evtc.errors import OperandError
 from evtc.frontend.ops.operands import DTYPES
 from evtc.frontend.parameters import signature_of
+from evtc.ir.labels import dtype_label
 
 HELP = (
     "SPEC is a tensor's sizes with an optional dtype (N, MxN, Mx1:float32, MxN/2, 128:bf16, scalar:float32, "
@@ -42,7 +43,7 @@ class Blank:
             raise OperandError(f"no tensor can be as large as {self}")
 
     def __repr__(self) -> str:
-        return f"{dtype_name(self.dtype)}{list(self.shape)}"
+        return f"{dtype_label(self.dtype)}{list(self.shape)}"
 
     def make(self, device: torch.device | str, generator: torch.Generator | None, scale: float, n: int) -> Tensor:
         """Unfilled without a generator. Wide integers are below `n`, as a column's index is."""
@@ -61,10 +62,6 @@ class Blank:
             raise OperandError(reason, advice="Give a smaller --shape.") from None
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _dtype(text: str) -> torch.dtype | None:
     name = text.strip().lower().removeprefix("torch.")
     dtype = vars(torch).get(_SHORT_NAMES.get(name, name))
@@ -73,7 +70,7 @@ def _dtype(text: str) -> torch.dtype | None:
 
 def parse_dtype(text: str) -> torch.dtype:
     if (dtype := _dtype(text)) is None:
-        names = ", ".join(sorted(map(dtype_name, DTYPES)))
+        names = ", ".join(sorted(map(dtype_label, DTYPES)))
         raise OperandError(f"{text!r} is not a dtype that evtc takes", advice=f"Choose from {names}.")
     return dtype
 

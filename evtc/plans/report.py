@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from evtc.frontend.autocast import autocast_dtype
+from evtc.ir.labels import dtype_label
 from evtc.plans.operands import allows_tf32, is_host_scalar
 from evtc.plans.runner import Executable, Runner
 from evtc.plans.training import Builder, Training
@@ -122,4 +123,4 @@ def as_meta(x: Tensor) -> Tensor:
 
 
 def describe(name: str, x: Any) -> str:
-    return f"{name} {str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
+    return f"{name} {dtype_label(x.dtype)}{list(x.shape)}"

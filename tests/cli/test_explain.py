@@ -60,6 +60,7 @@ def test_a_long_chain_stays_on_the_page(explain):
 def test_a_function_may_read_its_files_tensors(explain):
     source = "TABLE = torch.ones(4096)\ndef f(x): return x * TABLE"
     assert "row broadcast TABLE" in explain(source, "--show", "tree")
+    assert "__grid_constant__" in explain(source, "--show", "source")
 
 
 def test_what_has_no_backward_or_kernel_says_so(explain):

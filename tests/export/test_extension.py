@@ -273,7 +273,8 @@ def test_what_an_extension_cannot_hold_is_refused_before_any_file_is_written(tmp
         (plain.compile(a, b), {"also": [plain.compile(a, (b, b))]}, "takes or returns other things"),
         (plain.compile(a, b), {"also": [(a, b)]}, "not tuple"),
         (plain.compile(a, b), {"name": "../up"}, "cannot be named"),
-        (plain.compile(a, b), {"name": "json"}, "taken"),
+        *[(plain.compile(a, b), {"name": name}, "taken") for name in ("json", "Torch", "pip", "aten", "quantized")],
+        (plain.compile(a, b), {"name": "int", "kind": "evt"}, "taken"),
         (plain.compile(a, b), {"kind": "wheel"}, "extension, evt, cache"),
         (plain.compile(a, b), {"multiprocessors": 0}, "`multiprocessors` cannot be 0"),
     ]:

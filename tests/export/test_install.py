@@ -262,6 +262,14 @@ def test_the_commands_options(tmp_path, capsys, fake_compiler):
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.parametrize("options", [["--grad"], ["--groups", "2"], ["--kind", "evt"], ["--kind", "cache"]], ids=str)
+def test_the_command_takes_a_function_that_reads_its_files_tensor(options, tmp_path, fake_compiler):
+    (tmp_path / "model.py").write_text("import torch\nTABLE = torch.ones(136)\ndef f(accum): return accum * TABLE")
+    assert main(["export", str(tmp_path / "model.py"), "-o", str(tmp_path / "out"), *SHAPE, *options]) == 0
+    manifest = (tmp_path / "out/evtc-export.json").read_text()
+    assert (".kernel" if "cache" in options else "TABLE") in manifest
+
+
 def test_the_manuals_commands_run(tmp_path, monkeypatch, fake_compiler):
     page = (Path(__file__).parents[2] / "docs" / "export.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
