@@ -11,14 +11,14 @@ from evtc.codegen.access import ragged_axis
 from evtc.codegen.cpp import indent, template, word
 from evtc.codegen.mainloops import MAINLOOPS, Stream
 from evtc.codegen.nodes import Chooser, Visitors
-from evtc.codegen.record import Record
+from evtc.codegen.record import MAX_BYTES, Record, check_size
 from evtc.codegen.tiling import Frame, Tiling, cluster_count, frame_of, round_up, tile_grid
 from evtc.codegen.tree import TreeWriter
 from evtc.errors import EpilogueError, OperandError
 from evtc.ir.node import Node
 from evtc.ir.stage import Segment
 
-_RECORD_SIZES = (4096, 32704)  # of a list of segments; the last is within CUDA's limit on a kernel's parameters
+_RECORD_SIZES = (4096, MAX_BYTES)  # of a list of segments
 MAX_UNROLLED = 2600  # instructions: past about 32 KiB of code, warps wait for the instruction cache
 _BAND_ROWS = 2048
 _STREAMING_BYTES = 8  # a point: an epilogue that moves more pushes operands out of L2, so its bands are half as high
@@ -41,11 +41,6 @@ class Machine:
     arch: str
     multiprocessors: int
     tf32: bool
-
-
-def check_record(record: Record) -> None:
-    if len(record.data) > _RECORD_SIZES[-1]:
-        raise EpilogueError("the function reads or returns too many values for one kernel", advice="Split it in two.")
 
 
 def with_entry(lines: Sequence[str], call: str, name: str, kind: str) -> tuple[str, str]:
@@ -124,7 +119,7 @@ class KernelWriter:
         launches = self._list(written, trees) if self.listed else [self._join(written)]
         size = len(launches[0][0].data)
         for record, _ in launches:
-            check_record(record)
+            check_size(len(record.data))
 
         lines = [f'#include "{mainloop.header}"', "using namespace evtc;", ""]
         lines += [f"struct Tree{number} {{\n{tree}\n}};\n" for number, tree in enumerate(trees)]

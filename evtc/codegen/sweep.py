@@ -8,7 +8,7 @@ import torch
 
 from evtc.codegen import analysis
 from evtc.codegen.cpp import TYPES, indent, template
-from evtc.codegen.kernel import Generated, Machine, check_record, with_entry
+from evtc.codegen.kernel import Generated, Machine, with_entry
 from evtc.codegen.mainloops import MMA_ATOMS, WGMMA_TYPES, shared_limit
 from evtc.codegen.nodes import Accessed, Chooser, Visitor
 from evtc.codegen.record import Record
@@ -74,7 +74,6 @@ class SweepWriter:
         writer = TreeWriter(sweep.segment, self.visitors, exact, record)
         tree = writer.write(frame.chunks)
         record.place_maps()
-        check_record(record)
         maps = [f"alignas(64) char tensor_maps[{len(record.maps)}][128];"] if record.maps else []
         pairs = [number for number, to in enumerate(sweep.sums) if to]
         body = [
