@@ -113,6 +113,7 @@ def _work(pipe: Connection, selection: Selection, field: rows.Field, device: str
     from torch._inductor.runtime.benchmarking import benchmarker
 
     os.setpgid(0, 0)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Inductor logs each candidate that does not fit
     # Inductor chooses kernels by timing them, so only one process at a time may use the GPU.
     gpu, benchmark = functools.partial(FileLock(lock_file).acquire, poll_interval=0.002), benchmarker.benchmark_gpu
 

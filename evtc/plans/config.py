@@ -30,17 +30,19 @@ _ALLOWED: dict[str, Sequence[Any]] = {
     "band": range(1, 1025),
     "unroll": range(1, 17),
 }
-# In order of preference, each (tile_m, tile_n, pingpong), with the size of cluster at which it is usual, or 0.
-_HOPPER_TILES = {
-    (64, 64, True): 1, (128, 128, True): 2, (128, 192, True): 2, (64, 256, True): 2, (128, 192, False): 2,
-    (64, 192, True): 2, (64, 96, True): 1, (128, 96, False): 2, (256, 96, False): 1, (256, 64, False): 1,
-    (64, 32, True): 2, (256, 128, False): 0, (128, 256, False): 0, (128, 128, False): 0, (64, 128, True): 0,
-    (128, 64, True): 0, (128, 64, False): 0, (128, 96, True): 0, (128, 32, True): 0,
-}  # fmt: skip
+# Each new tiling costs a compile, so the default keeps to these (tile_m, tile_n, pingpong, cluster), in this order.
+_USUAL = [
+    (64, 64, True, 1), (64, 64, True, 2), (128, 128, True, 2), (128, 192, True, 2), (64, 256, True, 2),
+    (128, 192, False, 2), (64, 192, True, 2), (64, 96, True, 1), (128, 96, False, 2), (256, 96, False, 1),
+    (256, 64, False, 1),
+]  # fmt: skip
+_UNUSUAL = 1.17  # the gain that any other must promise
+_OTHER_TILES = [
+    (256, 128, False), (128, 256, False), (128, 128, False), (64, 128, True), (128, 64, True), (128, 64, False),
+    (128, 96, True), (64, 32, True), (128, 32, True),
+]  # fmt: skip
 _PORTABLE_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 64), (64, 192), (64, 256), (64, 32)]
 _SAMPLE = 8  # segments
-# Each new tiling costs a compile, so an unusual one must promise this gain. A sweep over M then needs about eight.
-_UNUSUAL = 1.17
 _TIE_CYCLES = 1500  # among portable tilings, whose estimates are rough
 _BRIEF_CYCLES = 8000  # below this, the launch is most of any tiling's time
 _SPILL = 1.5  # only a measurement can show that a spill is harmless
@@ -70,9 +72,9 @@ def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices
     """The tilings that can run these segments of a product, the best first."""
     estimates, work = _estimates(segments, machine, choices, precise)
     for tiling in estimates:
-        tile = tiling.tile_m, tiling.tile_n, tiling.pingpong
+        is_usual = (tiling.tile_m, tiling.tile_n, tiling.pingpong, tiling.cluster) in _USUAL
         # fp8 holds each product twice, so other tiles suit it.
-        if tiling.kernel == "hopper" and tiling.cluster != _HOPPER_TILES.get(tile) and work[0].dtype not in FP8:
+        if tiling.kernel == "hopper" and not is_usual and work[0].dtype not in FP8:
             estimates[tiling] *= _UNUSUAL
         if tiling.thread_share > 128 and any(may_spill(tiling, each) for each in work):
             estimates[tiling] *= _SPILL
@@ -91,9 +93,7 @@ def candidates(segments: Sequence[Segment], machine: Machine, choices: Choices, 
     """The configs that are worth timing. They leave the band to the size, but for a few."""
     estimates, _ = _estimates(segments, machine, choices, precise)
     limit = min(estimates.values()) * _CANDIDATE_SLACK
-    distinct: dict[
-        Any, Tiling
-    ] = {}  # a narrow product, or one of several parts, gets the same tile from several widths
+    distinct: dict[Any, Tiling] = {}  # several widths can give a narrow product the same tile
     for tiling in sorted((each for each in estimates if estimates[each] <= limit), key=estimates.__getitem__):
         frames = frozenset(frame_of(segment, tiling) for segment in segments)
         distinct.setdefault((frames, tiling.cluster, tiling.splits), replace(tiling, band=0))
@@ -165,13 +165,12 @@ def _kernel(segments: Sequence[Segment], machine: Machine, wanted: str | None) -
 
 def _tilings(kernel: str, wanted: Mapping[str, Any]) -> Iterator[Tiling]:
     if kernel == "hopper":
-        usual = [
-            Tiling(kernel, *tile, cluster) for tile, first in _HOPPER_TILES.items() for cluster in (first or 2, 2, 1)
-        ]
+        tiles = [*(usual[:3] for usual in _USUAL), *_OTHER_TILES]
+        known = [Tiling(kernel, *facts) for facts in (*_USUAL, *((*tile, size) for tile in tiles for size in (2, 1)))]
     else:
-        usual = [Tiling(kernel, m, n) for m, n in _PORTABLE_TILES] + [Tiling(kernel, 256, 64, cluster=2)]
+        known = [Tiling(kernel, m, n) for m, n in _PORTABLE_TILES] + [Tiling(kernel, 256, 64, cluster=2)]
         wanted = {key: value for key, value in wanted.items() if key != "pingpong"}
-    return iter(dict.fromkeys(replace(tiling, **{**wanted, "splits": 1}) for tiling in usual))
+    return iter(dict.fromkeys(replace(tiling, **{**wanted, "splits": 1}) for tiling in known))
 
 
 def _can_run(tiling: Tiling, work: Work) -> bool:
@@ -196,13 +195,13 @@ def _most_splits(work: Sequence[Work], kernel: str) -> int:
 
 
 def _splits(tiling: Tiling, work: Sequence[Work], machine: Machine, wanted: int | None, most: int) -> Iterator[Tiling]:
-    """The tiling itself, and with K split as many ways as fill the machine, or half of it."""
+    """The tiling itself, and with K split as many ways as fill the machine, or a part of it."""
     if wanted:
         yield replace(tiling, splits=min(wanted, most))
         return
     yield tiling
     slots = machine.multiprocessors * (1 if tiling.kernel == "hopper" else 2)
     filling = min(slots // sum(tile_count(tiling, each.segment) for each in work), most // 2)
-    for splits in (filling, filling // 2):
+    for splits in (filling, filling // 2, filling // 4):
         if splits > 1:
             yield replace(tiling, splits=splits)

@@ -24,7 +24,8 @@ _OUTSIDE_A, _OUTSIDE_B = 3.1, 0.4  # and more for one past the operand's end, wh
 _LATENCY = 1440  # of a load, which the pipeline's other stages cover
 _SHARED_BYTES, _SCRATCH_BYTES = 226 << 10, 6650  # the latter for each byte that the epilogue moves at a point
 _START, _CROWDED = 5580, 505  # a launch; and more if it leaves the next kernel too few SMs to set itself up on
-_FINISH, _FINISH_BYTES = 6000, 12  # split-K's second kernel, and what it is as if each partial product moved
+_FINISH, _TERM = 3000, 400  # split-K's second kernel, which adds its terms one after another
+_TERM_BYTES = 12  # that each partial product costs, as if it came from memory
 _THROTTLE, _THROTTLE_CYCLES = 0.69, 660_000  # how much the clock slows under load, and after how long it is half there
 
 
@@ -89,7 +90,7 @@ def cycles(tiling: Tiling, work: Sequence[Work], machine: Machine) -> float:
     finish = 0.0
     if tiling.splits > 1:
         partials = sum(_points(each.segment) for each in work) * tiling.splits
-        finish = _FINISH + _FINISH_BYTES * partials / (16 * sms)
+        finish = _FINISH + _TERM * tiling.splits + _TERM_BYTES * partials / (16 * sms)
     if tiling.kernel != "hopper":
         return max(busy, 1.3 * memory) + 0.2 * min(busy, 1.3 * memory) + finish
     slowed = 1 + _THROTTLE * busy / (busy + _THROTTLE_CYCLES)
@@ -113,7 +114,8 @@ def _steps(tiling: Tiling, work: Work) -> int:
 
 def may_spill(tiling: Tiling, work: Work) -> bool:
     share = tiling.tile_m * frame_of(work.segment, tiling).cols // tiling.tile_threads
-    is_heavy = work.registers > 28 or share * work.weight > MAX_UNROLLED
+    # Where partial results go depends on the tile, so such a kernel has no other to fall back on.
+    is_heavy = work.registers > (24 if analysis.partials(work.segment) else 28) or share * work.weight > MAX_UNROLLED
     return tiling.splits == 1 and share * len(work.segment.b) > 128 and is_heavy
 
 
