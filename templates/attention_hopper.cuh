@@ -182,8 +182,7 @@ CUTLASS_DEVICE void run_sweep(typename Tree::Params const& params) {
   if (threadIdx.x == 0) {
     engine.residents.initialise(), engine.rings[0].initialise(), engine.rings[1].initialise();
     cutlass::arch::fence_barrier_init();
-    auto prefetch = [](Mapped const& x) { cute::prefetch_tma_descriptor(static_cast<cute::TmaDescriptor const*>(x.map())); };
-    prefetch(params.streamed[0]), prefetch(params.resident[0]), prefetch(params.streamed[1]);
+    params.streamed[0].prefetch(), params.resident[0].prefetch(), params.streamed[1].prefetch();
   }
   __syncthreads();
   follow_previous_kernel();

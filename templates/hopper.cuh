@@ -54,32 +54,43 @@ struct Hopper {
                     cute::Shape<cute::Int<Cluster>, cute::_1, cute::_1>{}, Initialise{}, Signal{});
   }
 
+  // Always by the same thread. A small tile's step is as short as this loop, so all that can be is done before it.
+  template <class Tree>
+  CUTLASS_DEVICE void produce_tile(typename Tree::Params const& params, Tile<typename Tree::F> const& tile,
+                                   State& state) {
+    using A = typename Tree::A;
+    using B = typename Tree::B;
+    constexpr int kOperands = sizeof(params.b) / sizeof(Mapped), kSpread = Tree::kParts / kOperands;
+    static_assert(A::kBytes + kOperands * B::kBytes <= StageBytes);
+    int steps = tile.template steps<A::kDepth>(), col = tile.col * kSpread;
+    int rows = A::lines(params.a, params.problem.rows - tile.row);
+    int cols = B::lines(params.b[0], params.problem.cols * kSpread - col);
+    auto pipe = pipeline<cute::false_type, cute::false_type>(Role::Producer, 128 * (rows + kOperands * cols));
+    void const *a = A::map(params.a, rows, 0), *b[kOperands];
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kOperands; ++i) b[i] = B::map(params.b[i], cols, rank());
+    // A group's steps end with it, so it is the first that has to be clipped.
+    int k = Tree::F::kSpan == Span::kDepth ? tile.end_k() - steps * A::kDepth : tile.first_k();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int step = 0; step < steps; ++step, ++state, k += A::kDepth) {
+      pipe.producer_acquire(state);
+      uint64_t* full = pipe.producer_get_barrier(state);
+      char* to = stage(state.index());
+      A::load(params.a, a, tile, tile.row, k, 0, to, full);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kOperands; ++i)
+        B::load(params.b[i], b[i], tile, col, k, rank(), to + A::kBytes + i * B::kBytes, full);
+    }
+  }
+
   // In both roles `index` is the cluster's next tile, and runs on from one segment into the next.
   template <class Tree>
   CUTLASS_DEVICE void produce(typename Tree::Params const& params, State& state, unsigned& index) {
-    using A = typename Tree::A;
-    using B = typename Tree::B;
-    constexpr int kOperands = sizeof(params.b) / sizeof(Mapped);
-    static_assert(A::kBytes + kOperands * B::kBytes <= StageBytes);
-    unsigned bytes = A::arriving(params.a) + kOperands * B::arriving(params.b[0]);
-    auto pipe = pipeline<cute::false_type, cute::false_type>(Role::Producer, bytes);
     Tile<typename Tree::F> tile{params.problem};
     for (; tile.template find<Cluster>(index); index += gridDim.x / Cluster) {
       tile.template move<Cluster>(rank());
-      int steps = tile.template steps<A::kDepth>(), col = tile.col * (Tree::kParts / kOperands);
-      // A group's steps end with it, so it is the first that has to be clipped.
-      int k = Tree::F::kSpan == Span::kDepth ? tile.end_k() - steps * A::kDepth : tile.first_k();
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int step = 0; step < steps; ++step, ++state, k += A::kDepth) {
-        if (!cute::elect_one_sync()) continue;
-        pipe.producer_acquire(state);
-        uint64_t* full = pipe.producer_get_barrier(state);
-        char* to = stage(state.index());
-        A::load(params.a, tile, tile.row, k, 0, to, full);
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < kOperands; ++i)
-          B::load(params.b[i], tile, col, k, rank(), to + A::kBytes + i * B::kBytes, full);
-      }
+      if (cute::elect_one_sync()) produce_tile<Tree>(params, tile, state);
+      __syncwarp();
     }
     index -= tile.count();
   }
@@ -95,8 +106,9 @@ struct Hopper {
                               cute::make_int_sequence<N>{});
   }
 
-  template <class Tree, class T, int Blocks, int N>
-  CUTLASS_DEVICE void mainloop(T (&acc)[Blocks][N], Pipeline& pipe, State& state, int steps) {
+  // For the first `Blocks` blocks of rows.
+  template <class Tree, int Blocks, class T, int All, int N>
+  CUTLASS_DEVICE void mainloop(T (&acc)[All][N], Pipeline& pipe, State& state, int steps) {
     State previous = state;
     __builtin_assume(steps > 0);  // a path round the loop would make ptxas run the MMAs one at a time
     CUTLASS_PRAGMA_NO_UNROLL
@@ -158,7 +170,9 @@ struct Hopper {
   template <class Tree>
   CUTLASS_DEVICE void consume(typename Tree::Params const& params, Pipeline& pipe, Progress& now) {
     using Element = typename Tree::A::Element;
-    Tile<typename Tree::F> tile{params.problem, shared, warp, now.rings};
+    using F = typename Tree::F;
+    constexpr bool kShortens = F::kBlocks > 1 && F::kRaggedRows;  // half of the groups leave a block empty
+    Tile<F> tile{params.problem, shared, warp, now.rings};
     for (; tile.template find<Cluster>(now.index); now.index += gridDim.x / Cluster, now.mine = !now.mine) {
       int steps = tile.template steps<Tree::A::kDepth>();
       if (PingPong && !now.mine) {
@@ -172,8 +186,10 @@ struct Hopper {
       if (PingPong) NamedBarrier::sync(256, uint32_t(group));
       if constexpr (same<Element, e4m3> || same<Element, e5m2>)
         promoting_mainloop<Tree>(product.registers, pipe, now.state, steps);
+      else if (kShortens && !tile.has_row(tile.row + F::kRows - F::kBlockRows))
+        mainloop<Tree, F::kBlocks - kShortens>(product.registers, pipe, now.state, steps);
       else
-        mainloop<Tree>(product.registers, pipe, now.state, steps);
+        mainloop<Tree, F::kBlocks>(product.registers, pipe, now.state, steps);
       visit_tile(tree, tile, product);
     }
     now.index -= tile.count(), now.rings = tile.rings;
@@ -199,9 +215,7 @@ CUTLASS_DEVICE void run_hopper(Segments const&... segments) {
   Kernel kernel;
   if (threadIdx.x == Kernel::kProducer) {
     auto prefetch = [](auto const& list) {
-      if (list.size() == 0) return;
-      cute::prefetch_tma_descriptor(static_cast<cute::TmaDescriptor const*>(list[0].a.map()));
-      cute::prefetch_tma_descriptor(static_cast<cute::TmaDescriptor const*>(list[0].b[0].map()));
+      if (list.size() > 0) list[0].a.prefetch(), list[0].b[0].prefetch();
     };
     (prefetch(segments), ...);
   }

@@ -10,12 +10,19 @@ namespace evtc {
 
 // A tensor map over (inner, outer, *batch), which lies `distance` bytes further on in the record.
 struct Mapped {
-  static constexpr int kClipped = 8;
+  static constexpr int kClipped = 8, kExact = 16, kHasTail = 32;
   uint16_t distance;
-  uint16_t flags;  // a bit for each batch axis that the tensor is not broadcast along, and `kClipped`
+  uint16_t flags;  // a bit for each batch axis that the tensor is not broadcast along, and those above
   unsigned box_bytes;
 
-  CUTLASS_DEVICE void const* map() const { return reinterpret_cast<char const*>(this) + distance; }
+  // With `kExact`, boxes tile the outer axis. With `kHasTail`, the last is shorter, and is that of the next map.
+  CUTLASS_DEVICE void const* map(bool tail = false) const {
+    return reinterpret_cast<char const*>(this) + distance + (tail ? sizeof(cute::TmaDescriptor) : 0);
+  }
+  CUTLASS_DEVICE void prefetch() const {
+    cute::prefetch_tma_descriptor(static_cast<cute::TmaDescriptor const*>(map()));
+    if (flags & kHasTail) cute::prefetch_tma_descriptor(static_cast<cute::TmaDescriptor const*>(map(true)));
+  }
 
   // Calls `copy` with all of the map's coordinates. In a clipped map the group axis steps by rows, so that the outer
   // axis can start where the group does: what lies before that is then out of bounds, and loads as zeros.
@@ -56,21 +63,31 @@ struct SwizzledTile {
   static constexpr int kLineBytes = KMajor ? 128 : kBoxWidth * sizeof(T);
   static constexpr int kSlice = (KMajor ? 32 : 16 * kLineBytes) / 16;  // moves a descriptor on by one MMA's K
 
-  // TMA is slow to fill rows with zeros, so a lone K-major box ends with the operand. The rest of the tile is stale.
-  static CUTLASS_DEVICE unsigned arriving(Mapped const& from) {
-    return from.box_bytes * Sharers * (Extent / kBoxWidth);
+  // TMA is three times as slow to fill a row with zeros as to load it, so K-major boxes end with the operand where they
+  // can, and the rest of the tile is stale. This gives how many of a tile's lines are loaded, if `left` exist.
+  static CUTLASS_DEVICE int lines(Mapped const& from, int left) {
+    if (!KMajor) return Extent;
+    return from.flags & Mapped::kExact ? min(max(left, 0), Extent) : from.box_bytes / 128 * Sharers;
+  }
+
+  // The map for this thread block's share of them, or null if it has none.
+  static CUTLASS_DEVICE void const* map(Mapped const& from, int lines, int rank) {
+    int mine = KMajor ? lines - (Sharers > 1 ? rank * Extent / Sharers : 0) : Extent;
+    bool is_tail = KMajor && from.flags & Mapped::kHasTail && mine < Extent / Sharers;
+    return opaque(mine > 0 ? from.map(is_tail) : nullptr);
   }
 
   template <class F>
-  static CUTLASS_DEVICE void load(Mapped const& from, Tile<F> const& tile, int index, int k, int rank, char* to,
-                                  uint64_t* barrier) {
+  static CUTLASS_DEVICE void load(Mapped const& from, void const* map, Tile<F> const& tile, int index, int k, int rank,
+                                  char* to, uint64_t* barrier) {
+    if (KMajor && !map) return;
     CUTLASS_PRAGMA_UNROLL
     for (int box = 0; box < Extent; box += kBoxWidth) {
       char* share = to + box * 128 + (Sharers > 1 ? rank * kBoxWidth * 128 / Sharers : 0);
       int skipped = Sharers > 1 ? rank * (KMajor ? Extent : kDepth) / Sharers : 0;
       from.locate(tile, KMajor ? k : index + box, (KMajor ? index : k) + skipped, [&](auto... at) {
-        if constexpr (Sharers == 1) cute::SM90_TMA_LOAD::copy(from.map(), barrier, kCacheHint, share, at...);
-        else cute::SM90_TMA_LOAD_MULTICAST::copy(from.map(), barrier, (1 << Sharers) - 1, kCacheHint, share, at...);
+        if constexpr (Sharers == 1) cute::SM90_TMA_LOAD::copy(map, barrier, kCacheHint, share, at...);
+        else cute::SM90_TMA_LOAD_MULTICAST::copy(map, barrier, (1 << Sharers) - 1, kCacheHint, share, at...);
       });
     }
   }

@@ -12,6 +12,7 @@ HOPPER = [
     {"tile_m": 128, "tile_n": 128, "pingpong": True, "cluster": 1, "unroll": 1},
     {"tile_m": 128, "tile_n": 256, "pingpong": False, "cluster": 2},
     {"tile_m": 256, "tile_n": 128, "pingpong": False, "cluster": 1},
+    {"tile_m": 192, "tile_n": 96, "pingpong": True, "cluster": 2},
     {"tile_m": 64, "tile_n": 64, "pingpong": True, "cluster": 2, "stages": 2},
     {"tile_m": 64, "tile_n": 128, "pingpong": True, "cluster": 1, "splits": 3},
 ]

@@ -183,11 +183,10 @@ class KernelWriter:
         span = [f"Span::k{segment.groups.axis.title()}"] if segment.groups else []
         record = Record()
         problem = record.problem(self._problem(segment, frame), segment.groups)
-        types, fields = self.mainloop.operands(segment, frame, record)
+        types, fields = self.mainloop.operands(segment, frame, record, self.listed)
         writer = TreeWriter(segment, self.visitors[number], exact, record)
         tree = writer.write(self._unroll(segment, frame, exact))
-        record.place_maps()
-        maps = [f"alignas(64) char tensor_maps[{len(record.maps)}][128];"] if record.maps else []
+        maps = record.place_maps()
         lines = [
             f"using F = {template('Frame', *geometry, *span)};",
             *types,

@@ -69,7 +69,7 @@ class Stream:
     def attributes(self) -> str:
         return f"__launch_bounds__({self.threads})"
 
-    def operands(self, segment: Segment, frame: Frame, record: Record) -> tuple[list[str], list[str]]:
+    def operands(self, segment: Segment, frame: Frame, record: Record, listed: bool) -> tuple[list[str], list[str]]:
         """A tree's type aliases and its fields, which this adds to `record`."""
         return [], []
 
@@ -102,7 +102,7 @@ class Hopper(Stream):
     def attributes(self) -> str:
         return f"__launch_bounds__({self.threads}, 1) __cluster_dims__({self.tiling.cluster}, 1, 1)"
 
-    def operands(self, segment: Segment, frame: Frame, record: Record) -> tuple[list[str], list[str]]:
+    def operands(self, segment: Segment, frame: Frame, record: Record, listed: bool) -> tuple[list[str], list[str]]:
         a, b = side_a(segment), side_b(segment)
         assert a.suits_wgmma and b.suits_wgmma
         types = []
@@ -114,7 +114,7 @@ class Hopper(Stream):
                 f"using {name} = {template('SwizzledTile', TYPES[side.dtype], side.k_major, extent, sharers)};"
             )
             for operand in side.operands:
-                self._map(operand, side, extent, sharers, record)
+                self._map(operand, side, extent, sharers, record, listed)
         size, result = a.dtype.itemsize, "S32" if a.dtype == torch.int8 else "F32"
         shape = f"64x{frame.cols * len(segment.b)}x{32 // size}"
         mma = f"MMA_{shape}_{result}{WGMMA_TYPES[a.dtype]}{WGMMA_TYPES[b.dtype]}_SS"
@@ -122,17 +122,20 @@ class Hopper(Stream):
         types.append(f"using Mma = gmma::{mma};")
         return types + _product_types(segment, a, b), [f"Mapped a, b[{len(b.operands)}];"]
 
-    def _map(self, operand: Operand, side: Side, extent: int, sharers: int, record: Record) -> None:
-        """The boxes are those that `SwizzledTile` asks for."""
-        depth = self.step_bytes // side.dtype.itemsize
+    def _map(self, operand: Operand, side: Side, extent: int, sharers: int, record: Record, listed: bool) -> None:
+        """The boxes are those that `SwizzledTile` asks for. A list has no room for second maps."""
+        depth, exact, tail = self.step_bytes // side.dtype.itemsize, False, None
         if side.k_major:
             sizes, stride = (operand.depth, operand.extent), operand.stride
-            box = (depth, extent // sharers if sharers > 1 else min(extent, operand.extent))
+            box = (depth, min(extent // sharers, operand.extent))
+            if not operand.ragged_axis:
+                tail = None if listed else operand.extent % box[1]
+                exact = not listed or operand.extent % box[1] == 0
         else:
             sizes, stride = (operand.extent, operand.depth), operand.k_stride
             box = (32 if extent % 64 else 64, depth // sharers)
         tf32, clipped = side.dtype == torch.float32, operand.ragged_axis == "depth"
-        record.tensor_map(operand.access, operand.batch, sizes, stride, box, tf32=tf32, clipped=clipped)
+        record.tensor_map(operand.access, operand.batch, sizes, stride, box, 1, tf32, clipped, exact, tail)
 
 
 def _line_kind(side: Side) -> str:
@@ -168,7 +171,7 @@ class Portable(Stream):
     def attributes(self) -> str:
         return f"__launch_bounds__({self.threads}, {self.resident})"
 
-    def operands(self, segment: Segment, frame: Frame, record: Record) -> tuple[list[str], list[str]]:
+    def operands(self, segment: Segment, frame: Frame, record: Record, listed: bool) -> tuple[list[str], list[str]]:
         a, b = side_a(segment), side_b(segment)
         types = []
         for name, side, extent, threads in (

@@ -15,7 +15,7 @@ from evtc.ir.stage import Access, Buffer, Groups, Segment
 MAP_BYTES = 128
 MAX_BYTES = 32704  # within CUDA's limit on a kernel's parameters
 _ACCESS_BYTES = 56  # at least; a tensor map takes more
-_CLIPPED = 8
+_CLIPPED, _EXACT, _HAS_TAIL = 8, 16, 32
 
 
 def check_size(size: int) -> None:
@@ -46,6 +46,9 @@ class TensorMap:
     box: tuple[int, ...]
     itemsize: int
     round_to_tf32: bool
+    tail: int | None = (
+        None  # the lines of a second map's box; 0 only keeps its place, so that no size is another kernel
+    )
 
 
 @dataclass(frozen=True)
@@ -110,8 +113,10 @@ class Record:
         packed: int = 1,
         tf32: bool = False,
         clipped: bool = False,
+        exact: bool = False,
+        tail: int | None = None,
     ) -> str:
-        """`sizes` and `box` are (inner, outer), and `stride` is the outer axis's. For `clipped`, see tma.cuh."""
+        """`sizes` and `box` are (inner, outer), and `stride` is the outer axis's. For the flags, see tma.cuh."""
         assert access.buffer is not None
         itemsize = dtype_of(access).itemsize
         outer = [(sizes[1], stride), *zip(batch, access.strides, strict=False)]
@@ -121,17 +126,25 @@ class Record:
             outer[1], flags = outer[0], flags | _CLIPPED
         counts, steps = zip(*outer, strict=True)
         at = Pointer(self.align(4), access.buffer, access.offset * itemsize)
-        self.maps.append(TensorMap(at, (sizes[0], *counts), steps, (*box, *[1] * len(batch)), packed * itemsize, tf32))
+        whole_box = (*box, *[1] * len(batch))
+        self.maps.append(TensorMap(at, (sizes[0], *counts), steps, whole_box, packed * itemsize, tf32, tail))
+        flags |= _EXACT * exact | _HAS_TAIL * bool(tail)
         self.data += struct.pack("2HI", 0, flags, box[0] * box[1] * packed * itemsize)
         return "Mapped"
 
-    def place_maps(self) -> None:
-        """Ends a tree's parameters with its tensor maps, which lie on 64 bytes and so would pad any field between."""
-        check_size(self.align(64) + MAP_BYTES * len(self.maps))
-        for number, each in enumerate(self.maps):
-            struct.pack_into("H", self.data, each.at.position, len(self.data) - each.at.position)
-            self.maps[number] = replace(each, at=replace(each.at, position=len(self.data)))
-            self.data += bytes(MAP_BYTES)
+    def place_maps(self) -> list[str]:
+        """Ends a tree's parameters with its tensor maps, and declares them. They would pad any field between."""
+        start, fields, self.maps = self.align(64), self.maps, []
+        check_size(start + sum(MAP_BYTES * (1 + (each.tail is not None)) for each in fields))
+        for each in fields:
+            position = len(self.data)
+            struct.pack_into("H", self.data, each.at.position, position - each.at.position)
+            self.maps.append(replace(each, at=replace(each.at, position=position)))
+            if each.tail:
+                box = (each.box[0], each.tail, *each.box[2:])
+                self.maps.append(replace(each, at=replace(each.at, position=position + MAP_BYTES), box=box))
+            self.data += bytes(MAP_BYTES * (1 + (each.tail is not None)))
+        return [f"alignas(64) char tensor_maps[{(len(self.data) - start) // MAP_BYTES}][128];"] if fields else []
 
     def scalar(self, source: Node | Buffer, dtype: torch.dtype) -> str:
         size = held(dtype).itemsize

@@ -73,8 +73,7 @@ class SweepWriter:
         exact = analysis.exact_nodes(sweep.segment, sweep.exact)
         writer = TreeWriter(sweep.segment, self.visitors, exact, record)
         tree = writer.write(frame.chunks)
-        record.place_maps()
-        maps = [f"alignas(64) char tensor_maps[{len(record.maps)}][128];"] if record.maps else []
+        maps = record.place_maps()
         pairs = [number for number, to in enumerate(sweep.sums) if to]
         body = [
             *self._types(),

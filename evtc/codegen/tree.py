@@ -23,6 +23,8 @@ class TreeWriter:
         self.sources = {value: visitor for visitor in visitors.sources for value in visitor.values}
         self.rounded = _separately_rounded(segment)
         self.guessed = analysis.guessed_nodes(segment, exact)
+        if self.guessed:  # the loop is compiled twice, and must not fuse one product of a sum here and the other there
+            self.rounded |= _rival_products(segment)
 
     def write(self, unroll: int) -> list[str]:
         visitors = self.visitors
@@ -158,10 +160,7 @@ def _separately_rounded(segment: Segment) -> set[Node]:
     `x - x.amax()` is 0 at the maximum only then. That maximum may be an earlier kernel's, loaded for each row or
     column."""
     rank, nodes = len(segment.sizes), list(analysis.body(segment))
-    source: dict[Node, Node] = {}  # through the ops that change no bit
-    for node in nodes:
-        is_same = node.op in ("convert", "detach", "first") and held(node.args[0].dtype) == held(node.dtype)
-        source[node] = source[node.args[0]] if is_same else node
+    source = _sources(nodes)
     users = [node for node in nodes if source[node] is node and node.op != "scalar"]
     uses = Counter([*(source[write.value] for write in segment.writes), *(source[x] for n in users for x in n.args)])
 
@@ -173,3 +172,19 @@ def _separately_rounded(segment: Segment) -> set[Node]:
     floats = [node for node in nodes if node.dtype.is_floating_point]
     products = {node for node in floats if node.op == "mul" and uses[node] > 1}
     return products | {node for node in floats if node.op == "sub" and any(is_broadcast(source[x]) for x in node.args)}
+
+
+def _rival_products(segment: Segment) -> set[Node]:
+    """The first of two products that are added."""
+    source = _sources(list(analysis.body(segment)))
+    pairs = ([source[x] for x in node.args] for node in source if node.op in ("add", "sub"))
+    return {first for first, second in pairs if first.op == second.op == "mul" and first.dtype.is_floating_point}
+
+
+def _sources(nodes: list[Node]) -> dict[Node, Node]:
+    """Each node's value, past the ops that change no bit of it."""
+    source: dict[Node, Node] = {}
+    for node in nodes:
+        is_same = node.op in ("convert", "detach", "first") and held(node.args[0].dtype) == held(node.dtype)
+        source[node] = source[node.args[0]] if is_same else node
+    return source

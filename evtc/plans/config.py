@@ -21,7 +21,7 @@ Choices = tuple[tuple[str, Any], ...]
 
 _ALLOWED: dict[str, Sequence[Any]] = {
     "kernel": ("hopper", "portable"),
-    "tile_m": (64, 128, 256),
+    "tile_m": (64, 128, 192, 256),
     "tile_n": MMA_WIDTHS,
     "pingpong": (False, True),
     "cluster": (1, 2),
@@ -39,7 +39,7 @@ _USUAL = [
 _UNUSUAL = 1.17  # the gain that any other must promise
 _OTHER_TILES = [
     (256, 128, False), (128, 256, False), (128, 128, False), (64, 128, True), (128, 64, True), (128, 64, False),
-    (128, 96, True), (64, 32, True), (128, 32, True),
+    (128, 96, True), (64, 32, True), (128, 32, True), (192, 96, True), (192, 128, True),
 ]  # fmt: skip
 _PORTABLE_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 64), (64, 192), (64, 256), (64, 32)]
 _SAMPLE = 8  # segments
@@ -180,7 +180,7 @@ def _can_run(tiling: Tiling, work: Work) -> bool:
     registers = width * len(segment.b) * (tiling.tile_m / tiling.tile_threads + promoted / 2)
     return (
         width >= (segment.sizes[-1] if work.whole_rows else 1)
-        and 2 * tiling.tile_m >= tiling.tile_threads
+        and 2 * tiling.tile_m % tiling.tile_threads == 0
         and registers <= (192 if tiling.kernel == "hopper" else 128)
     )
 

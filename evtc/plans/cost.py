@@ -20,7 +20,6 @@ _STEP_BYTES = 128  # of K, in each line of a tile's operands
 _MEMORY_BYTES = 17  # that memory gives in a cycle, for each SM
 _L2_BYTES = 85  # and L2
 _LINE = 1.7  # cycles for TMA to load a line
-_OUTSIDE_A, _OUTSIDE_B = 3.1, 0.4  # and more for one past the operand's end, which it fills with zeros
 _LATENCY = 1440  # of a load, which the pipeline's other stages cover
 _SHARED_BYTES, _SCRATCH_BYTES = 226 << 10, 6650  # the latter for each byte that the epilogue moves at a point
 _START, _CROWDED = 5580, 505  # a launch; and more if it leaves the next kernel too few SMs to set itself up on
@@ -122,7 +121,7 @@ def may_spill(tiling: Tiling, work: Work) -> bool:
 def _hopper_tile(tiling: Tiling, work: Work, rounds: int, machine: Machine) -> tuple[float, float]:
     """An SM's cycles for so many tiles, and the bytes that one tile moves through L2."""
     segment, m, steps = work.segment, tiling.tile_m, _steps(tiling, work)
-    (rows, columns), cols = segment.sizes[-2:], frame_of(segment, tiling).cols
+    rows, cols = segment.sizes[-2], frame_of(segment, tiling).cols
     n, a_lines = cols * len(segment.b), min(m, rows)
     # Few tiles share a group's weights, so these come from memory, and a cluster that shares them waits less.
     ragged = ragged_axis(segment) == "rows"
@@ -134,19 +133,7 @@ def _hopper_tile(tiling: Tiling, work: Work, rounds: int, machine: Machine) -> t
         multiply = max(multiply * 1.7 if tiling.pingpong else multiply, m / tiling.tile_threads * (6 * n + 400) + 100)
     stages = min(max((_SHARED_BYTES - _SCRATCH_BYTES * moved) / ((m + n) * _STEP_BYTES), 2), 12)
     limits, load = (multiply, _LATENCY / (stages - 1)), _LINE * (a_lines + b_lines)
-    step = inner = _overlapped(12, *limits, load)
-    # A tile that overhangs an operand is slower. In a lone round the slowest tile counts, and in many the mean.
-    height = m * tiling.cluster
-    below = min(-rows % height, m) if (rows > m or tiling.cluster > 1) and not ragged else 0
-    beside = -columns % cols * len(segment.b) if columns > cols else 0
-    for outside, count in (
-        (_OUTSIDE_A * below, ceil_div(rows, height)),
-        (_OUTSIDE_B * beside, ceil_div(columns, cols)),
-    ):
-        if outside:
-            slower = _overlapped(12, *limits, load + outside) - inner
-            step += slower * (1 / count + (1 - 1 / count) / rounds)
-    mainloop = steps * step
+    mainloop = steps * _overlapped(12, *limits, load)
 
     def epilogue(instruction: float, byte: float) -> float:
         reducing = 2780 * work.row_reductions * m / tiling.tile_threads

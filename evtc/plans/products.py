@@ -25,8 +25,11 @@ _FULL = 0.93  # of the multiprocessors' time, on average over the waves of tiles
 class Multiplier:
     """Plain GEMMs: PyTorch's where it is fast, and evtc's where that is faster or a sum must be exact."""
 
-    def __init__(self, arch: str | None, launch: Launch = Runner.__call__) -> None:
-        self.arch, self.launch = arch, launch
+    def __init__(self, arch: str | None, launch: Launch = Runner.__call__, autotune: bool = False) -> None:
+        self.arch, self.launch, self.autotune = arch, launch, autotune
+
+    def through(self, launch: Launch) -> "Multiplier":
+        return Multiplier(self.arch, launch, self.autotune)
 
     def product(self, x: Tensor, y: Tensor, column_major: bool = False, out: Tensor | None = None) -> Tensor:
         """`x @ y`, laid out as asked. `out` has that layout."""
@@ -48,7 +51,9 @@ class Multiplier:
 
     def add(self, total: Tensor | None, x: Tensor, y: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         """`total + x @ y`, rounded once, to `dtype`. `total` is not narrower than float32, and may be `out`."""
-        runner = _sum_runner(self.arch, x.dtype, max(x.dim(), y.dim()), total is not None, dtype)
+        runner = _sum_runner(
+            Options(self.arch, autotune=self.autotune), x.dtype, max(x.dim(), y.dim()), total is not None, dtype
+        )
         return self.launch(runner, (x, y) if total is None else (x, y, total), {}, () if out is None else (out,))[0]
 
     def sum(self, xs: Sequence[Tensor], ys: Sequence[Tensor], column_major: bool) -> Tensor:
@@ -62,11 +67,11 @@ class Multiplier:
 
 
 @functools.cache
-def _sum_runner(arch: str | None, dtype: torch.dtype, rank: int, adds: bool, result: torch.dtype) -> Runner:
+def _sum_runner(options: Options, dtype: torch.dtype, rank: int, adds: bool, result: torch.dtype) -> Runner:
     accumulator, total = build.tensor("accum", dtype, rank), build.tensor("total", held(dtype), rank)
     value = build.pointwise("add", build.convert(accumulator, held(dtype)), total) if adds else accumulator
     graph = Graph((accumulator, total)[: 1 + adds], (build.convert(value, result),), accumulator)
-    return Runner(graph, Operands(("x", "y")), Options(arch), "gemm_add" if adds else "gemm")
+    return Runner(graph, Operands(("x", "y")), options, "gemm_add" if adds else "gemm")
 
 
 @functools.lru_cache(maxsize=1024)
