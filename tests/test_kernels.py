@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import evtc
-from tests.support import check, operands, randn
+from tests.support import check, exact, operands, randn
 
 HOPPER = [
     {"tile_m": 128, "tile_n": 192, "pingpong": True, "cluster": 2},
@@ -86,6 +86,70 @@ def test_segments_of_different_shapes_in_a_batch(device, config):
     m, n, k = sizes(device)
     a, b = operands(m // 2, 256 + n, k, device, batch=(2,))
     check(unequal, a, b, via=plan(unequal, config, device))
+
+
+def with_reductions(y):
+    return y, y.float().logsumexp(1), y.float().sum(0)
+
+
+def two_parts(accum):
+    return with_reductions(torch.sub(*accum.chunk(2, -1)))
+
+
+def interleaved_parts(accum):
+    return with_reductions(accum[:, ::2] - accum[:, 1::2])
+
+
+@pytest.mark.parametrize(
+    ("fn", "parts", "tile_m"), [(with_reductions, 1, 192), (two_parts, 2, 64), (interleaved_parts, 2, 128)]
+)
+def test_operands_that_end_beside_a_tile_or_half_of_one_in_a_cluster(device, fn, parts, tile_m):
+    """A tile's lines past the end are not loaded, and here they hold an earlier call's NaN."""
+    config = {"kernel": "hopper", "tile_m": tile_m, "tile_n": 64 * parts, "pingpong": True, "cluster": 2, "splits": 1}
+    run = plan(fn, config, device)
+    nans = [x.fill_(torch.nan) for x in operands(24 * tile_m + 1, 705 * parts, 800, device)] if device == "cuda" else []
+
+    def after_nans(a, b):
+        if nans:
+            run(*nans)
+        return run(a, b)
+
+    rows = [7, tile_m - 1, tile_m + 1, 2 * tile_m - 1, 2 * tile_m + 1, 3 * tile_m + 1]
+    for m, n in zip(rows * 2, [33, 63, 65, 95, 97, 127, 129, 97, 33, 63, 65, 95], strict=True):
+        check(fn, *operands(m, n * parts, 200, device), via=after_nans)
+
+
+def guessed(accum, top, bottom, square, score):
+    one = accum.float()
+    quotient, root, capped = one * top / bottom, (one * square).sqrt(), (one * score * 0.25).tanh()
+    return quotient, root, capped, quotient * root + capped * top
+
+
+INF, NAN = torch.inf, torch.nan
+RARE = [
+    *({"top": x} for x in (0.0, -0.0, 1e-40, INF, NAN)),
+    *({"bottom": x} for x in (0.0, -0.0, 1e-40, 3e38, -INF, NAN)),
+    *({"top": x, "bottom": y} for x, y in [(0.0, 0.0), (3e-40, 1e-40), (3e38, 0.5), (3e38, 2e38), (1e-30, 1e10)]),
+    *({"square": x} for x in (0.0, -0.0, 1e-40, -1e-40, -1.0, 3e38, INF, NAN)),
+    *({"score": x} for x in (-0.0, 1e-40, 2.21, -9.0, 1e30, -INF, NAN)),
+]
+
+
+@pytest.mark.parametrize("config", [CONFIGS[1], ONE_EACH[1]], ids=named)
+def test_one_rare_argument_is_right_and_changes_no_bit_of_the_others(device, config):
+    run, shape, row, col = plan(guessed, config, device), (128, 128), 21, 37
+    a, b = (torch.full(shape, x, device=device, dtype=torch.bfloat16) for x in (1, 1 / 128))
+    usual = {name: torch.rand(shape, device=device) + 0.5 for name in ("top", "bottom", "square", "score")}
+    before = torch.stack(run(a, b, **usual))
+    for rare in RARE:
+        args = {name: x.clone() for name, x in usual.items()}
+        for name, value in rare.items():
+            args[name][row, col] = value
+        got, want = torch.stack(run(a, b, **args)), torch.stack(exact(guessed, a, b, **args)[:3]).float()
+        torch.testing.assert_close(got[:3], want, rtol=1e-6, atol=3e-45, equal_nan=True, msg=f"{rare}")
+        assert ((got[:3].signbit() == want.signbit()) | want.isnan()).all(), rare
+        got[:, row, col] = before[:, row, col]
+        assert torch.equal(got, before), rare
 
 
 @pytest.mark.parametrize("layout", ["rc", "cr"])

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import evtc
 from evtc.ir import philox
+from evtc.plans.runner import draw_seed
 from tests.gradients import check_gradients
 from tests.lowering.common import blank, lowered, temporary_bytes
 from tests.lowering.test_reductions import constant
@@ -120,6 +121,28 @@ def test_a_mask_belongs_to_the_element_however_it_is_reached(device):
     assert torch.equal(pairs, x[:, 1::2] + 2 * x[:, ::2])
     assert torch.equal(transposed, x.T)
     assert torch.equal(sums, x.float().sum(0))
+
+
+@pytest.mark.parametrize("width", [208, 202, 201])  # a kernel draws four, two or one from a counter
+def test_random_numbers_follow_the_flat_index_at_any_width(width, device):
+    def fn(accum):
+        return torch.rand_like(accum.float()) * accum, F.dropout(accum, 0.25)
+
+    ones = constant(1, M, width, device)
+    torch.manual_seed(5)
+    values, dropped = evtc.gemm(*ones, fn)
+    torch.manual_seed(5)
+    seed, index = draw_seed(values.device).cpu(), torch.arange(M * width).view(M, width)
+    assert torch.equal(values.cpu(), philox.uniform(seed, index, 0))
+    assert torch.equal(dropped.cpu() == 0, philox.uniform(seed, index, 1) < 0.25)
+
+
+def test_the_four_numbers_of_one_counter_are_independent():
+    values = philox.uniform(torch.randint(2**62, (2,)), torch.arange(2**20), 0).view(-1, 2, 4, 2).transpose(1, 2)
+    cells = ((values.reshape(-1, 4) * 8).long() * 8 ** torch.arange(4)).sum(1)
+    counts, mean = cells.bincount(minlength=8**4), len(cells) / 8**4
+    chi_square = ((counts - mean).square() / mean).sum()
+    assert abs(chi_square - 8**4) < 4.5 * (2 * 8**4) ** 0.5
 
 
 def test_random_numbers_are_uniform(device):
