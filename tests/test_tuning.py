@@ -5,6 +5,7 @@ import json
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -139,6 +140,17 @@ def test_a_folder_that_cannot_be_written_costs_one_search_a_process(card, folder
     assert [tune(search({0: 2, 1: 1}), card).config for _ in range(2)] == [{"n": 1}] * 2 and card.races == 2
 
 
+def test_a_file_that_cannot_be_read_just_now_keeps_its_results(card, monkeypatch):
+    def read_bytes(path):
+        raise OSError("stale file handle")
+
+    tune(search({0: 2, 1: 1}), card)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", read_bytes)
+        assert tune(search({0: 2, 2: 1}, "another key"), card).config == {"n": 2}
+    assert store.load(card.name, "key").config == {"n": 1}
+
+
 def test_writers_at_once_lose_nothing_and_agree():
     def save(n):
         return store.save("card", str(n % 8), store.Entry({"n": n}, 1.0, 2.0, ""))
@@ -220,6 +232,16 @@ def test_results_are_shared_by_a_bucket_of_m(card, launches):
 
     assert [races(m) for m in (300, 257, 512, 513)] == [2, 0, 0, 2]
     assert races(300, n=264) == races(300, fn=lambda accum, bias: accum + bias) == 2
+
+
+def test_other_headers_search_again_and_keep_the_old_results(card, launches, monkeypatch):
+    def races(digest):
+        monkeypatch.setattr(tuned.toolchain, "headers_digest", lambda: digest)
+        before, (a, b) = card.races, operands(256, 256, 64, "meta")
+        evtc.Gemm(None, autotune=True, arch="sm_90a").compile(a, b)
+        return card.races - before
+
+    assert [races(digest) for digest in ("old", "new", "old", "new")] == [2, 2, 0, 0]
 
 
 def test_a_result_is_not_borrowed_by_a_size_that_it_would_slow(card, launches, monkeypatch):

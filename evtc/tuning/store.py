@@ -60,7 +60,7 @@ def _name(card: str, key: str) -> str:
 
 
 def _read(path: Path | None) -> dict[str, Any] | None:
-    """A file that is missing or damaged has no entries. One of a later format gives None, and must be left alone."""
+    """A missing or damaged file has no entries. One that is unreadable or of a later format gives None: leave it."""
     try:
         data = json.loads(path.read_bytes()) if path else {}
         if data["format"] > FORMAT:
@@ -72,8 +72,10 @@ def _read(path: Path | None) -> dict[str, Any] | None:
             )
             return None
         return data["entries"] if data["format"] == FORMAT and isinstance(data["entries"], dict) else {}
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+    except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
         return {}
+    except OSError:
+        return None
 
 
 def _entry(data: Any) -> Entry | None:
