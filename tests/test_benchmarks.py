@@ -12,6 +12,7 @@ from evtc.bench import chart, costs, race, results, rows, tables, training, warm
 from evtc.bench.cases import Forward
 from evtc.bench.shapes import SHAPES
 from evtc.cli import main
+from evtc.tuning import bucket
 
 SMALL = ["--device", "cpu", "--shape", "48x768x32"]
 ROOT = Path(__file__).parents[1]
@@ -93,6 +94,7 @@ def test_the_sweep_covers_five_models_and_every_size_of_m():
     assert {layer.split()[0].split("-")[0] for layer, _ in SHAPES} == {"GPT", "BERT", "Llama", "Mixtral", "ViT"}
     ms = [m for _, (m, _, _) in SHAPES]
     assert len({shape for _, shape in SHAPES}) >= 40 and (min(ms), max(ms)) == (1, 65536)
+    assert len({(bucket(m), n, k) for _, (m, n, k) in SHAPES}) == len(SHAPES)
     status, found = bench("S1", "S2", *SMALL, "--rivals", "eager,autotune")
     assert status == 0 and set(found["sweep"]["S2"]["microseconds"]) == {"evtc", "autotune", "eager"}
 
@@ -185,6 +187,13 @@ def test_stored_runs_are_joined_and_written_into_a_page(capsys):
     assert "**0.90**" in page and "**0.70**" in page and "old" not in page and page.endswith("-->\nafter\n")
     assert list(json.loads(Path("both.json").read_text())["rows"]) == ["W1", "W2"]
     assert main(["bench", "--from", "a", "c"]) == 1 and "measured on A100" in capsys.readouterr().err
+
+
+def test_a_block_with_no_end_does_not_swallow_the_page(capsys):
+    results.save(run_of(), Path("a"))
+    Path("page.md").write_text(text := "<!-- bench: times -->\nprose\n<!-- bench: costs -->\n<!-- /bench -->\n")
+    assert main(["bench", "--from", "a", "--update", "page.md"]) == 1 and "has no end" in capsys.readouterr().err
+    assert Path("page.md").read_text() == text
 
 
 @pytest.mark.skipif(not (ROOT / "docs/speed.json").exists(), reason="no run is committed")

@@ -1,13 +1,7 @@
 """The benchmark's epilogues, as a user would write them."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
-
-# The frontend compiles no function of evtc's own package, so this module goes by a name outside it.
-sys.modules["evtc_bench_functions"] = sys.modules[__name__]
-__name__ = "evtc_bench_functions"
 
 DROPOUT = 0.1
 HEAD = 128

@@ -1,6 +1,6 @@
 """The sweep's GEMMs: layers of well-known models, at the numbers of rows that decoding, prefill and training give."""
 
-# A layer's N and K, and each M.
+# A layer's N and K, and each M. No two may share a bucket of the tuner's, or the second would not be tuned.
 _LAYERS = {
     "GPT-2 QKV": (2304, 768, (1, 1024, 32768)),
     "GPT-2 up": (3072, 768, (8, 512, 8192, 65536)),
@@ -19,9 +19,9 @@ _LAYERS = {
     "Llama 8B head": (128256, 4096, (8, 1024)),
     "Llama 70B down": (8192, 28672, (32, 2048)),
     "Mixtral up": (14336, 4096, (3, 300, 1100)),
-    "Mixtral down": (4096, 14336, (70, 530)),
+    "Mixtral down": (4096, 14336, (35, 530)),
     "Mixtral router": (8, 4096, (16, 16384)),
-    "ViT-B up": (3072, 768, (197, 50432)),
+    "ViT-B up": (3072, 768, (197, 25216)),
     "ViT-B head": (1000, 768, (256,)),
     "ViT-L QKV": (3072, 1024, (6304,)),
     "ViT-H up": (5120, 1280, (257, 16448)),

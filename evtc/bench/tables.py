@@ -147,6 +147,8 @@ def updated(page: Path, results: Results) -> str:
     def block(match: re.Match[str]) -> str:
         if match[2] not in BLOCKS:
             raise EvtcError(f"{page} has a block named {match[2]}", advice=f"The names are {', '.join(BLOCKS)}.")
+        if "<!-- bench: " in match[0][len(match[1]) :]:
+            raise EvtcError(f"{page}'s block {match[2]} has no end", advice="Add `<!-- /bench -->` before the next.")
         return f"{match[1]}{BLOCKS[match[2]](results) or 'Not measured.'}\n{match[3]}"
 
     text, count = _MARKED.subn(block, page.read_text(encoding="utf-8"))

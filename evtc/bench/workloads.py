@@ -196,7 +196,7 @@ WORKLOADS = {
     "T2-pair": Workload("T2, gate and up apart", _LLAMA, training.llama_mlp, (1.15, "bare"), _STOCK, memory="compile"),
     "T3": _loss("LM head + cross-entropy step", (16384, 50304, 768), target=(1.15, "bare")),
     "T3-large": _loss("T3 at Llama 3's size", (16384, 128256, 4096), target=(1.40, "bare"), rivals=("bare",)),
-    "A1": _softcap("softcap attention", _ATTENTION, target=(1.50, "bare")),
+    "A1": _softcap("softcap attention (bare: cuDNN, no cap)", _ATTENTION, target=(1.50, "bare")),
     "A2": _softcap("A1 step", _ATTENTION, target=(1.50, "bare"), backward=True),
     "A1-causal": _softcap("A1, causal", _ATTENTION, is_causal=True),
     "A2-causal": _softcap("A2, causal", _ATTENTION, backward=True, is_causal=True),

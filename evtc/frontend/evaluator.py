@@ -29,6 +29,7 @@ _GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for nam
 _INLINED = (
     "torch.nn.modules.",
     "evtc.epilogues",
+    "evtc.bench.functions",
     "evtc.nn",
     "evtc.torch_ops.loss",
     "evtc.torch_ops.attention",
