@@ -13,7 +13,8 @@ struct PortableEngine {
   using Element = typename Shape::Element;
   using Multiplier = TensorCores<typename Tree::Atom>;
   template <class T> using Store = DirectStore<F, T, 2>;
-  template <int I, int Rows> using Lying = OperandTile<Element, true, Lines::kWhole, Rows, Shape::template kWidth<I>, 128>;
+  template <int I, int Rows>
+  using Lying = OperandTile<Element, true, Lines::kWhole, Rows, Shape::template kWidth<I>, 128>;
   template <int I> using Resident = Lying<I, F::kRows>;
   template <int I> using Streamed = Lying<I, F::kCols>;
   // The same memory, with its rows as K.
@@ -88,7 +89,8 @@ struct PortableEngine {
     CUTLASS_PRAGMA_UNROLL
     for (int col = 0; col < Cols; col += 16) {
       Words words = right.template fragment<false>(0, col, k);
-      Multiplier::multiply(result + col / 2, left, words, 0), Multiplier::multiply(result + col / 2 + 4, left, words, 1);
+      Multiplier::multiply(result + col / 2, left, words, 0);
+      Multiplier::multiply(result + col / 2 + 4, left, words, 1);
     }
   }
 

@@ -54,7 +54,7 @@ struct Hopper {
                     cute::Shape<cute::Int<Cluster>, cute::_1, cute::_1>{}, Initialise{}, Signal{});
   }
 
-  // Always by the same thread. A small tile's step is as short as this loop, so all that can be is done before it.
+  // A small tile's step is as short as this loop, so all that can be is done before it.
   template <class Tree>
   CUTLASS_DEVICE void produce_tile(typename Tree::Params const& params, Tile<typename Tree::F> const& tile,
                                    State& state) {
@@ -66,6 +66,7 @@ struct Hopper {
     int rows = A::lines(params.a, params.problem.rows - tile.row);
     int cols = B::lines(params.b[0], params.problem.cols * kSpread - col);
     auto pipe = pipeline<cute::false_type, cute::false_type>(Role::Producer, 128 * (rows + kOperands * cols));
+    if (!cute::elect_one_sync()) return;  // always the same thread, and only its `state` counts
     void const *a = A::map(params.a, rows, 0), *b[kOperands];
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kOperands; ++i) b[i] = B::map(params.b[i], cols, rank());
@@ -89,7 +90,7 @@ struct Hopper {
     Tile<typename Tree::F> tile{params.problem};
     for (; tile.template find<Cluster>(index); index += gridDim.x / Cluster) {
       tile.template move<Cluster>(rank());
-      if (cute::elect_one_sync()) produce_tile<Tree>(params, tile, state);
+      produce_tile<Tree>(params, tile, state);
       __syncwarp();
     }
     index -= tile.count();

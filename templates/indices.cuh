@@ -9,8 +9,8 @@ CUTLASS_DEVICE int64_t row_index(Tile<F> const& tile, typename F::Access const& 
   return access.offset + tile.batch_offset(access) + tile.row_of(block, h) * access.row;
 }
 
-// `Int` is int where every index of the segment, its tiles' padding aside, fits one. The steps from one row and from one
-// column to the next are constants where they are 0 or 1, and otherwise -1.
+// `Int` is int where every index of the segment, its tiles' padding aside, fits one. The steps from one row and from
+// one column to the next are constants where they are 0 or 1, and otherwise -1.
 template <class F, class Int, int RowStep, int ColStep>
 struct Index : Node<F> {
   typename F::Access const& access;

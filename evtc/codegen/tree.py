@@ -176,15 +176,15 @@ def _separately_rounded(segment: Segment) -> set[Node]:
 
 def _rival_products(segment: Segment) -> set[Node]:
     """The first of two products that are added."""
-    source = _sources(list(analysis.body(segment)))
+    source = _sources(list(analysis.body(segment)), "neg", "abs")
     pairs = ([source[x] for x in node.args] for node in source if node.op in ("add", "sub"))
     return {first for first, second in pairs if first.op == second.op == "mul" and first.dtype.is_floating_point}
 
 
-def _sources(nodes: list[Node]) -> dict[Node, Node]:
-    """Each node's value, past the ops that change no bit of it."""
+def _sources(nodes: list[Node], *also: str) -> dict[Node, Node]:
+    """Each node's value, past the ops that change no bit of it, and past `also`."""
     source: dict[Node, Node] = {}
     for node in nodes:
-        is_same = node.op in ("convert", "detach", "first") and held(node.args[0].dtype) == held(node.dtype)
+        is_same = node.op in ("convert", "detach", "first", *also) and held(node.args[0].dtype) == held(node.dtype)
         source[node] = source[node.args[0]] if is_same else node
     return source
