@@ -9,6 +9,7 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--kernel", choices=["portable", "hopper"], help="the config of every plan that names none")
+    parser.addoption("--runs", type=int, default=1000, help="how often a GPU must give the same bits")
 
 
 def pytest_configure(config):

@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 import evtc
 from evtc.plans.calls import Planner
 from evtc.runtime import driver
+from tests.attention.common import biased, qkv
+from tests.gradients import leaves_like
 from tests.support import operands, poisoned, randn
 
 pytestmark = pytest.mark.slow
@@ -81,31 +83,36 @@ FAMILIES = {
 }
 
 
-def assert_repeats(call, device):
+@pytest.fixture
+def assert_repeats(device, request):
     """Outputs start as NaN, or an element that one run skipped would still hold the last run's value."""
-    with poisoned():
-        first = tree_leaves(call())
-        differing = torch.zeros((), dtype=torch.int64, device=device)
-        for _ in range(1000 if device == "cuda" else 1):
-            for got, want in zip(tree_leaves(call()), first, strict=True):
-                differing += (got.reshape(-1).view(torch.uint8) != want.reshape(-1).view(torch.uint8)).any()
-    assert all(each.isfinite().all() for each in first)
-    assert differing == 0
+
+    def check(call):
+        with poisoned():
+            first = tree_leaves(call())
+            differing = torch.zeros((), dtype=torch.int64, device=device)
+            for _ in range(request.config.getoption("--runs") if device == "cuda" else 1):
+                for got, want in zip(tree_leaves(call()), first, strict=True):
+                    differing += (got.reshape(-1).view(torch.uint8) != want.reshape(-1).view(torch.uint8)).any()
+        assert all(each.isfinite().all() for each in first)
+        assert differing == 0
+
+    return check
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_thousand_runs_give_the_same_bits(device, family):
+def test_a_thousand_runs_give_the_same_bits(device, family, assert_repeats):
     fn, config = FAMILIES[family]
     if device == "cuda" and "pingpong" in (config or ()) and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     m, n, k = (2504, 2440, 328) if device == "cuda" else (72, 40, 328)
     plan = evtc.Gemm(fn, config=config)
     args = *operands(m, n, k, device), randn(n, device=device), randn(m, n, device=device)
-    assert_repeats(lambda: plan(*args), device)
+    assert_repeats(lambda: plan(*args))
 
 
 @pytest.mark.parametrize("form", ["lists", "ragged rows", "ragged K"])
-def test_a_thousand_grouped_runs_give_the_same_bits(device, form):
+def test_a_thousand_grouped_runs_give_the_same_bits(device, form, assert_repeats):
     counts, n, k = ([700, 0, 1301, 3, 500], 1224, 328) if device == "cuda" else ([7, 0, 13], 24, 16)
     a, b = randn(sum(counts), k, device=device), randn(len(counts), k, n, device=device, scale=k**-0.5)
     other, offs = randn(sum(counts), n, device=device), torch.tensor(counts, device=device).cumsum(0)
@@ -114,4 +121,17 @@ def test_a_thousand_grouped_runs_give_the_same_bits(device, form):
         "ragged rows": lambda: evtc.grouped_gemm(a, b, F.gelu, offs=offs),
         "ragged K": lambda: evtc.grouped_gemm(a.T, other, F.gelu, offs=offs),
     }
-    assert_repeats(calls[form], device)
+    assert_repeats(calls[form])
+
+
+@pytest.mark.parametrize("config", [None, "portable"])
+def test_a_thousand_steps_of_attention_give_the_same_bits(device, config, assert_repeats):
+    length, heads = (520, 32) if device == "cuda" else (40, 2)
+    inputs = leaves_like([*qkv(device, length, length, counts=(heads, 2, 2)), randn(length, length, device=device)])
+    plan, g = evtc.Attention(biased, config=config), torch.randn_like(inputs[0])
+
+    def step():
+        out = plan(*inputs, is_causal=True)
+        return out.detach(), torch.autograd.grad(out, inputs, g)
+
+    assert_repeats(step)

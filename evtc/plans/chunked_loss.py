@@ -73,11 +73,18 @@ def suits_numbers(loss: Loss) -> bool:
 def chunk_rows(x: Tensor, weight: Tensor, needs: Needs) -> int:
     """0 where no chunk that is worth its launches fits."""
     count = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else MULTIPROCESSORS["sm_90a"]
-    return _chunk_rows(len(x), *weight.shape, x.itemsize, needs[0], needs[1], count)
+    return _chunk_rows(len(x), *weight.shape, x.itemsize, needs[0], needs[1], count, tile_width(x))
+
+
+def tile_width(x: Tensor) -> int:
+    """The fewest classes that a tile of the logits has. Each leaves a float32 for every row."""
+    return 128 if not x.is_cuda or torch.cuda.get_device_properties(x.device).major == 9 else 64
 
 
 @functools.lru_cache(maxsize=1024)
-def _chunk_rows(m: int, n: int, k: int, itemsize: int, of_x: bool, of_weight: bool, multiprocessors: int) -> int:
+def _chunk_rows(
+    m: int, n: int, k: int, itemsize: int, of_x: bool, of_weight: bool, multiprocessors: int, tile: int
+) -> int:
     """All that a step holds beside the gradients must stay under a quarter of the logits' bytes."""
 
     def waves(height: int) -> float:
@@ -91,7 +98,7 @@ def _chunk_rows(m: int, n: int, k: int, itemsize: int, of_x: bool, of_weight: bo
 
     def held_by(height: int) -> int:
         """A chunk's odds, and the largest of what comes and goes: split-K's sums, scaled rows and tiles' maxima."""
-        passing = multiprocessors * math.prod(TILE) * 4, height * k * itemsize, (m - height) * n // 32
+        passing = multiprocessors * math.prod(TILE) * 4, height * k * itemsize, (m - height) * n * 4 // tile
         return height * (n + PITCH) * itemsize + max(passing)
 
     gradients = (of_x * m + of_weight * n) * k

@@ -1,6 +1,7 @@
 """`evtc.linear_cross_entropy` in its form of three GEMMs, which small tensors are made to take here."""
 
 import contextlib
+import gc
 import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -223,7 +224,10 @@ def test_which_sizes_take_chunks():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("rows", "classes"), [(16384, 50304), (12288, 50257)])
-def test_the_memory_of_a_step(rows, classes):
+def test_the_memory_of_a_step(rows, classes, chosen_kernel, monkeypatch):
+    if chosen_kernel == "portable":
+        monkeypatch.setattr(chunked_loss, "tile_width", lambda x: 64)  # as on the GPUs that get that kernel
+    gc.collect()  # or an earlier test's tensors could be freed in the step
     x, weight = (torch.randn(n, 768, device="cuda").div(5).bfloat16().requires_grad_() for n in (rows, classes))
     target = torch.randint(classes, (rows,), device="cuda")
     assert chunked_loss.suits("mean", x, weight, ALL)
