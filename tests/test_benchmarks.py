@@ -196,7 +196,6 @@ def test_a_block_with_no_end_does_not_swallow_the_page(capsys):
     assert Path("page.md").read_text() == text
 
 
-@pytest.mark.skipif(not (ROOT / "docs/speed.json").exists(), reason="no run is committed")
 def test_the_docs_agree_with_the_committed_run():
     found = results.load([ROOT / "docs/speed.json"])
     pages = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "<!-- bench: " in page.read_text()]

@@ -29,11 +29,20 @@ def timer(call: Call, device: str, graphs: bool = True, period: int = 1) -> Time
 
     if not graphs:  # calls follow each other with no wait, so the slower of the host and the device sets the time
         return lambda: _device_microseconds(calls) / repeats
+    try:
+        graph = _captured(calls)
+    except Exception:
+        _captured(lambda: torch.ones(1, device=device))  # until a capture ends well, torch draws no random number
+        raise
+    return lambda: _device_microseconds(graph.replay) / repeats
+
+
+def _captured(call: Call) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     # A capture that fails leaves its own stream current, unless one is restored around it.
     with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
-        calls()
-    return lambda: _device_microseconds(graph.replay) / repeats
+        call()
+    return graph
 
 
 def peak_bytes(call: Call) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from evtc.frontend.autocast import autocast_dtype
 from evtc.ir.labels import dtype_label
@@ -87,9 +88,16 @@ def exportable(method: Method) -> Method:
 
     @functools.wraps(method)
     def remembering(plan: Any, /, *args: Any, **kwargs: Any) -> Compiled:
-        return replace(method(plan, *args, **kwargs), request=Request(plan, args, kwargs))
+        return replace(method(plan, *args, **kwargs), request=Request(plan, *_without_history((args, kwargs))))
 
     return cast(Method, remembering)
+
+
+def _without_history(call: Any) -> Any:
+    """A kept autograd graph holds its saved tensors, and ties its leaves to a stream that no CUDA graph can capture."""
+    made = {id(x): x for x in tree_leaves(call) if isinstance(x, Tensor) and x.grad_fn is not None}
+    leaves = {key: x.detach().requires_grad_() for key, x in made.items()}
+    return tree_map(lambda x: leaves.get(id(x), x), call) if leaves else call
 
 
 def report(runner: Runner, tensors: Sequence[Tensor], executable: Executable, results: int) -> Compiled:

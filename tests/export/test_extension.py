@@ -42,6 +42,16 @@ def test_a_gemm_and_its_backward_at_each_exported_size(extension, device, arch):
             assert torch.equal(op(a, b, scale=2, bias=bias), plan(a, b, bias, 2.0))
 
 
+def test_a_compiled_call_keeps_no_autograd_graph():
+    x, weight = (torch.randn(40, 24, requires_grad=True) for _ in range(2))
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    node.metadata["old"] = True
+    compiled = evtc.Gemm().compile(x, weight.mT)
+    del node
+    assert "old" not in torch.autograd.graph.get_gradient_edge(weight).node.metadata
+    assert compiled.request.args[1].requires_grad and compiled.request.args[1].stride() == weight.mT.stride()
+
+
 def test_other_strides_and_alignments_are_copied(extension, device, arch):
     op = extension(evtc.Gemm(bias_gelu, arch=arch).compile(*gelu_call(150, device))).bias_gelu
     a, b = operands(150, 136, 72, device, layout="cr")

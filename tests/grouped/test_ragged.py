@@ -44,6 +44,13 @@ def test_gating(device, layout):
     assert of_b.stride() == b.stride()
 
 
+@pytest.mark.parametrize("tile_m, pingpong", [(128, True), (192, True), (256, False)])
+def test_groups_that_leave_a_tiles_last_block_empty(device, tile_m, pingpong):
+    a, b, offs = ragged_operands([tile_m - 128 + n for n in (1, 64, 65, 0, 128, 129, 192)], 304, 200, device, spare=3)
+    plan = evtc.GroupedGemm(swiglu, config={"tile_m": tile_m, "tile_n": 128, "pingpong": pingpong, "cluster": 1})
+    check_ragged(swiglu, frozen(a), frozen(b), offs, via=plan)
+
+
 def test_empty_experts_get_exactly_zero(device):
     a, b, offs = ragged_operands([0, 24, 0, 8, 0], 48, 64, device)
     _, of_b = check_ragged(swiglu, a, b, offs)
