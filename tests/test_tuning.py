@@ -208,7 +208,7 @@ def launches(card, monkeypatch):
             assert len(tensors) == len(self.program.buffers)
             writes = [w for stage in self.program.stages for segment in stage.segments for w in segment.writes]
             for buffer, tensor in zip(self.program.buffers, tensors, strict=True):
-                assert tensor.untyped_storage().nbytes() >= tuned._span(buffer) * buffer.dtype.itemsize
+                assert tensor.untyped_storage().nbytes() >= buffer.span * buffer.dtype.itemsize
                 if any(getattr(write.to, "buffer", None) is buffer for write in writes):
                     tensor.fill_(7)
             runs.append(tensors)

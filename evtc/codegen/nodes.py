@@ -191,10 +191,10 @@ class Chooser:
         tensors = list(self._paired(stores))
         staged = [tensor for tensor in tensors if self._can_stage(tensor)]
         wide = [tensor for tensor in staged if self._has_whole_units(tensor)]
-        if self.lean and len(wide) > 1:
-            for tensor in [each for each in wide if dtype_of(each.access).itemsize == 4][-1:]:
-                staged.remove(tensor)
-                wide.remove(tensor)
+        of_32_bits = [tensor for tensor in wide if dtype_of(tensor.access).itemsize == 4]
+        if self.lean and len(wide) > 1 and of_32_bits:
+            staged.remove(of_32_bits[-1])
+            wide.remove(of_32_bits[-1])
         mapped: dict[Accessed, int] = {}
         for tensor in wide:
             slot = _SLOT_POINTS * tensor.itemsize

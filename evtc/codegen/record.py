@@ -46,9 +46,8 @@ class TensorMap:
     box: tuple[int, ...]
     itemsize: int
     round_to_tf32: bool
-    tail: int | None = (
-        None  # the lines of a second map's box; 0 only keeps its place, so that no size is another kernel
-    )
+    # The lines of a second map's box. 0 only keeps its place, so that no size is another kernel.
+    tail: int | None = None
 
 
 @dataclass(frozen=True)

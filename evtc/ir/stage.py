@@ -36,6 +36,11 @@ class Buffer:
     aligned: bool = True  # whether its first element lies on 16 bytes
     on_host: bool = False  # a 0-dim CPU tensor, which a kernel takes by value
 
+    @property
+    def span(self) -> int:
+        """The elements from its first to its last."""
+        return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
 
 @dataclass(frozen=True)
 class Access:

@@ -144,10 +144,15 @@ def _clusters(tiling: Tiling, rows: int) -> int:
     return ceil_div(rows, tiling.tile_m * tiling.cluster_shape[0])
 
 
-def _kernel(segments: Sequence[Segment], machine: Machine, wanted: str | None) -> str:
+def best_kernel(machine: Machine, wanted: str | None) -> str:
+    """The kind that the machine and a config allow."""
     if wanted == "hopper" and machine.arch != "sm_90a":
         raise OperandError(f"the hopper kernel cannot run on {machine.arch}", advice='Use config="portable" or None.')
-    if wanted == "portable" or machine.arch != "sm_90a":
+    return wanted or ("hopper" if machine.arch == "sm_90a" else "portable")
+
+
+def _kernel(segments: Sequence[Segment], machine: Machine, wanted: str | None) -> str:
+    if best_kernel(machine, wanted) == "portable":
         return "portable"
     for segment in segments:
         a, b = side_a(segment), side_b(segment)

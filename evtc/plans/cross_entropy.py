@@ -30,7 +30,7 @@ Tensors = tuple[Tensor, Tensor, Tensor | None, Tensor]  # x, the weight, the bia
 Needs = tuple[bool, bool, bool]  # which of the first three get a gradient
 
 _planner = Planner(Options(), ("input", "linear_weight"), transposed=True)
-_multiplier = Multiplier(None)
+_multiplier = Multiplier(Options())
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,8 @@ _FULL = 0.93  # of the multiprocessors' time, on average over the waves of tiles
 class Multiplier:
     """Plain GEMMs: PyTorch's where it is fast, and evtc's where that is faster or a sum must be exact."""
 
-    def __init__(self, arch: str | None, launch: Launch = Runner.__call__, autotune: bool = False) -> None:
-        self.arch, self.launch, self.autotune = arch, launch, autotune
-
-    def through(self, launch: Launch) -> "Multiplier":
-        return Multiplier(self.arch, launch, self.autotune)
+    def __init__(self, options: Options, launch: Launch = Runner.__call__) -> None:
+        self.options, self.launch = Options(options.arch, autotune=options.autotune), launch
 
     def product(self, x: Tensor, y: Tensor, column_major: bool = False, out: Tensor | None = None) -> Tensor:
         """`x @ y`, laid out as asked. `out` has that layout."""
@@ -46,14 +43,12 @@ class Multiplier:
     def _is_faster(self, x: Tensor, y: Tensor) -> bool:
         if x.dim() != 2 or y.dim() != 2 or x.element_size() != 2 or x.numel() * y.shape[1] < _HUGE:
             return False
-        machine = Options(self.arch).machine(x.device, running=self.launch is Runner.__call__)
+        machine = self.options.machine(x.device, running=self.launch is Runner.__call__)
         return x.shape[1] <= _SHALLOW and _fills_hopper(len(x), y.shape[1], machine)
 
     def add(self, total: Tensor | None, x: Tensor, y: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         """`total + x @ y`, rounded once, to `dtype`. `total` is not narrower than float32, and may be `out`."""
-        runner = _sum_runner(
-            Options(self.arch, autotune=self.autotune), x.dtype, max(x.dim(), y.dim()), total is not None, dtype
-        )
+        runner = _sum_runner(self.options, x.dtype, max(x.dim(), y.dim()), total is not None, dtype)
         return self.launch(runner, (x, y) if total is None else (x, y, total), {}, () if out is None else (out,))[0]
 
     def sum(self, xs: Sequence[Tensor], ys: Sequence[Tensor], column_major: bool) -> Tensor:

@@ -82,7 +82,7 @@ class Training:
     def _plan_products(self, operands: Sequence[Tensor], transposed: bool, separate: bool) -> None:
         self._products = OperandGradients(operands, transposed, self.needs[: self.operands])
         self._products.joined &= not separate
-        self._multiplier = Multiplier(self.runner.options.arch, autotune=self.runner.options.autotune)
+        self._multiplier = Multiplier(self.runner.options)
         self._pick_operands = _picker([self._slots.get(i, -1) for i in range(self.operands)])
 
     def step(self, given: tuple[int, ...], multiplies: bool = False) -> "Step":
@@ -148,7 +148,7 @@ class Training:
         if g is None:
             return found
         products = self._products
-        multiplier = self._multiplier.through(launch) if launch else self._multiplier
+        multiplier = Multiplier(self._multiplier.options, launch) if launch else self._multiplier
         if products.is_ready(g):
             matrix, mm = g if g.ndim == 2 else g.flatten(0, -2), multiplier.mm if products.is_huge else torch.mm
             found[1] = products.plain_of_b(matrix, operands[0], mm) if self.needs[1] else None

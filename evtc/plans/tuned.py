@@ -156,19 +156,15 @@ class Scratch:
             return _offsets(buffer, totals[buffer], device) if buffer in totals else _random(buffer, generator)
 
         first = [tensor(*pair) for pair in itertools.zip_longest(buffers, self.given)]
-        size = sum(_span(buffer) * buffer.dtype.itemsize for buffer in buffers if buffer in weights)
+        size = sum(buffer.span * buffer.dtype.itemsize for buffer in buffers if buffer in weights)
         copies = min(ceil_div(2 * self.card.cache_bytes, max(size, 1)), MOST_REPEATS) - 1
         pairs = list(zip(buffers, first, strict=True))
         return [first, *([_random(b, generator) if b in weights else x for b, x in pairs] for _ in range(copies))]
 
 
-def _span(buffer: Buffer) -> int:
-    return 1 + sum(max(size - 1, 0) * stride for size, stride in zip(buffer.shape, buffer.strides, strict=True))
-
-
 def _random(buffer: Buffer, generator: torch.Generator) -> Tensor:
     """A kernel takes only its address. It is not zeros, on which a GPU draws less power and runs faster."""
-    span, dtype, device = _span(buffer), buffer.dtype, generator.device
+    span, dtype, device = buffer.span, buffer.dtype, generator.device
     if dtype.is_floating_point:
         drawn = dtype if dtype.itemsize > 1 else torch.float16
         return torch.randn(span, generator=generator, dtype=drawn, device=device).to(dtype)

@@ -28,9 +28,8 @@ class Launcher:
         self.workspace_bytes = 0
         for buffer in program.temporaries:
             self.places[buffer] = len(program.buffers), self.workspace_bytes
-            span = 1 + sum((size - 1) * stride for size, stride in zip(buffer.shape, buffer.strides, strict=True))
             self.workspace_bytes += (
-                math.ceil(span * buffer.dtype.itemsize / _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+                math.ceil(buffer.span * buffer.dtype.itemsize / _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
             )
         self._on_device = next((i for i, buffer in enumerate(program.buffers) if not buffer.on_host), 0)
         self._loaded: dict[int, tuple[Any, int, list[_Launch]]] = {}

@@ -5,6 +5,7 @@ import torch
 
 import evtc
 from evtc.plans import products
+from evtc.plans.options import Options
 from tests.gradients import check_gradients
 from tests.support import operands
 
@@ -16,7 +17,7 @@ from tests.support import operands
 )  # fmt: skip
 def test_they_are_where_tiles_fill_hopper(m, n, arch, own):
     launched, x, y = [], *(torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in [(m, 8192), (8192, n)])
-    multiplier = products.Multiplier(arch, lambda *args: launched.append(args) or [x @ y])
+    multiplier = products.Multiplier(Options(arch), lambda *args: launched.append(args) or [x @ y])
     assert multiplier.mm(x, y).shape == multiplier.product(x, y).shape == (m, n)
     assert len(launched) == 2 * own
 

@@ -59,6 +59,8 @@ class Attender(Runner):
 
     def __init__(self, graph: Graph, options: Options, name: str) -> None:
         super().__init__(graph, Heads(), options, name)
+        assert graph.accumulator is not None
+        self.has_float64 |= graph.accumulator.dtype == torch.float64  # even if the modifier ignores the scores
         self.launches: Memo[Launch] = Memo(_LAYOUTS)
         self._modifiers: Memo[Modifier] = Memo(_LAYOUTS)
         self._needs: dict[tuple[bool, ...], tuple[bool, ...]] = {}
@@ -149,7 +151,7 @@ class _Call:
         if launch is None:
             options, device = attender.options, own[0].device
             machine = options.machine(device, running=not self.builder)
-            has_kernel = machine is not None and not attender.has_float64 and own[0].dtype != torch.float64
+            has_kernel = machine is not None and not attender.has_float64
             named = zip(self.modifier.arguments, self.arguments, strict=True)
             arguments = [as_buffer(each.name, x, has_kernel and is_host_scalar(x)) for each, x in named]
             sweeper = Sweeper(self.modifier, arguments, causal, options.precise, first_row)

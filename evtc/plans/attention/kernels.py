@@ -17,6 +17,7 @@ from evtc.errors import OperandError
 from evtc.ir.stage import Program
 from evtc.ir.sweep import Sweep
 from evtc.plans import cuda
+from evtc.plans.config import best_kernel
 from evtc.plans.options import Options
 from evtc.plans.tuned import Scratch
 from evtc.runtime import toolchain
@@ -68,9 +69,7 @@ def _check(sweep: Sweep) -> None:
 
 def _writers(sweep: Sweep, machine: Machine, choices: Mapping[str, Any]) -> list[SweepWriter]:
     """Those whose step fits shared memory and, by its accumulators, the registers. The longest is first."""
-    kernel = choices.get("kernel", "hopper" if machine.arch == "sm_90a" else "portable")
-    if kernel == "hopper" and machine.arch != "sm_90a":
-        raise OperandError(f"the hopper kernel cannot run on {machine.arch}", advice='Use config="portable" or None.')
+    kernel = best_kernel(machine, choices.get("kernel"))
     summed = sum(width for width, to in zip(padded_widths(sweep), sweep.sums, strict=True) if to)
     # In registers: a forward holds one step's scores beside the packed weights of the step before.
     longest = (176 - summed / 2) / 0.75 if sweep.kind == "forward" else (192 - summed / 2) * 2 / len(sweep.resident)

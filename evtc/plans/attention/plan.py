@@ -61,8 +61,8 @@ class _Planner(Planner):
         settings = self.options.constants(), bool(is_causal), bool(return_lse), turned, named
         functions: Any = [(fn, args, kwargs), (attention_numbers, (scale, q_offset), {})]
         eager = functools.partial(self._as_the_op, fn, operands, args, kwargs, keywords)
-        out, *lse = traced_call("attention", settings, turn(operands, turned), functions, None, eager)
-        out = out.transpose(-3, -2) if turned[0] else out
+        results = traced_call("attention", settings, turn(operands, turned), functions, None, eager)
+        out, *lse = turn(results, turned[:1])
         return (out, *lse) if return_lse else out
 
     def _as_the_op(self, fn: Any, operands: Sequence[Any], args: Args, kwargs: Kwargs, keywords: Keywords) -> Any:
@@ -80,7 +80,7 @@ class _Planner(Planner):
     def rehearse(self, fn: Any, given: Sequence[Any], args: Args, kwargs: Kwargs, keywords: Keywords) -> Compiled:
         attender, inputs, needs = self._bind(fn, broadcast([autocast(x) for x in given]), args, kwargs, keywords)
         has_gpu = self.options.machine(inputs.tensors[0].device, running=False) is not None
-        has_kernels = has_gpu and not attender.has_float64 and inputs.tensors[0].dtype != torch.float64
+        has_kernels = has_gpu and not attender.has_float64
         tensors = [x.detach() if is_host_scalar(x) else as_meta(x) for x in inputs.tensors]
         seed = torch.empty(2, dtype=torch.int64, device="meta") if attender.graph.seed else None
         inputs, builder = inputs._replace(tensors=tensors, seed=seed), Builder() if has_kernels else None
