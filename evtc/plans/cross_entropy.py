@@ -24,6 +24,7 @@ _ALIGNMENT = 256  # of slices, in classes: a whole number of any kernel's tiles
 PITCH = 64  # of a slice's rows, in classes
 _SHARE = 0.24  # of the logits' bytes, for all that the backward holds beside its results
 _SMALL = 2**25  # bytes, under which a slice is not worth cutting
+_ROUNDING = 2**-4  # a greater gap between two sums of probabilities comes from underflow
 TILE = 128, 256  # of a GEMM that runs at full speed
 
 Tensors = tuple[Tensor, Tensor, Tensor | None, Tensor]  # x, the weight, the bias and the target
@@ -74,7 +75,8 @@ class Loss:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: list[Tensor], needs: Needs
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         classes, width = len(weight), slice_width(x, len(weight), needs[0])
-        grad_x = None
+        grad_x, found = None, []
+        balances = needs[0] and x.dtype == torch.float32 and self.softcap is None
         grad_weight = torch.empty_like(weight) if needs[1] else None
         grad_bias = torch.empty_like(bias) if needs[2] and bias is not None else None
         for start in range(0, classes, width):
@@ -82,8 +84,11 @@ class Loss:
             count = part.stop - start
             g = x.new_empty(len(x), count + -count % PITCH)[:, :count]
             smoothing = (self.smoothing, self.smoothing / classes) if self.smoothing else None
-            args = (None if bias is None else bias[part], *rows, start, self.softcap, smoothing, needs[2])
+            args = (None if bias is None else bias[part], *rows, start, self.softcap, smoothing, needs[2], balances)
             out = (g,) if grad_bias is None else (g, grad_bias[part])
+            if balances:
+                found.append(x.new_empty(len(x), 1))
+                out += (found[-1],)
             _planner.run(cross_entropy_backward, x, weight[part], args, {}, out)
             if grad_weight is not None:
                 _multiplier.product(g.mT, x, is_column_major(grad_weight), out=grad_weight[part])
@@ -94,7 +99,24 @@ class Loss:
             elif needs[0]:
                 grad_x = _multiplier.product(g, weight)
             del g, out  # the next slice takes its place
+        if found and grad_x is not None:
+            self._balance(grad_x, weight, torch.stack(found).sum(0), *rows[1:])
         return grad_x, grad_weight, grad_bias
+
+    def _balance(
+        self, grad_x: Tensor, weight: Tensor, found: Tensor, wrong: Tensor, scale: Tensor, target: Tensor
+    ) -> None:
+        """Rescales the wrong classes' share of `grad_x`, whose probabilities added up to `found` and not to `wrong`.
+
+        The gap is the rounding of the logsumexp. It multiplies all that the classes' weights have in common, which
+        otherwise cancels.
+        """
+        gap = (found - wrong) / found
+        gap = torch.where(gap.abs() < _ROUNDING, gap, 0)
+        share = weight.index_select(0, target[:, 0].clamp(0, len(weight) - 1)).mul_(wrong - self.smoothing)
+        if self.smoothing:
+            share.add_(weight.mean(0), alpha=self.smoothing)
+        grad_x.addcmul_(share.mul_(scale).add_(grad_x), gap, value=-1)
 
 
 def slice_width(x: Tensor, classes: int, sums: bool) -> int:
@@ -178,16 +200,18 @@ def cross_entropy_backward(
     softcap: float | None,
     smoothing: tuple[float, float] | None,
     sums: bool,
+    balances: bool,
 ) -> tuple[Tensor, ...]:
     logits, slope = logits_of(accum, bias, softcap)
     is_target = cols(accum).int() == target.int() - start
-    excess = torch.where(is_target, -wrong if smoothing is None else smoothing[0] - wrong, torch.exp(logits - total))
+    probability = torch.exp(logits - total)
+    excess = torch.where(is_target, -wrong if smoothing is None else smoothing[0] - wrong, probability)
     grad = (excess if smoothing is None else excess - smoothing[1]) * scale
     if slope is not None:
         grad = grad * slope
-    if sums and bias is not None:
-        return grad.to(accum.dtype), grad.sum(0).to(bias.dtype)
-    return (grad.to(accum.dtype),)
+    of_bias = (grad.sum(0).to(bias.dtype),) if sums and bias is not None else ()
+    found = (torch.where(is_target, 0, probability).sum(1, keepdim=True),) if balances else ()
+    return grad.to(accum.dtype), *of_bias, *found
 
 
 def general_cross_entropy(

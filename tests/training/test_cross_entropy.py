@@ -72,6 +72,20 @@ def test_confident_predictions(margin, device):
         assert min((ours - theirs).norm(), (ours + theirs).norm()) < 0.01  # the loss had a random weight
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("source", ["features", "bias", "spread"])
+def test_large_logits_in_float32(source, smoothing, device):
+    x, weight, target, bias = problem(device, torch.float32)
+    if source == "features":
+        x[:, 0] = weight[:, 0] = 30
+    elif source == "bias":
+        bias += 900
+    else:
+        weight *= 40
+        target[::2] = (x @ weight.T).argmax(1)[::2]
+    check_against(*both(label_smoothing=smoothing), x, weight, target, bias)
+
+
 @pytest.mark.parametrize("still", [(0,), (1,), (3,), (0, 1)], ids=str)
 def test_frozen_tensors(still):
     check_against(*both(), *[frozen(x) if i in still else x for i, x in enumerate(problem("cpu"))])
