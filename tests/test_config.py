@@ -15,7 +15,7 @@ def facts(monkeypatch):
         pass
 
     def stop(lower, target, *rest):
-        raise Lowered(tuned._products(lower(target)), target.machine, target.config, False)
+        raise Lowered(tuned._products(lower(target)), target.machine, target.config, target.exact)
 
     def of(m, n, k, arch="sm_90a", **choices):
         x, weight = (torch.empty(rows, k, device="meta", dtype=torch.bfloat16) for rows in (m, n))

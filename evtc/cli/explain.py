@@ -99,7 +99,7 @@ class _Explanation:
         if machine is None or runner.has_float64:
             return "none: float64 runs in the interpreter"
         lowering = runner.lowering(self.tensors, (), (), device, True)
-        return program_text(lowering(cuda_target(runner.options, machine, [lowering.product])))
+        return program_text(lowering(cuda_target(runner.options, machine, [lowering])))
 
     def backward(self) -> str:
         training = self._planned(replace(self.example, grad=True))[0].training

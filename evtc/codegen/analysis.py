@@ -107,7 +107,8 @@ def _by_row(segment: Segment) -> set[Node]:
 
 def bytes_moved(segment: Segment) -> int:
     """What the epilogue of a product reads and writes at each point, in tensors that vary by row and by column."""
-    accesses = [*segment.reads, *(write.to for write in segment.writes if isinstance(write, Store))]
+    loads = [segment.reads[node.attrs[0]] for node in body(segment) if node.op == "load"]
+    accesses = [*loads, *(write.to for write in segment.writes if isinstance(write, Store))]
     return sum(each.buffer.dtype.itemsize for each in accesses if each.buffer and all(each.strides[-2:]))
 
 

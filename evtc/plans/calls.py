@@ -19,7 +19,7 @@ from evtc.plans.operands import Operands, allows_tf32, autocast, check_tensor, c
 from evtc.plans.options import Options
 from evtc.plans.outputs import as_outputs, find_aliases
 from evtc.plans.report import Compiled, Rehearsal, report
-from evtc.plans.runner import Executable, Runner, allocator
+from evtc.plans.runner import Executable, Runner
 from evtc.plans.training import Builder, Training, needed_gradients
 from evtc.torch_ops.autograd import EvtcGemm
 from evtc.torch_ops.capture import is_traced, traced_call
@@ -47,7 +47,7 @@ class Call:
         if executable.random or len(executable.outputs) != 1:
             return self.pack(executable.run(tensors, numbers))
         (buffer,) = executable.outputs  # the usual call, for which `executable.run` takes a microsecond more
-        result = allocator(executable.device)(buffer.shape, buffer.strides, buffer.dtype)
+        result = executable.empty(buffer.shape, buffer.strides, buffer.dtype)
         executable.launch((*tensors, result), numbers)
         return self.pack((result,))
 

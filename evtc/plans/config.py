@@ -15,7 +15,7 @@ from evtc.errors import OperandError
 from evtc.ir.stage import Segment
 from evtc.passes.split_k import GRAIN
 from evtc.plans.copies import is_large
-from evtc.plans.cost import FP8, Work, cycles, may_spill, operand_bytes, tile_count, work_of
+from evtc.plans.cost import FP8, Exact, Work, cycles, may_spill, operand_bytes, tile_count, work_of
 
 Choices = tuple[tuple[str, Any], ...]
 
@@ -68,15 +68,15 @@ def check_config(config: object) -> Choices:
     return tuple(sorted(choices.items()))
 
 
-def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> list[Tiling]:
+def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact) -> list[Tiling]:
     """The tilings that can run these segments of a product, the best first."""
-    estimates, work = _estimates(segments, machine, choices, precise)
+    estimates, work = _estimates(segments, machine, choices, exact)
     for tiling in estimates:
         is_usual = (tiling.tile_m, tiling.tile_n, tiling.pingpong, tiling.cluster) in _USUAL
         # fp8 holds each product twice, so other tiles suit it.
         if tiling.kernel == "hopper" and not is_usual and work[0].dtype not in FP8:
             estimates[tiling] *= _UNUSUAL
-        if tiling.thread_share > 128 and any(may_spill(tiling, each) for each in work):
+        if tiling.thread_share > 128 and any(may_spill(tiling, each, len(segments) == 1) for each in work):
             estimates[tiling] *= _SPILL
     # Near ties go to the order of preference, so that neighbouring sizes share a kernel.
     best = min(estimates.values())
@@ -84,14 +84,14 @@ def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices
     return sorted(estimates, key=lambda tiling: max(estimates[tiling], close))
 
 
-def estimate(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> float:
+def estimate(segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact) -> float:
     """The cycles of the tiling that these choices lead to."""
-    return _estimates(segments, machine, choices, precise)[0][rank_tilings(segments, machine, choices, precise)[0]]
+    return _estimates(segments, machine, choices, exact)[0][rank_tilings(segments, machine, choices, exact)[0]]
 
 
-def candidates(segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool) -> list[dict[str, Any]]:
+def candidates(segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact) -> list[dict[str, Any]]:
     """The configs that are worth timing. They leave the band to the size, but for a few."""
-    estimates, _ = _estimates(segments, machine, choices, precise)
+    estimates, _ = _estimates(segments, machine, choices, exact)
     limit = min(estimates.values()) * _CANDIDATE_SLACK
     distinct: dict[Any, Tiling] = {}  # several widths can give a narrow product the same tile
     for tiling in sorted((each for each in estimates if estimates[each] <= limit), key=estimates.__getitem__):
@@ -109,12 +109,12 @@ def _as_config(tiling: Tiling) -> dict[str, Any]:
 
 
 def _estimates(
-    segments: Sequence[Segment], machine: Machine, choices: Choices, precise: bool
+    segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact
 ) -> tuple[dict[Tiling, float], list[Work]]:
     """Each tiling's cycles, in the order of preference, and the segments that they were judged by."""
     wanted = dict(choices)
     kernel = _kernel(segments, machine, wanted.pop("kernel", None))
-    work = [work_of(segment, precise) for segment in segments]
+    work = [work_of(segment, exact) for segment in segments]
     tilings = [tiling for tiling in _tilings(kernel, wanted) if all(_can_run(tiling, each) for each in work)]
     if not tilings and kernel == "hopper" and not wanted:
         tilings = [tiling for tiling in _tilings("portable", {}) if all(_can_run(tiling, each) for each in work)]

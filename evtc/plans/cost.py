@@ -6,6 +6,7 @@ Hopper's constants were fitted to every tiling's time on 170 products on an H200
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
@@ -14,6 +15,9 @@ from evtc.codegen.access import ragged_axis, side_a
 from evtc.codegen.kernel import MAX_UNROLLED, Machine
 from evtc.codegen.tiling import Tiling, ceil_div, cluster_count, frame_of
 from evtc.ir.stage import Segment, Store
+
+# Which of a program's writes need exact arithmetic. A partial result may end in any of its outputs.
+Exact = Literal["all", "wide", "none"]
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _STEP_BYTES = 128  # of K, in each line of a tile's operands
@@ -41,10 +45,10 @@ class Work:
     dtype: torch.dtype  # A's
 
 
-def work_of(segment: Segment, precise: bool) -> Work:
+def work_of(segment: Segment, exact: Exact) -> Work:
     stores = [write for write in segment.writes if isinstance(write, Store)]
-    wide = [store for store in stores if precise or not analysis.is_narrow(store.to.buffer)]
-    exact = analysis.exact_nodes(segment, [*wide, *analysis.partials(segment)])  # where those end is not yet known
+    wide = [store for store in stores if exact == "all" or not analysis.is_narrow(store.to.buffer)]
+    exact_nodes = analysis.exact_nodes(segment, [] if exact == "none" else [*wide, *analysis.partials(segment)])
     registers = sum(store.to.buffer.dtype.itemsize * 4 for store in stores[1:] if store.to.buffer)
     registers += sum(16 if write.over_rows and not write.over_cols else 8 for write in analysis.partials(segment))
     for node in analysis.body(segment):
@@ -54,7 +58,7 @@ def work_of(segment: Segment, precise: bool) -> Work:
         registers += {"row_reduce": 12, "uniform": 16, "index": 4}.get(node.op, 0)
     whole_rows = sum(node.op == "row_reduce" for node in analysis.body(segment))
     across_tiles = sum(not write.over_rows for write in analysis.partials(segment))
-    weight, moved, dtype = analysis.weight(segment, exact), analysis.bytes_moved(segment), side_a(segment).dtype
+    weight, moved, dtype = analysis.weight(segment, exact_nodes), analysis.bytes_moved(segment), side_a(segment).dtype
     return Work(segment, weight, moved, registers, whole_rows > 0, whole_rows + across_tiles, dtype)
 
 
@@ -111,10 +115,11 @@ def _steps(tiling: Tiling, work: Work) -> int:
     return ceil_div(ceil_div(work.segment.depth * work.dtype.itemsize, _STEP_BYTES), shares)
 
 
-def may_spill(tiling: Tiling, work: Work) -> bool:
+def may_spill(tiling: Tiling, work: Work, is_alone: bool) -> bool:
+    """Hopper's kernel has more registers for the epilogue if it has only one segment."""
     share = tiling.tile_m * frame_of(work.segment, tiling).cols // tiling.tile_threads
-    # Where partial results go depends on the tile, so such a kernel has no other to fall back on.
-    is_heavy = work.registers > (24 if analysis.partials(work.segment) else 28) or share * work.weight > MAX_UNROLLED
+    registers, weight = (36, 28) if is_alone else (24, MAX_UNROLLED // share)
+    is_heavy = work.registers > registers or work.weight > weight
     return tiling.splits == 1 and share * len(work.segment.b) > 128 and is_heavy
 
 

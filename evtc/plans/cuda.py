@@ -17,12 +17,14 @@ from evtc.ir.stage import Buffer, Program, Segment, Stage
 from evtc.passes.split_k import split_k
 from evtc.plans.config import Choices, check_config, rank_tilings
 from evtc.plans.copies import Copies
+from evtc.plans.cost import Exact
 from evtc.runtime.cache import Kernel, compile_kernel, compile_kernels
 from evtc.runtime.launch import Launcher
 
 __all__ = ["CudaProgram", "CudaTarget", "build", "check_config", "describe_device", "together", "write"]
 
 _RETRIES = 3  # other tilings that are tried when a kernel spills
+_HARMLESS = 96  # bytes of spills, which cost Hopper's kernel less than a smaller tile does
 
 
 @cache
@@ -42,7 +44,7 @@ class CudaTarget:
     arch: str
     multiprocessors: int
     config: Choices
-    precise: bool
+    exact: Exact
     tf32: bool
     pinned: tuple[Tiling, ...] = ()  # every product's config, where several programs share their kernels
     max_parts = 4
@@ -63,7 +65,7 @@ class CudaTarget:
             return (Tiling(),), _tiles(segments, Tiling())
         if self.pinned:
             return self.pinned, _tiles(segments, self.pinned[0])
-        best, *others = rank_tilings(segments, self.machine, self.config, self.precise)
+        best, *others = rank_tilings(segments, self.machine, self.config, self.exact)
         tiles = _tiles(segments, best)
         others = [other for other in others if (other.splits, other.kernel) == (best.splits, best.kernel)]
         if any(analysis.partials(segment) for segment in segments):
@@ -129,7 +131,7 @@ def write(program: Program, target: CudaTarget, name: str, listed: bool) -> tupl
 
 
 def _choose(program: Program, target: CudaTarget, name: str, listed: bool) -> "list[_Choice]":
-    exact = analysis.exact_by_stage(program, target.precise)
+    exact = analysis.exact_by_stage(program, target.exact == "all")
     return [_Choice(stage, nodes, target, name, listed) for stage, nodes in zip(program.stages, exact, strict=True)]
 
 
@@ -171,7 +173,7 @@ class _Choice:
 
     def without_spills(self, kernel: Kernel) -> tuple[Generated, Kernel]:
         share, tries = self.tiling.thread_share, 0
-        while kernel.spill_bytes and tries < _RETRIES:
+        while kernel.spill_bytes > (_HARMLESS if self.tiling.kernel == "hopper" else 0) and tries < _RETRIES:
             writer = next((w for w in self.writers if w.fits and w.tiling.thread_share < share), None)
             if writer is None:
                 break

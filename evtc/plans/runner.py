@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,18 +23,11 @@ from evtc.plans.memo import Memo, signature
 from evtc.plans.operands import Operands, allows_tf32, as_buffer, check_dtype, common_device, is_host_scalar
 from evtc.plans.options import Options
 from evtc.plans.outputs import check_outputs, find_aliases, out_name
+from evtc.runtime.memory import Allocator, allocator
 
 Outs = Sequence[Tensor | None]
 Aliases = tuple[tuple[int, int], ...]
 _LAYOUTS = 256  # kept for each graph
-
-
-def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
-    """Inductor's way to make a tensor takes a third of the time, but knows no other GPU and fills nothing with NaN."""
-    is_current = device.type == "cuda" and device.index == torch._C._cuda_getDevice()
-    if is_current and not torch._C._get_deterministic_algorithms():
-        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 @dataclass(frozen=True)
@@ -48,11 +41,15 @@ class Executable:
     kernels: Sequence[Any] = ()
     report: Sequence[str] = ()
 
+    @functools.cached_property
+    def empty(self) -> Allocator:
+        return allocator(self.device)
+
     def run(
         self, tensors: Sequence[Tensor], numbers: Mapping[str, Any], outs: Outs = (), seed: Tensor | None = None
     ) -> list[Tensor]:
         """The outputs: those of `outs` that are given, and new tensors. A seed is drawn if one is needed."""
-        empty = allocator(self.device)
+        empty = self.empty
         results = [
             empty(buffer.shape, buffer.strides, buffer.dtype) if out is None else out
             for buffer, out in zip(self.outputs, outs or itertools.repeat(None), strict=False)
@@ -98,11 +95,14 @@ def build_program(
     return cuda.build(lower(target), target, name, listed)
 
 
-def cuda_target(options: Options, machine: tuple[str, int], products: Iterable[Product | None]) -> Any:
+def cuda_target(options: Options, machine: tuple[str, int], lowerings: Sequence[Lowering]) -> Any:
+    from evtc.codegen.analysis import is_narrow
     from evtc.plans import cuda  # with it come the driver and NVRTC, which a CPU never needs
 
-    tf32 = any(product and product.a.dtype == torch.float32 for product in products) and allows_tf32()
-    return cuda.CudaTarget(*machine, cuda.check_config(options.config), options.precise, tf32)
+    tf32 = any(each.product and each.product.a.dtype == torch.float32 for each in lowerings) and allows_tf32()
+    narrow = all(is_narrow(output) for each in lowerings for output in each.outputs)
+    config = cuda.check_config(options.config)
+    return cuda.CudaTarget(*machine, config, "all" if options.precise else "none" if narrow else "wide", tf32)
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -154,7 +154,7 @@ class Runner:
             reason = "CPU tensors run" if machine is None else "float64 runs"
             run = functools.partial(interpreter.run, lowering(interpreter.TARGET))
             return executable(run, report=[f"no kernel: {reason} in the interpreter"])
-        target = cuda_target(self.options, machine, [lowering.product])
+        target = cuda_target(self.options, machine, [lowering])
         program = build_program(lowering, target, self.options, self.name, tensors, device)
         return executable(program.run, program.kernels, program.report)
 

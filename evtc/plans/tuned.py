@@ -55,7 +55,7 @@ def search(lower: Lower, program: Program, target: CudaTarget, name: str, listed
     segments = _products(program)
 
     def configs() -> list[Config]:
-        return [{}, *candidates(_heaviest(program), target.machine, target.config, target.precise)]
+        return [{}, *candidates(_heaviest(program), target.machine, target.config, target.exact)]
 
     def candidate(config: Config) -> Candidate:
         chosen = _with(target, config)
@@ -73,7 +73,7 @@ def search(lower: Lower, program: Program, target: CudaTarget, name: str, listed
 
     sizes = _sizes(segments, listed)
     facts = sorted({repr(_kind(segment)) for segment in segments})
-    key = repr((facts, sizes, listed, target.config, target.precise, target.tf32, toolchain.headers_digest()))
+    key = repr((facts, sizes, listed, target.config, target.exact, target.tf32, toolchain.headers_digest()))
     first = segments[0]
     exact = (*first.sizes[:-1], first.sizes[-1] * len(first.b), first.depth)
     title = f"{name} {'×'.join(map(str, exact))}" + f" and {len(segments) - 1} more" * (len(segments) > 1)
@@ -92,7 +92,7 @@ def _heaviest(program: Program) -> Sequence[Segment]:
 
 
 def _estimate(program: Program, target: CudaTarget) -> float:
-    return estimate(_heaviest(program), target.machine, target.config, target.precise)
+    return estimate(_heaviest(program), target.machine, target.config, target.exact)
 
 
 def _with(target: CudaTarget, config: Config) -> CudaTarget:

@@ -13,6 +13,7 @@ from evtc.ir.node import Node
 from evtc.ir.numbers import evaluator
 from evtc.ir.stage import Buffer, Program
 from evtc.runtime import driver
+from evtc.runtime.memory import Allocator, allocator
 from evtc.runtime.nvrtc import Kernel
 
 Places = Mapping[Buffer, tuple[int, int]]  # a buffer's tensor, by position, and its offset there in bytes
@@ -32,16 +33,16 @@ class Launcher:
                 math.ceil(buffer.span * buffer.dtype.itemsize / _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
             )
         self._on_device = next((i for i, buffer in enumerate(program.buffers) if not buffer.on_host), 0)
-        self._loaded: dict[int, tuple[Any, int, list[_Launch]]] = {}
+        self._loaded: dict[int, tuple[Any, int, list[_Launch], Allocator]] = {}
         self._lock = threading.Lock()  # the records are patched in place
 
     def run(self, tensors: Sequence[torch.Tensor], numbers: Mapping[str, Any]) -> None:
         if not self.built:
             return
         device = tensors[self._on_device].get_device()
-        api, context, launches = self._loaded.get(device) or self._load(device)
+        api, context, launches, empty = self._loaded.get(device) or self._load(device)
         if self.workspace_bytes:
-            tensors = [*tensors, _workspace(self.workspace_bytes, device)]
+            tensors = [*tensors, empty((self.workspace_bytes,), (1,), torch.uint8)]
         stream = torch._C._cuda_getCurrentRawStream(device)
         current = int(api.cuCtxGetCurrent()[1])  # perhaps another GPU's, or none, as on autograd's threads
         if current != context:
@@ -58,7 +59,7 @@ class Launcher:
             if current and current != context:
                 api.cuCtxSetCurrent(current)
 
-    def _load(self, device: int) -> "tuple[Any, int, list[_Launch]]":
+    def _load(self, device: int) -> "tuple[Any, int, list[_Launch], Allocator]":
         api, context = driver.api(), driver.primary_context(device)
         overlap = torch.cuda.get_device_capability(device) >= (9, 0)
         driver.checked(api.cuCtxPushCurrent(context), "use the GPU")
@@ -70,7 +71,7 @@ class Launcher:
             ]
         finally:
             api.cuCtxPopCurrent()
-        return self._loaded.setdefault(device, (api, int(context), launches))
+        return self._loaded.setdefault(device, (api, int(context), launches, allocator(torch.device("cuda", device))))
 
 
 class _Launch:
@@ -121,13 +122,6 @@ class _Launch:
         result = api.cuLaunchKernelEx(self._config, self._function, self._arguments_at, 0)
         if result[0]:
             driver.checked(result, f"launch {self._name}")
-
-
-def _workspace(size: int, device: int) -> torch.Tensor:
-    """Inductor's way to make a tensor is the quicker, but knows no other GPU and poisons nothing."""
-    if device == torch._C._cuda_getDevice() and not torch._C._get_deterministic_algorithms():
-        return torch._C._dynamo.guards._empty_strided_cuda((size,), (1,), torch.uint8)  # type: ignore[attr-defined]
-    return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 def _slot(memory: Any, position: int, dtype: torch.dtype) -> tuple[Any, int, Any]:

@@ -115,7 +115,7 @@ class Batch:
             return executable(run, report=[f"no kernel: {reason} in the interpreter"])
         from evtc.plans import cuda
 
-        target = cuda_target(self.options, machine, (each.lowering.product for each in lowered))
+        target = cuda_target(self.options, machine, [each.lowering for each in lowered])
         pick, lower = picker([i for each in places for i in each]), functools.partial(cuda.together, programs)
         inputs = pick([*tensors, *[None] * (self.random + self.count)])
         built = build_program(lower, target, self.options, self.name, inputs, device, listed=True)
