@@ -58,10 +58,11 @@ def test_pip_installs_a_package_that_needs_no_evtc(tmp_path, capsys):
 
 
 RUN = """
-import torch, evtc_gated
+import os, torch, evtc_gated
 inputs, g = torch.load(sys.argv[1])
 y = evtc_gated.gated(*inputs)
 torch.save(([y], [*torch.autograd.grad(y, inputs[:3], g)]), sys.argv[2])
+os._exit(0)  # PyTorch can abort if Python ends while autograd's thread is still freeing a Python function's node
 """
 
 
