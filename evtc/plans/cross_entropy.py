@@ -85,7 +85,7 @@ class Loss:
             g = x.new_empty(len(x), count + -count % PITCH)[:, :count]
             smoothing = (self.smoothing, self.smoothing / classes) if self.smoothing else None
             args = (None if bias is None else bias[part], *rows, start, self.softcap, smoothing, needs[2], balances)
-            out = (g,) if grad_bias is None else (g, grad_bias[part])
+            out: tuple[Tensor, ...] = (g,) if grad_bias is None else (g, grad_bias[part])
             if balances:
                 found.append(x.new_empty(len(x), 1))
                 out += (found[-1],)
