@@ -96,33 +96,47 @@ struct Hopper {
     index -= tile.count();
   }
 
-  // One stage's MMAs for one block of rows. A block is 64 rows of this warpgroup's, or 128 shared between the two.
-  template <class Tree, class T, int N>
-  CUTLASS_DEVICE void multiply(T (&acc)[N], State state, int block, int slice, bool add) {
+  // Where `wgmma` finds this warpgroup's operands. The mainloop's instructions take their turns from the other
+  // warpgroup's epilogue, so the first stage's descriptors are worked out once, and each step only adds to them.
+  template <class Tree>
+  struct Operands {
     using A = typename Tree::A;
     using B = typename Tree::B;
-    char* memory = stage(state.index());
-    uint64_t a = A::descriptor(memory + (PingPong ? 0 : group * 64 * 128)), b = B::descriptor(memory + A::kBytes);
-    wgmma<typename Tree::Mma>(a + block * Tree::F::kBlockRows * 8 + slice * A::kSlice, b + slice * B::kSlice, acc, add,
-                              cute::make_int_sequence<N>{});
-  }
+    uint64_t a, b;
 
-  // For the first `Blocks` blocks of rows.
-  template <class Tree, int Blocks, class T, int All, int N>
-  CUTLASS_DEVICE void mainloop(T (&acc)[All][N], Pipeline& pipe, State& state, int steps) {
-    State previous = state;
-    __builtin_assume(steps > 0);  // a path round the loop would make ptxas run the MMAs one at a time
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int step = 0; step < steps; ++step, ++state) {
+    CUTLASS_DEVICE Operands(char const* first_stage, int group)
+        : a(opaque(A::descriptor(first_stage + (PingPong ? 0 : group * 64 * 128)))),
+          b(opaque(B::descriptor(first_stage + A::kBytes))) {}
+
+    // One MMA for one block of rows. A block is 64 rows of this warpgroup's, or 128 shared between the two.
+    template <class T, int N>
+    CUTLASS_DEVICE void multiply(T (&acc)[N], State state, int block, int slice, bool add) const {
+      uint64_t stage = uint64_t(unsigned(state.index())) * (StageBytes / 16);
+      wgmma<typename Tree::Mma>(a + stage + block * Tree::F::kBlockRows * 8 + slice * A::kSlice,
+                                b + stage + slice * B::kSlice, acc, add, cute::make_int_sequence<N>{});
+    }
+  };
+
+  // For the first `Blocks` blocks of rows. The first step overwrites their accumulators, which then need no zeros.
+  template <int Blocks, class Tree, class T, int All, int N>
+  CUTLASS_DEVICE void mainloop(T (&acc)[All][N], Operands<Tree> operands, Pipeline& pipe, State& state, int steps) {
+    auto step = [&](bool add) {
       pipe.consumer_wait(state);
       CUTLASS_PRAGMA_UNROLL
       for (auto& block : acc) fence(block);
       cute::warpgroup_arrive();
       CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 4 * Blocks; ++i) multiply<Tree>(acc[i % Blocks], state, i % Blocks, i / Blocks, true);
+      for (int i = 0; i < 4 * Blocks; ++i)
+        operands.multiply(acc[i % Blocks], state, i % Blocks, i / Blocks, add || i >= Blocks);
       cute::warpgroup_commit_batch();
+    };
+    step(false);
+    State previous = state;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (++state; --steps; ++state) {
+      step(true);
       cute::warpgroup_wait<1>();
-      if (step) pipe.consumer_release(previous);
+      pipe.consumer_release(previous);
       previous = state;
     }
     if (PingPong) NamedBarrier::arrive(256, uint32_t(1 - group));
@@ -134,7 +148,8 @@ struct Hopper {
 
   // The fp8 MMA keeps only about 14 bits of its sum, so each stage's products are added up in float32.
   template <class Tree, int Blocks, int N>
-  CUTLASS_DEVICE void promoting_mainloop(float (&acc)[Blocks][N], Pipeline& pipe, State& state, int steps) {
+  CUTLASS_DEVICE void promoting_mainloop(float (&acc)[Blocks][N], Operands<Tree> operands, Pipeline& pipe, State& state,
+                                         int steps) {
     float partial[N] = {};
     pipe.consumer_wait(state);
     CUTLASS_PRAGMA_NO_UNROLL
@@ -145,7 +160,7 @@ struct Hopper {
         fence(partial);
         cute::warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
-        for (int slice = 0; slice < 4; ++slice) multiply<Tree>(partial, current, block, slice, slice > 0);
+        for (int slice = 0; slice < 4; ++slice) operands.multiply(partial, current, block, slice, slice > 0);
         cute::warpgroup_commit_batch();
         if (block == Blocks - 1) {  // waiting here, under the MMAs, is worth a tenth of the time
           ++state;
@@ -174,23 +189,25 @@ struct Hopper {
     using F = typename Tree::F;
     constexpr bool kShortens = F::kBlocks > 1 && F::kRaggedRows;  // half of the groups leave a block empty
     Tile<F> tile{params.problem, shared, warp, now.rings};
+    Operands<Tree> operands(stage(0), group);
     for (; tile.template find<Cluster>(now.index); now.index += gridDim.x / Cluster, now.mine = !now.mine) {
       int steps = tile.template steps<Tree::A::kDepth>();
       if (PingPong && !now.mine) {
         now.state.advance(steps);
         continue;
       }
+      now.state.index_ = shuffle(now.state.index_, 0);  // or ptxas may keep the descriptors out of uniform registers
       tile.template move<Cluster>(rank());
       Tree tree{params};
       begin_tile(tree, tile);
       typename Tree::Product product;
       if (PingPong) NamedBarrier::sync(256, uint32_t(group));
       if constexpr (same<Element, e4m3> || same<Element, e5m2>)
-        promoting_mainloop<Tree>(product.registers, pipe, now.state, steps);
+        promoting_mainloop(product.registers, operands, pipe, now.state, steps);
       else if (kShortens && !tile.has_row(tile.row + F::kRows - F::kBlockRows))
-        mainloop<Tree, F::kBlocks - kShortens>(product.registers, pipe, now.state, steps);
+        mainloop<F::kBlocks - kShortens>(product.registers, operands, pipe, now.state, steps);
       else
-        mainloop<Tree, F::kBlocks>(product.registers, pipe, now.state, steps);
+        mainloop<F::kBlocks>(product.registers, operands, pipe, now.state, steps);
       visit_tile(tree, tile, product);
     }
     now.index -= tile.count(), now.rings = tile.rings;
@@ -213,6 +230,9 @@ struct Hopper {
 template <class Kernel, class... Segments>
 CUTLASS_DEVICE void run_hopper(Segments const&... segments) {
   using Role = typename Kernel::Role;
+  // The largest tiles need every register. A producer can do with 24 if it has only one segment.
+  constexpr bool kLarge = ((Segments::kSingle && sizeof(typename Segments::Tree::Product) > 4 * 128) && ...);
+  constexpr int kShared = 3 * 168, kConsumer = sizeof...(Segments) == 1 && kLarge ? 240 : 232;
   Kernel kernel;
   if (threadIdx.x == Kernel::kProducer) {
     auto prefetch = [](auto const& list) {
@@ -220,14 +240,19 @@ CUTLASS_DEVICE void run_hopper(Segments const&... segments) {
     };
     (prefetch(segments), ...);
   }
-  if (threadIdx.x < 8 * 16) load_barrier(kernel.shared, 0, threadIdx.x).init(1);
+  // By one thread: if many do it at once, compute-sanitizer's synccheck loses track of the barriers.
+  constexpr int kLoadBarriers = cute::max(0, Segments::Tree::kLoadBarriers...);
+  if (threadIdx.x == 0) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 8 * kLoadBarriers; ++i) load_barrier(kernel.shared, i % 8, i / 8).init(1);
+  }
   auto pipe = kernel.template pipeline<cute::true_type, cute::true_type>(Role::Consumer);
   cute::cluster_sync();
   follow_previous_kernel();
 
   unsigned index = cute::cluster_id_in_grid().x;
   if (kernel.group == Kernel::kProducer / 128) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
+    cutlass::arch::warpgroup_reg_dealloc<kShared - 2 * kConsumer>();
     if (kernel.warp == Kernel::kProducer / 32) {
       auto state = cutlass::make_producer_start_state<typename Kernel::Pipeline>();
       (kernel.produce_all(segments, state, index), ...);
@@ -235,7 +260,7 @@ CUTLASS_DEVICE void run_hopper(Segments const&... segments) {
       if (cute::elect_one_sync()) tail.producer_tail(state);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
+    cutlass::arch::warpgroup_reg_alloc<kConsumer>();
     typename Kernel::Progress now{index, kernel.group == 0};
     if (!now.mine) NamedBarrier::arrive(256, 0u);
     (kernel.consume_all(segments, pipe, now), ...);

@@ -56,8 +56,8 @@ struct RowReduce : Node<F> {
     for (int i = 0; i < 2 * F::kBlocks; ++i) states[i % 2][i / 2] = R::empty();
   }
   CUTLASS_DEVICE void visit(Tile<F> const& tile, Spot at, Fragment<Value> const& values) {
-    // Beside MMAs every instruction counts, and a heavy reduction is worth a copy without the masks.
-    if (F::kLanes == 4 && same<R, LogSumExp> && tile.has_col(tile.chunk_col(at.chunk) + F::kChunkCols - 1))
+    // Beside MMAs every instruction counts, so a reduction is worth a copy without the masks.
+    if (F::kLanes == 4 && tile.has_col(tile.chunk_col(at.chunk) + F::kChunkCols - 1))
       add<true>(tile, at, values);
     else
       add<false>(tile, at, values);

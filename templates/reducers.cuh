@@ -74,10 +74,12 @@ struct LogSumExp {
   }
   template <int N>
   CUTLASS_DEVICE LogSumExp add(float const (&values)[N], bool const (&valid)[N]) const {
-    float masked[N], top = peak, sum = 0.f;
+    float masked[N], tree[N], sum = 0.f;
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < N; ++i) top = fmaxf(top, masked[i] = valid[i] ? values[i] : lowest<float>());
-    top = fminf(top, kLargest);
+    for (int i = 0; i < N; ++i) tree[i] = masked[i] = valid[i] ? values[i] : lowest<float>();
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = N - 1; i > 0; --i) tree[(i - 1) / 2] = fmaxf(tree[(i - 1) / 2], tree[i]);
+    float top = fminf(fmaxf(peak, tree[0]), kLargest);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < N; ++i) sum += exp(masked[i] - top);
     return {top, fmaf(total, exp(peak - top), sum)};

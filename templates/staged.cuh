@@ -38,8 +38,11 @@ struct Slot {
     return *reinterpret_cast<cute::uint128_t*>(at(lane % 16, half * 16 + lane / 16 * 8));
   }
 
-  CUTLASS_DEVICE Fragment<Held<T>> load() const {
-    Bits<Pair<T>> pairs[8];
+  struct Rounded { Bits<Pair<T>> pairs[8]; };
+
+  CUTLASS_DEVICE Rounded load() const {
+    Rounded rounded;
+    auto& pairs = rounded.pairs;
     if constexpr (sizeof(T) == 2) {
       cute::SM75_U32x4_LDSM_N::copy(matrix_row(0), pairs[0], pairs[4], pairs[1], pairs[5]);
       cute::SM75_U32x4_LDSM_N::copy(matrix_row(1), pairs[2], pairs[6], pairs[3], pairs[7]);
@@ -47,13 +50,15 @@ struct Slot {
       CUTLASS_PRAGMA_UNROLL
       for (int p = 0; p < 8; ++p) pairs[p] = read<Bits<Pair<T>>>(pair_at(2 * p));
     }
-    Fragment<Held<T>> values;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 16; ++i) values[i] = widen(bit_cast<Pair<T>>(pairs[i / 2]))[i % 2];
-    return values;
+    return rounded;
   }
 
-  struct Rounded { Bits<Pair<T>> pairs[8]; };
+  static CUTLASS_DEVICE Fragment<Held<T>> widened(Rounded const& rounded) {
+    Fragment<Held<T>> values;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 16; ++i) values[i] = widen(bit_cast<Pair<T>>(rounded.pairs[i / 2]))[i % 2];
+    return values;
+  }
 
   static CUTLASS_DEVICE Rounded round(Fragment<Held<T>> const& values) {
     Rounded rounded;
@@ -110,7 +115,7 @@ struct StagedLoad : Node<F> {
     int fragment = at.chunk * F::kBlocks + at.block;
     cute::cp_async_wait<Depth * Peers - 1>();
     __syncwarp();
-    auto values = slot(tile, fragment).load();
+    auto values = S::widened(slot(tile, fragment).load());
     __syncwarp();
     fetch(tile, fragment + Depth);
     return values;

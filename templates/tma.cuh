@@ -108,10 +108,13 @@ CUTLASS_DEVICE LoadBarrier& load_barrier(char* shared, int warp, int index) {
 // A full tensor, with `Depth` fragments in flight, the first of them during the mainloop. `cp.async` would not do:
 // it shares a counter with TMA's stores, so that waiting for a store's slot also waits for the loads.
 // A fence must part the reads of a slot from TMA's next write. If `Late`, that write waits for the next fragment's
-// visit, by when `send_fragments` has had one.
-template <class F, class T, int Offset, int Depth, int FirstBarrier, bool Late>
+// visit, by when `send_fragments` has had one. If `Ahead`, a fragment reaches registers one visit early, since shared
+// memory answers slowly beside `wgmma`.
+template <class F, class T, int Offset, int Depth, int FirstBarrier, bool Late, bool Ahead>
 struct TmaLoad : Node<F> {
+  static constexpr unsigned kCount = F::kChunks * F::kBlocks;
   Mapped const& from;
+  typename Slot<T>::Rounded next;
 
   static CUTLASS_DEVICE Slot<T> slot(Tile<F> const& tile, unsigned fragment) {
     return {tile.scratch() + Offset + fragment % Depth * Slot<T>::kBytes};
@@ -125,23 +128,35 @@ struct TmaLoad : Node<F> {
     });
   }
 
+  static CUTLASS_DEVICE auto receive(Tile<F>& tile, unsigned fragment) {
+    unsigned barrier = FirstBarrier + fragment % Depth;
+    load_barrier(tile.shared, tile.warp, barrier).wait(tile.rings.phases >> barrier & 1);
+    tile.rings.phases ^= 1 << barrier;
+    return slot(tile, fragment).load();
+  }
+
   CUTLASS_DEVICE void begin_tile(Tile<F> const& tile) const {
     if (!cute::elect_one_sync()) return;
     CUTLASS_PRAGMA_UNROLL
     for (int fragment = 0; fragment < Depth; ++fragment) fetch(tile, fragment);
   }
-  CUTLASS_DEVICE Fragment<Held<T>> visit(Tile<F>& tile, Spot at) const {
-    unsigned fragment = at.chunk * F::kBlocks + at.block, barrier = FirstBarrier + fragment % Depth;
-    load_barrier(tile.shared, tile.warp, barrier).wait(tile.rings.phases >> barrier & 1);
-    tile.rings.phases ^= 1 << barrier;
-    auto values = slot(tile, fragment).load();
+  CUTLASS_DEVICE void begin_pass(Tile<F>& tile) {
+    if constexpr (Ahead) next = receive(tile, 0);
+  }
+  CUTLASS_DEVICE Fragment<Held<T>> visit(Tile<F>& tile, Spot at) {
+    unsigned fragment = at.chunk * F::kBlocks + at.block;
+    auto refill = [&](unsigned freed) {
+      if (freed + Depth < kCount && cute::elect_one_sync()) fetch(tile, freed + Depth);
+    };
+    if (Late && fragment > 0) refill(fragment - 1);
+    auto values = Ahead ? next : receive(tile, fragment);
+    if (Ahead && fragment + 1 < kCount) next = receive(tile, fragment + 1);
     if constexpr (!Late) {
       cute::tma_store_fence();
       __syncwarp();
+      refill(fragment);
     }
-    unsigned next = fragment + Depth - Late;
-    if (next >= Depth && next < F::kChunks * F::kBlocks && cute::elect_one_sync()) fetch(tile, next);
-    return values;
+    return Slot<T>::widened(values);
   }
 };
 
@@ -166,12 +181,9 @@ struct TmaStore : Node<F> {
   }
 };
 
-// Sends the fragment that each of a tree's `TmaStore`s was just given, with one wait and one fence for all.
+// Starts the copies of the fragment `at`, which is in each store's slot, with one fence for all.
 template <class F, class... Stores>
-CUTLASS_DEVICE void send_fragments(Tile<F>& tile, Spot at, Stores const&... stores) {
-  cute::tma_store_wait<((Stores::kCopies > 1) && ...)>();
-  __syncwarp();
-  (stores.slot(tile).store(stores.rounded), ...);
+CUTLASS_DEVICE void send_slots(Tile<F>& tile, Spot at, Stores const&... stores) {
   cute::tma_store_fence();
   __syncwarp();
   bool whole = !F::kRaggedRows || tile.has_row(tile.warp_row(at.block) + 15);
@@ -183,6 +195,20 @@ CUTLASS_DEVICE void send_fragments(Tile<F>& tile, Spot at, Stores const&... stor
     cute::tma_store_arrive();
   }
   tile.rings.turn ^= 1;
+}
+
+// Takes the fragment that each of a tree's `TmaStore`s was just given. The fence waits for writes to shared memory,
+// which are slow beside `wgmma`. So with two slots, a fragment is sent only when the next has been computed.
+template <class F, class... Stores>
+CUTLASS_DEVICE void send_fragments(Tile<F>& tile, Spot at, Stores const&... stores) {
+  constexpr bool kLags = ((Stores::kCopies > 1) && ...);
+  Spot before = at.block ? Spot{at.chunk, at.block - 1} : Spot{at.chunk - 1, F::kBlocks - 1};
+  if (kLags && before.chunk >= 0) send_slots(tile, before, stores...);
+  else if (kLags) cute::tma_store_fence();  // which a `Late` load counts on
+  cute::tma_store_wait<kLags>();
+  __syncwarp();
+  (stores.slot(tile).store(stores.rounded), ...);
+  if (!kLags || (at.chunk == F::kChunks - 1 && at.block == F::kBlocks - 1)) send_slots(tile, at, stores...);
 }
 
 }  // namespace evtc

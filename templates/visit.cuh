@@ -124,6 +124,7 @@ CUTLASS_DEVICE void visit_tile(Tree& tree, Tile<typename Tree::F>& tile, Product
 template <class T>
 struct One {
   using Tree = T;
+  static constexpr bool kSingle = true;
   typename T::Params params;
 
   static CUTLASS_DEVICE int size() { return 1; }
@@ -132,6 +133,7 @@ struct One {
 template <class T>
 struct Many {
   using Tree = T;
+  static constexpr bool kSingle = false;
   int distance, length;
 
   CUTLASS_DEVICE int size() const { return length; }

@@ -111,3 +111,15 @@ assert evtc.Gemm(arch="sm_90a").compile(a, a).kernels
     environment = os.environ | {"EVTC_CACHE_DIR": "", "XDG_CACHE_HOME": str(home), "PYTHONPATH": path}
     subprocess.run([sys.executable, "-c", script], cwd=cwd, env=environment, check=True)
     assert not list(cwd.iterdir()) and list((home / "evtc").rglob("*.kernel"))
+
+
+@pytest.mark.parametrize(("k", "stages"), [(768, 4), (4096, 5)])
+def test_the_largest_tile_holds_a_backward_and_gives_it_a_stage_if_k_is_short(k, stages):
+    def backward(accum, saved):
+        gradient = torch.ops.aten.gelu_backward(accum, saved)
+        return gradient, gradient.sum(0)
+
+    a, b = operands(16384, 3072, k, "meta")
+    kernel = evtc.Gemm(backward, arch="sm_90a").compile(a, b, a.new_empty(16384, 3072)).kernels[0]
+    assert "64x192x16" in kernel.source and f"Hopper<true, 2, {stages}," in kernel.source
+    assert kernel.spill_bytes == 0 and "Performance Loss" not in kernel.log

@@ -15,6 +15,7 @@ HOPPER = [
     {"tile_m": 192, "tile_n": 96, "pingpong": True, "cluster": 2},
     {"tile_m": 64, "tile_n": 64, "pingpong": True, "cluster": 2, "stages": 2},
     {"tile_m": 64, "tile_n": 128, "pingpong": True, "cluster": 1, "splits": 3},
+    {"tile_m": 192, "tile_n": 128, "pingpong": True, "cluster": 1},
 ]
 PORTABLE = [
     {"tile_m": 128, "tile_n": 128},
@@ -64,6 +65,23 @@ def test_every_kind_of_node(device, config):
     m, n, k = sizes(device)
     args = randn(m, 1, device=device), randn(n, device=device), randn(m, n, device=device)
     check(every_node, *operands(m, n, k, device), 0.75, *args, via=plan(every_node, config, device))
+
+
+def scaled_by(accum, full):
+    return accum * full
+
+
+@pytest.mark.parametrize("k", [40, 328])
+@pytest.mark.parametrize("config", CONFIGS, ids=named)
+def test_a_tensor_that_is_read_ahead_can_be_overwritten_behind(device, config, k):
+    """With a K of 40, the mainloop has only its first step."""
+    (m, n, _), run = sizes(device), plan(scaled_by, config, device)
+
+    def in_place(a, b, full):
+        full = full.clone()
+        return run(a, b, full, out=full)
+
+    check(scaled_by, *operands(m, n, k, device), randn(m, n, device=device), via=in_place)
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=named)

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evtc.codegen import analysis
-from evtc.codegen.access import ragged_axis
+from evtc.codegen.access import ragged_axis, side_a
 from evtc.codegen.cpp import indent, template, word
 from evtc.codegen.mainloops import MAINLOOPS, Stream
 from evtc.codegen.nodes import Chooser, Visitors
 from evtc.codegen.record import MAX_BYTES, Record, check_size
-from evtc.codegen.tiling import Frame, Tiling, cluster_count, frame_of, round_up, tile_grid
+from evtc.codegen.tiling import Frame, Tiling, ceil_div, cluster_count, frame_of, round_up, tile_grid
 from evtc.codegen.tree import TreeWriter
 from evtc.errors import EpilogueError, OperandError
 from evtc.ir.node import Node
@@ -20,9 +20,11 @@ from evtc.ir.stage import Segment
 
 _RECORD_SIZES = (4096, MAX_BYTES)  # of a list of segments
 MAX_UNROLLED = 2600  # instructions: past about 32 KiB of code, warps wait for the instruction cache
+_MAX_STRAIGHT = 4300  # up to here, that wait costs less on Hopper than a loop's moves of registers
 _BAND_ROWS = 2048
 _STREAMING_BYTES = 8  # a point: an epilogue that moves more pushes operands out of L2, so its bands are half as high
 _AMPLE_STAGES = 5
+_AMPLE_BYTES = 160 << 10  # of stages, where the epilogue is what a tile waits for
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,12 @@ def with_entry(lines: Sequence[str], call: str, name: str, kind: str) -> tuple[s
     digest = hashlib.sha256("\n".join([*lines, f"  {call};"]).encode()).hexdigest()[:8]
     entry = f"evtc_{word(name, 'epilogue')}_{kind}_{digest}"
     return entry, "\n".join([*lines, f"{entry}(__grid_constant__ const Record record) {{", f"  {call};", "}", ""])
+
+
+def _outlasts_mainloop(segment: Segment, exact: frozenset[Node]) -> bool:
+    """Whether the epilogue does on Hopper, by their rough cycles for each 128 points."""
+    epilogue = 2.5 * analysis.weight(segment, exact) + 12.5 * analysis.bytes_moved(segment)
+    return epilogue > len(segment.b) * segment.depth * side_a(segment).dtype.itemsize / 32
 
 
 @dataclass(frozen=True)
@@ -91,16 +99,19 @@ class KernelWriter:
         mainloop, kernel = self.mainloop, self.tiling.kernel
         budget = mainloop.scratch_beside(self.tiling.stages or mainloop.good_stages)
         pairs = list(zip(self.segments, self.frames, strict=True))
+        ample = _AMPLE_STAGES
+        if kernel == "hopper" and any(map(_outlasts_mainloop, self.segments, self.exact)):
+            ample = min(ample, ceil_div(_AMPLE_BYTES, mainloop.stage_bytes))
 
         def choose(depth: int, copies: int, lean: bool = False) -> list[Visitors]:
             return [Chooser(segment, frame, kernel, budget, depth, copies, lean).choose() for segment, frame in pairs]
 
         def merit(visitors: list[Visitors]) -> tuple[int, int]:
             stages = mainloop.stages_beside(self._scratch(visitors))
-            return sum(chosen.staged for chosen in visitors), min(stages, self.tiling.stages or _AMPLE_STAGES)
+            return sum(chosen.staged for chosen in visitors), min(stages, self.tiling.stages or ample)
 
         least = choose(1, 1)
-        if kernel == "hopper" and merit(least)[1] < _AMPLE_STAGES:
+        if kernel == "hopper" and merit(least)[1] < ample:
             lean = choose(1, 1, lean=True)
             if merit(lean)[1] > merit(least)[1]:  # a stage of the pipeline is worth more than a store by TMA
                 return lean
@@ -186,10 +197,11 @@ class KernelWriter:
         types, fields = self.mainloop.operands(segment, frame, record, self.listed)
         writer = TreeWriter(segment, self.visitors[number], exact, record)
         tree = writer.write(self._unroll(segment, frame, exact))
-        maps = record.place_maps()
+        maps, is_hopper = record.place_maps(), self.tiling.kernel == "hopper"
         lines = [
             f"using F = {template('Frame', *geometry, *span)};",
             *types,
+            *[f"static constexpr int kLoadBarriers = {self.visitors[number].barriers};"] * is_hopper,
             "struct alignas(64) Params {",
             *indent([f"{problem} problem;", *fields, *writer.fields, *maps]),
             "};",
@@ -201,11 +213,14 @@ class KernelWriter:
         return _Written("\n".join(indent(lines)), record, cluster_count(segment, frame, self.tiling))
 
     def _unroll(self, segment: Segment, frame: Frame, exact: frozenset[Node]) -> int:
-        """The whole tile if that fits the instruction cache. Else two fragments: more only take registers."""
+        """The whole tile if its code is short enough. Else a few fragments: more only take registers."""
         if segment.a is None:
             return 1
-        fitting = MAX_UNROLLED // (16 * max(analysis.weight(segment, exact), 1))
-        most = self.tiling.unroll or (fitting if fitting >= frame.blocks * frame.chunks else min(fitting, 2))
+        instructions, fragments = 16 * max(analysis.weight(segment, exact), 1), frame.blocks * frame.chunks
+        is_hopper = self.tiling.kernel == "hopper"
+        longest = _MAX_STRAIGHT if is_hopper and not analysis.guessed_nodes(segment, exact) else MAX_UNROLLED
+        few = min(MAX_UNROLLED // instructions, 4 if is_hopper and analysis.bytes_moved(segment) <= 4 else 2)
+        most = self.tiling.unroll or (fragments if fragments * instructions <= longest else few)
         counts = (chunks * frame.blocks for chunks in range(1, frame.chunks + 1) if frame.chunks % chunks == 0)
         return max((count for count in counts if count <= most), default=1)
 

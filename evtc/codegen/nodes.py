@@ -39,6 +39,7 @@ class Visitors:
     sent: list[Visitor] = field(default_factory=list)  # the sinks that `send_fragments` finishes
     scratch: int = 0  # bytes for each warp
     staged: int = 0  # how many tensors move asynchronously
+    barriers: int = 0  # that each warp's loads wait on
 
     def reserve(self, size: int, alignment: int = 128) -> int:
         offset = round_up(self.scratch, alignment)
@@ -162,9 +163,12 @@ class Chooser:
                 and self.depth * (len(staged) + 1) <= _LOAD_BARRIERS
             ):
                 staged[tensor] = self.chosen.reserve(self.depth * slot, period)
-        for number, (tensor, offset) in enumerate(staged.items()):
+        for tensor, offset in staged.items():
             if self.kernel == "hopper":
-                ring = offset, self.depth, number * self.depth, self.depth > 2 and bool(self.chosen.sent)
+                is_late = self.depth > 2 and bool(self.chosen.sent)
+                is_ahead = is_late and len(staged) == 1 and tensor.itemsize <= 2  # it takes registers
+                ring = offset, self.depth, self.chosen.barriers, is_late, is_ahead
+                self.chosen.barriers += self.depth
                 visitor = self._mapped_visitor(tensor, False, "TmaLoad", *ring)
             else:
                 visitor = self._visitor(tensor, "StagedLoad", offset, self.depth, len(staged))

@@ -24,7 +24,7 @@ from evtc.runtime.launch import Launcher
 __all__ = ["CudaProgram", "CudaTarget", "build", "check_config", "describe_device", "together", "write"]
 
 _RETRIES = 3  # other tilings that are tried when a kernel spills
-_HARMLESS = 96  # bytes of spills, which cost Hopper's kernel less than a smaller tile does
+_HARMLESS = 128  # bytes of spills, which cost Hopper's kernel less than a smaller tile does
 
 
 @cache

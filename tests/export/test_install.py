@@ -141,7 +141,7 @@ def fake_compiler(tmp_path, monkeypatch):
 
     def compile_source(name, source, arch):
         compiled.append(name)
-        return cache.Kernel(name, source, name.encode(), 100, 64 * (len(compiled) == 1), compile_seconds=0.0)
+        return cache.Kernel(name, source, name.encode(), 100, 640 * (len(compiled) == 1), compile_seconds=0.0)
 
     monkeypatch.setenv("EVTC_CACHE_DIR", str(tmp_path / "own"))
     monkeypatch.setattr(cache, "_memory", {})
