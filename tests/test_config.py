@@ -4,12 +4,17 @@ import pytest
 import torch
 
 import evtc
-from evtc.plans import config, runner, tuned
+from evtc.bench.functions import dropout_residual, gelu_slope
+from evtc.plans import config, cost, runner, tuned
+
+
+def meta(*shape):
+    return torch.empty(shape, device="meta", dtype=torch.bfloat16)
 
 
 @pytest.fixture
 def facts(monkeypatch):
-    """From a plain GEMM's sizes to what `rank_tilings` and `candidates` take."""
+    """From a GEMM's sizes to what `rank_tilings` and `candidates` take."""
 
     class Lowered(Exception):
         pass
@@ -17,10 +22,9 @@ def facts(monkeypatch):
     def stop(lower, target, *rest):
         raise Lowered(tuned._products(lower(target)), target.machine, target.config, target.exact)
 
-    def of(m, n, k, arch="sm_90a", **choices):
-        x, weight = (torch.empty(rows, k, device="meta", dtype=torch.bfloat16) for rows in (m, n))
+    def of(m, n, k, arch="sm_90a", fn=None, args=(), **choices):
         with pytest.raises(Lowered) as caught:
-            evtc.Linear(arch=arch, config=choices).compile(x, weight)
+            evtc.Linear(fn, arch=arch, config=choices).compile(meta(m, k), meta(n, k), *args)
         return caught.value.args
 
     monkeypatch.setattr(runner, "build_program", stop)
@@ -47,8 +51,22 @@ def test_bands_are_low_while_the_weight_stays_in_l2_and_leave_no_sliver(facts):
         return best.band * best.tile_m * best.cluster
 
     assert (band_rows(16384, 3072, 768), band_rows(16384, 16384, 4096)) == (512, 1024)
+    assert band_rows(16384, 50304, 768) == 4096
     assert band_rows(1100, 16384, 4096) >= 1100
     assert config.rank_tilings(*facts(16384, 3072, 768, band=7))[0].band == 7
+
+
+def test_an_epilogue_is_weighed_by_what_it_will_do(facts):
+    def work(fn, *args):
+        (segment,), _, _, exact = facts(512, 384, 64, fn=fn, args=args)
+        return cost.work_of(segment, exact)
+
+    def with_a_wide_sum(accum, saved):
+        gradient, _ = gelu_slope(accum, saved)
+        return gradient, gradient.sum(0, dtype=torch.float32)
+
+    assert 2 * work(gelu_slope, meta(512, 384)).weight < work(with_a_wide_sum, meta(512, 384)).weight
+    assert work(dropout_residual, meta(384), meta(512, 384)).moved == 4  # the seed is read only once
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])

@@ -245,14 +245,14 @@ def test_other_headers_search_again_and_keep_the_old_results(card, launches, mon
 
 
 def test_a_result_is_not_borrowed_by_a_size_that_it_would_slow(card, launches, monkeypatch):
-    one_wave = {"tile_m": 256, "tile_n": 96, "pingpong": False, "cluster": 1}  # up to 3072 rows
+    one_wave = {"tile_m": 128, "tile_n": 192, "pingpong": False, "cluster": 2}  # up to 2816 rows
     monkeypatch.setattr(tuned, "candidates", lambda *facts: [one_wave])
     monkeypatch.setattr(card, "race", lambda calls, rounds: [9.0, 1.0])
     plan = evtc.Linear(arch="sm_90a", autotune=True)
     with torch.no_grad():
-        reports = [str(plan.compile(meta(m, 4096), meta(1024, 4096))) for m in (3072, 3000, 4096)]
-    assert ["hopper 256×96" in report for report in reports] == [True, True, False]
-    assert "for gemm 3072×1024×4096" in reports[1] and "for another size" in reports[2]
+        reports = [str(plan.compile(meta(m, 4096), meta(1024, 4096))) for m in (2816, 2800, 4096)]
+    assert ["hopper 128×192, coop" in report for report in reports] == [True, True, False]
+    assert "for gemm 2816×1024×4096" in reports[1] and "for another size" in reports[2]
 
 
 def test_the_winner_is_built_within_the_users_config(card, launches, monkeypatch):

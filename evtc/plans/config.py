@@ -32,21 +32,22 @@ _ALLOWED: dict[str, Sequence[Any]] = {
 }
 # Each new tiling costs a compile, so the default keeps to these (tile_m, tile_n, pingpong, cluster), in this order.
 _USUAL = [
-    (64, 64, True, 1), (64, 64, True, 2), (128, 128, True, 2), (128, 192, True, 2), (64, 256, True, 2),
-    (128, 192, False, 2), (64, 192, True, 2), (64, 96, True, 1), (128, 96, False, 2), (256, 96, False, 1),
-    (256, 64, False, 1),
+    (64, 64, True, 1), (64, 64, True, 2), (128, 192, True, 2), (128, 128, True, 2), (192, 128, True, 2),
+    (64, 256, True, 2), (128, 192, False, 2), (128, 64, False, 2),
 ]  # fmt: skip
-_UNUSUAL = 1.17  # the gain that any other must promise
+_UNUSUAL, _LEAST_GAIN, _AMPLE_GAIN = 0.05, 1000, 8000  # any other must save this share and so many cycles, or the last
 _OTHER_TILES = [
-    (256, 128, False), (128, 256, False), (128, 128, False), (64, 128, True), (128, 64, True), (128, 64, False),
-    (128, 96, True), (64, 32, True), (128, 32, True), (192, 96, True), (192, 128, True),
+    (128, 256, False), (256, 128, False), (128, 128, False), (128, 96, False), (256, 96, False), (256, 64, False),
+    (192, 96, True), (64, 192, True), (64, 128, True), (64, 96, True), (128, 96, True), (128, 64, True),
+    (64, 32, True), (128, 32, True),
 ]  # fmt: skip
 _PORTABLE_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 64), (64, 192), (64, 256), (64, 32)]
 _SAMPLE = 8  # segments
 _TIE_CYCLES = 1500  # among portable tilings, whose estimates are rough
-_BRIEF_CYCLES = 8000  # below this, the launch is most of any tiling's time
+_BRIEF_CYCLES = 9000  # below this, the launch is most of any tiling's time
 _SPILL = 1.5  # only a measurement can show that a spill is harmless
 _RESIDENT_BYTES = 32 << 20  # of B, that stay in L2
+_BAND_BYTES = 6 << 20  # of A, that stay there while a larger B passes through
 _CANDIDATES, _CANDIDATE_SLACK = 14, 1.4  # at most so many tilings are timed, and none estimated so much slower
 _BANDED, _BAND_ROWS = 2, (256, 1024, 4096)  # the best tilings are timed with these bands too, which compile nothing
 
@@ -75,7 +76,7 @@ def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices
         is_usual = (tiling.tile_m, tiling.tile_n, tiling.pingpong, tiling.cluster) in _USUAL
         # fp8 holds each product twice, so other tiles suit it.
         if tiling.kernel == "hopper" and not is_usual and work[0].dtype not in FP8:
-            estimates[tiling] *= _UNUSUAL
+            estimates[tiling] += min(estimates[tiling] * _UNUSUAL + _LEAST_GAIN, _AMPLE_GAIN)
         if tiling.thread_share > 128 and any(may_spill(tiling, each, len(segments) == 1) for each in work):
             estimates[tiling] *= _SPILL
     # Near ties go to the order of preference, so that neighbouring sizes share a kernel.
@@ -135,7 +136,9 @@ def _banded(tiling: Tiling, work: Sequence[Work]) -> Tiling:
     if tiling.band or tiling.kernel != "hopper" or len(work) > 1 or work[0].segment.groups:
         return tiling
     *batch, rows, _ = work[0].segment.sizes
-    height = 512 if operand_bytes(work[0])[1] <= _RESIDENT_BYTES * math.prod(batch) else 1024
+    height, row_bytes = 512, work[0].segment.depth * work[0].dtype.itemsize
+    if operand_bytes(work[0])[1] > _RESIDENT_BYTES * math.prod(batch):
+        height = min(max(_BAND_BYTES // row_bytes, 1024), 4096)
     bands = max(round(rows / height), 1)  # of one height, so that none is a sliver
     return replace(tiling, band=_clusters(tiling, ceil_div(rows, bands)))
 

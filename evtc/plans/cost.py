@@ -1,6 +1,7 @@
 """A model of the cycles that a tiling takes. It only has to rank tilings of one kernel.
 
-Hopper's constants were fitted to every tiling's time on 170 products on an H200. The portable kernel's are estimates.
+Hopper's constants were fitted to the likeliest tilings' times on 220 products on an H100. Those of L2 and memory were
+then raised, towards an H200's. The portable kernel's are estimates.
 """
 
 import math
@@ -21,15 +22,16 @@ Exact = Literal["all", "wide", "none"]
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _STEP_BYTES = 128  # of K, in each line of a tile's operands
-_MEMORY_BYTES = 17  # that memory gives in a cycle, for each SM
-_L2_BYTES = 85  # and L2
-_LINE = 1.7  # cycles for TMA to load a line
-_LATENCY = 1440  # of a load, which the pipeline's other stages cover
+_MEMORY_BYTES = 16  # that memory gives in a cycle, for each SM
+_L2_BYTES = 62  # and L2
+_LINE = 1.85  # cycles for TMA to load a line
+_LATENCY = 1660  # of a load, which the pipeline's other stages cover
 _SHARED_BYTES, _SCRATCH_BYTES = 226 << 10, 6650  # the latter for each byte that the epilogue moves at a point
-_START, _CROWDED = 5580, 505  # a launch; and more if it leaves the next kernel too few SMs to set itself up on
-_FINISH, _TERM = 3000, 400  # split-K's second kernel, which adds its terms one after another
-_TERM_BYTES = 12  # that each partial product costs, as if it came from memory
-_THROTTLE, _THROTTLE_CYCLES = 0.69, 660_000  # how much the clock slows under load, and after how long it is half there
+_CONTENTION = 0.5  # cycles that 128 bytes through that scratch take from the mainloop
+_START, _CROWDED = 2620, 1800  # a launch; and more if it leaves the next kernel too few SMs to set itself up on
+_FINISH, _TERM = 2000, 1320  # split-K's second kernel, which adds its terms one after another
+_TERM_BYTES = 8.3  # that each partial product costs, as if it came from memory
+_THROTTLE, _THROTTLE_CYCLES = 0.29, 650_000  # how much the clock slows under load, and after how long it is half there
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,8 @@ def cycles(tiling: Tiling, work: Sequence[Work], machine: Machine) -> float:
     if tiling.kernel != "hopper":
         return max(busy, 1.3 * memory) + 0.2 * min(busy, 1.3 * memory) + finish
     slowed = 1 + _THROTTLE * busy / (busy + _THROTTLE_CYCLES)
-    on_chip = _overlapped(2.07, busy, tiles * fetched / (_L2_BYTES * sms))
-    return _START + _CROWDED * (2 * tiles > sms) + _overlapped(2.6, slowed * on_chip, memory) + finish
+    on_chip = _overlapped(4, busy, tiles * fetched / (_L2_BYTES * sms))
+    return _START + _CROWDED * (2 * tiles > sms) + _overlapped(2.9, slowed * on_chip, memory) + finish
 
 
 def _overlapped(sharpness: float, *times: float) -> float:
@@ -130,26 +132,33 @@ def _hopper_tile(tiling: Tiling, work: Work, rounds: int, machine: Machine) -> t
     n, a_lines = cols * len(segment.b), min(m, rows)
     # Few tiles share a group's weights, so these come from memory, and a cluster that shares them waits less.
     ragged = ragged_axis(segment) == "rows"
-    b_lines = n * (1.3 if tiling.cluster == 1 else 0.5) if ragged else n
+    b_lines = n * (1.6 if tiling.cluster == 1 else 0.7) if ragged else n
     weight, moved = (0, 0) if tiling.splits > 1 else (work.weight, work.moved)
 
-    multiply = m * n / 32
+    multiply, blocks = m * n / 32, m * 2 // tiling.tile_threads
+    if ragged and blocks > 1:  # a group's last tile often skips a block
+        tiles_down = tile_count(tiling, segment) / ceil_div(segment.sizes[-1], cols)
+        multiply *= 1 - 0.3 * min(segment.sizes[0] / tiles_down, 1) / blocks
     if work.dtype in FP8:  # adding up a block's products takes time, which only the other warpgroup's MMAs can fill
         multiply = max(multiply * 1.7 if tiling.pingpong else multiply, m / tiling.tile_threads * (6 * n + 400) + 100)
     stages = min(max((_SHARED_BYTES - _SCRATCH_BYTES * moved) / ((m + n) * _STEP_BYTES), 2), 12)
     limits, load = (multiply, _LATENCY / (stages - 1)), _LINE * (a_lines + b_lines)
-    mainloop = steps * _overlapped(12, *limits, load)
+    mainloop = steps * _overlapped(10, *limits, load) + 300
 
     def epilogue(instruction: float, byte: float) -> float:
-        reducing = 2780 * work.row_reductions * m / tiling.tile_threads
-        return m * cols / 128 * (instruction * weight + byte * moved) + reducing + 200
+        reducing = 1260 * work.row_reductions * blocks
+        return m * cols / 128 * (instruction * weight + byte * moved) + reducing + 260
 
     if tiling.pingpong:  # beside the other warpgroup's MMAs, code runs slowly
+        if n <= 128 and rounds > 1:  # narrow MMAs leave the epilogue none of shared memory's time
+            mainloop += _CONTENTION * moved * m * cols / 128
         busy = (
-            (rounds - 1) * _overlapped(12, mainloop, (mainloop + epilogue(2.5, 12.5)) / 2) + mainloop + epilogue(1.3, 5)
+            (rounds - 1) * _overlapped(12, mainloop, (mainloop + epilogue(1.55, 10.8)) / 2)
+            + mainloop
+            + epilogue(2.45, 1.4)
         )
     else:
-        busy = rounds * (mainloop + epilogue(1, 5))
+        busy = rounds * (mainloop + epilogue(0.78, 5))
     return busy, steps * (a_lines + b_lines / (1 if ragged else tiling.cluster)) * _STEP_BYTES + m * cols * moved
 
 
