@@ -32,7 +32,7 @@ using MmaRegister = Choose<same<T, float>, float, uint32_t>;
 template <class T, class F, int Parts, bool Interleaved>
 struct Accumulator {
   static constexpr int kRegisters = Parts * F::kChunks * 16;
-  T registers[F::kBlocks][kRegisters] = {};  // left undefined, ptxas spills them
+  T registers[F::kBlocks][kRegisters] = {};  // for the mainloops that only add, and a block that is skipped
 
   CUTLASS_DEVICE Vector<Fragment<T>, Parts> parts(int fragment) const {
     Vector<Fragment<T>, Parts> parts;
