@@ -16,7 +16,10 @@ REPLAY_MICROSECONDS = 6000  # a slow call is repeated less, to keep its graph ne
 
 
 def timer(call: Call, device: str, graphs: bool = True, period: int = 1) -> Timer:
-    """Replay of a CUDA graph leaves the host's time out. Each turn makes a multiple of `period` calls."""
+    """Replay of a CUDA graph leaves the host's time out. Each turn makes a multiple of `period` calls.
+
+    A graph holds only addresses, so keep `call`, and with it its tensors, for as long as the timer.
+    """
     if device != "cuda":
         return _host_timer(call)
     call()  # whatever compiles or tunes does so before the capture

@@ -35,7 +35,8 @@ _USUAL = [
     (64, 64, True, 1), (64, 64, True, 2), (128, 192, True, 2), (128, 128, True, 2), (192, 128, True, 2),
     (64, 256, True, 2), (128, 192, False, 2), (128, 64, False, 2),
 ]  # fmt: skip
-_UNUSUAL, _LEAST_GAIN, _AMPLE_GAIN = 0.05, 1000, 8000  # any other must save this share and so many cycles, or the last
+_UNUSUAL, _LEAST_GAIN = 0.05, 1000  # any other must save this share of the cycles, and so many more
+_AMPLE_GAIN = 8000  # or so many in all
 _OTHER_TILES = [
     (128, 256, False), (256, 128, False), (128, 128, False), (128, 96, False), (256, 96, False), (256, 64, False),
     (192, 96, True), (64, 192, True), (64, 128, True), (64, 96, True), (128, 96, True), (128, 64, True),
