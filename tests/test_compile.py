@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import evtc
+from evtc.bench.functions import gelu_slope
 from tests.support import operands, randn
 
 
@@ -115,11 +116,7 @@ assert evtc.Gemm(arch="sm_90a").compile(a, a).kernels
 
 @pytest.mark.parametrize(("k", "stages"), [(768, 4), (4096, 5)])
 def test_the_largest_tile_holds_a_backward_and_gives_it_a_stage_if_k_is_short(k, stages):
-    def backward(accum, saved):
-        gradient = torch.ops.aten.gelu_backward(accum, saved)
-        return gradient, gradient.sum(0)
-
     a, b = operands(16384, 3072, k, "meta")
-    kernel = evtc.Gemm(backward, arch="sm_90a").compile(a, b, a.new_empty(16384, 3072)).kernels[0]
+    kernel = evtc.Gemm(gelu_slope, arch="sm_90a").compile(a, b, a.new_empty(16384, 3072)).kernels[0]
     assert "64x192x16" in kernel.source and f"Hopper<true, 2, {stages}," in kernel.source
     assert kernel.spill_bytes == 0 and "Performance Loss" not in kernel.log

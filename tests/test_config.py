@@ -1,15 +1,16 @@
 """What the cost model chooses. Nothing is compiled."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import evtc
 from evtc.bench.functions import dropout_residual, gelu_slope
 from evtc.plans import config, cost, runner, tuned
+from tests.support import randn
 
-
-def meta(*shape):
-    return torch.empty(shape, device="meta", dtype=torch.bfloat16)
+meta = partial(randn, device="meta")
 
 
 @pytest.fixture
