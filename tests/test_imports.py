@@ -8,9 +8,10 @@ from pathlib import Path
 import evtc
 
 ROOT = Path(evtc.__file__).parent
-# All that the compiler's own parts may know, beside `errors`.
+# All that the compiler's own parts may know, beside `errors` and `private`.
 KNOWS = {
     "errors": set(),
+    "private": set(),
     "indices": set(),
     "ir": set(),
     "frontend": {"ir", "indices"},
@@ -40,7 +41,8 @@ def imports():
 
 def test_imports_point_one_way():
     found = imports()
-    assert {name: extra for name, known in KNOWS.items() if (extra := found[name] - known - {"errors"})} == {}
+    beyond = {name: found[name] - known - {"errors", "private"} for name, known in KNOWS.items()}
+    assert {name: extra for name, extra in beyond.items() if extra} == {}
     assert [name for name in found if "<cuda>" in found[name]] == ["runtime"]
     # The only cycles: plans enter autograd and torch.compile through `torch_ops`, and a compiled plan exports itself.
     found["plans"] -= {"torch_ops", "export"}

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from evtc import epilogues
 from evtc.errors import EpilogueError, OperandError
 from evtc.frontend import TensorSpec, epilogue, parse
-from evtc.frontend.evaluator import has_own_hooks
 from evtc.losses import linear_cross_entropy
 from evtc.plans.gemm import linear
 from evtc.plans.grouped.plan import grouped_gemm, per_group
 from evtc.plans.mlp import mlp
+from evtc.private import has_own_hooks
 
 __all__ = ["FusedLinear", "FusedMLP", "GroupedLinear", "LinearCrossEntropyLoss"]
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from evtc import private
 from evtc.errors import EpilogueError, OperandError
 from evtc.frontend import Binding, Parsed, TensorSpec, function_key, parameter_names, parse
 from evtc.frontend.autocast import autocast_dtype
 from evtc.frontend.wrappers import FromSource, Traced, resolve
-from evtc.plans.memo import Memo, matcher, signature
+from evtc.plans.memo import Memo, signature
 from evtc.plans.operands import Operands, allows_tf32, autocast, check_tensor, common_device
 from evtc.plans.options import Options
 from evtc.plans.outputs import as_outputs, find_aliases
@@ -105,7 +106,7 @@ class Planner:
                 break
             if call is not None:
                 if usual and len(set(map(id, tensors))) == len(tensors):
-                    self._recent.store(sizes, (matcher(tensors), modes, call))
+                    self._recent.store(sizes, (private.matcher(tensors), modes, call))
                 return call, tensors, numbers
 
         binding, tensors, numbers, runner, pack = self.examine(fn, operands, args, kwargs, out)
@@ -191,7 +192,7 @@ def as_parts(b: Any) -> Sequence[Any]:
 
 def as_operands(a: Any, b: Any) -> Sequence[Any]:
     operands = (a, *b) if type(b) is not Tensor and isinstance(b, (tuple, list)) else (a, b)
-    return [autocast(operand) for operand in operands] if torch._C._is_any_autocast_enabled() else operands
+    return [autocast(operand) for operand in operands] if private.any_autocast() else operands
 
 
 def modes_of(operands: Sequence[Any], out: Any) -> tuple[Any, ...]:
@@ -201,10 +202,10 @@ def modes_of(operands: Sequence[Any], out: Any) -> tuple[Any, ...]:
         out is None,
         torch.is_grad_enabled(),
         torch.get_default_dtype(),
-        torch._C._is_any_autocast_enabled() and (autocast_dtype("cpu"), autocast_dtype("cuda")),
+        private.any_autocast() and (autocast_dtype("cpu"), autocast_dtype("cuda")),
         getattr(operands[0], "dtype", None) is torch.float32 and allows_tf32(),
         # A dual tensor looks like any other, so under forward-mode AD nothing is taken from an earlier call.
-        forward_ad._current_level >= 0 and object(),
+        private.dual_level() >= 0 and object(),
     )
 
 

@@ -1,10 +1,8 @@
 """What a plan remembers from call to call, and the keys that it is remembered under."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any, TypeVar
-
-import torch
 
 Value = TypeVar("Value")
 _storing = threading.Lock()
@@ -37,11 +35,3 @@ def signature(tensors: Iterable[Any]) -> tuple[Any, ...]:
             address = t.data_ptr()
             facts += t.shape, t.stride(), t.dtype, t.device, address & 15 if address else None, t.requires_grad, type(t)
     return tuple(facts)
-
-
-def matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Dynamo's test, in C++, that its arguments have the signature of these, addresses aside. It keeps no tensor.
-
-    It tells a lazily negated view from a plain one, and may fail for a tensor that is given twice.
-    """
-    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

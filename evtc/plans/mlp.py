@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evtc import private
 from evtc.errors import EpilogueError, OperandError
 from evtc.frontend import Parsed, TensorSpec, parameter_names
 from evtc.ir import build
@@ -128,7 +129,7 @@ def fuses(first: Training, w2: Any) -> bool:
 def _autocast(w2: Any) -> Any:
     if isinstance(w2, (tuple, list)):
         return autocast(w2[0]) if len(w2) == 1 else tuple(map(autocast, w2))
-    return autocast(w2) if torch._C._is_any_autocast_enabled() else w2
+    return autocast(w2) if private.any_autocast() else w2
 
 
 def _rehearsed(call: Call, tensors: Sequence[Tensor]) -> Rehearsal | None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evtc import private
 from evtc.errors import OperandError
 from evtc.frontend import TensorSpec
 from evtc.ir.stage import Buffer, Product
@@ -88,7 +89,7 @@ def check_tensor(name: str, tensor: Any) -> None:
             f"`{name}` is a {type(tensor).__name__}, which gives PyTorch's functions meanings of its own",
             advice="Pass the plain tensor that it stands for: .as_subclass(torch.Tensor), if its memory holds that.",
         )
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if private.is_func_wrapper(tensor):
         raise OperandError(f"`{name}` comes from a torch.func transform, such as vmap, which evtc does not support")
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise OperandError(f"`{name}` has no memory: its storage was freed, as FSDP does between uses")
@@ -97,7 +98,7 @@ def check_tensor(name: str, tensor: Any) -> None:
 def overrides_functions(kind: Any) -> bool:
     """Whether a subclass of `Tensor` has a `__torch_function__` of its own, which a kernel would pass over."""
     owner = next((each for each in kind.__mro__ if "__torch_function__" in vars(each)), Tensor)
-    return owner is not Tensor and owner.__torch_function__ is not torch._C._disabled_torch_function_impl
+    return owner is not Tensor and owner.__torch_function__ is not private.disabled_torch_function
 
 
 def check_dtype(name: str, dtype: torch.dtype, supported: Collection[torch.dtype]) -> None:

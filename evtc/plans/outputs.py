@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evtc import private
 from evtc.errors import OperandError
 from evtc.frontend import TensorSpec
 from evtc.plans.operands import check_tensor
@@ -125,7 +126,7 @@ def _span(tensor: Tensor) -> tuple[int, int]:
         return 0, 0
     start = tensor.data_ptr()
     if tensor.is_meta:  # every storage starts at 0, so each is moved apart from all others
-        start += tensor.untyped_storage()._cdata << 64
+        start += private.storage_id(tensor) << 64
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

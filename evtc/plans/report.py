@@ -9,13 +9,13 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from evtc.frontend.autocast import autocast_dtype
 from evtc.ir.labels import dtype_label
 from evtc.plans.operands import allows_tf32, is_host_scalar
 from evtc.plans.runner import Executable, Runner
 from evtc.plans.training import Builder, Training
+from evtc.private import tree_leaves, tree_map
 
 Method = TypeVar("Method", bound=Callable[..., "Compiled"])
 

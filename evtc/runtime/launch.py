@@ -12,6 +12,7 @@ from evtc.codegen.kernel import Generated
 from evtc.ir.node import Node
 from evtc.ir.numbers import evaluator
 from evtc.ir.stage import Buffer, Program
+from evtc.private import raw_stream
 from evtc.runtime import driver
 from evtc.runtime.memory import Allocator, allocator
 from evtc.runtime.nvrtc import Kernel
@@ -43,7 +44,7 @@ class Launcher:
         api, context, launches, empty = self._loaded.get(device) or self._load(device)
         if self.workspace_bytes:
             tensors = [*tensors, empty((self.workspace_bytes,), (1,), torch.uint8)]
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        stream = raw_stream(device)
         current = int(api.cuCtxGetCurrent()[1])  # perhaps another GPU's, or none, as on autograd's threads
         if current != context:
             driver.checked(api.cuCtxSetCurrent(context), "use the GPU")

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from evtc import private
+
 Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]  # of a shape, strides and a dtype
 
 
@@ -15,8 +17,7 @@ def allocator(device: torch.device) -> Allocator:
 
     if device.type != "cuda":
         return anywhere
-    quick = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    index, current, fills = device.index, torch._C._cuda_getDevice, torch._C._get_deterministic_algorithms
+    quick, index, current, fills = private.empty_cuda, device.index, private.current_device, private.is_deterministic
 
     def on_gpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return (quick if index == current() and not fills() else anywhere)(shape, strides, dtype)

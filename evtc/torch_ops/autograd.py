@@ -1,11 +1,12 @@
 """The autograd functions of eager calls. Each is a thin shell around a plan's forward and backward."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from evtc import private
 from evtc.errors import OperandError
 from evtc.plans.operands import check_tensor
 from evtc.plans.runner import Executable
@@ -15,15 +16,20 @@ Numbers = Mapping[str, Any]
 
 
 class ShellFunction(torch.autograd.Function):
+    _apply: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls) -> None:
+        cls._apply = private.direct_apply(cls)
+
     @classmethod
     def call(cls, *args: Any) -> Any:
         """`apply`, without its search for torch.func's tensors, which planning has already refused."""
-        if torch._C._are_functorch_transforms_active():
+        if private.in_func_transform():
             raise OperandError(
                 "evtc cannot record a gradient inside a torch.func transform, such as vmap",
                 advice="Make this call outside the transform, or call the function itself: fn(a @ b, ...).",
             )
-        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
+        return cls._apply(*args)
 
 
 class EvtcGemm(ShellFunction):
@@ -70,7 +76,7 @@ def record(ctx: Any, outputs: Sequence[Tensor], saved: Sequence[Any], constant: 
 def take_saved(ctx: Any) -> list[Tensor]:
     """The saved tensors, which autograd lets go of here unless the graph is retained."""
     saved = list(ctx.saved_tensors)
-    ctx.maybe_clear_saved_tensors()
+    private.release_saved(ctx)
     return saved
 
 
@@ -87,11 +93,11 @@ def plain_gradients(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
 def _plain(g: Tensor | None) -> Tensor | None:
     if g is None:
         return None
-    if g._is_zerotensor():
+    if private.is_zero_tensor(g):
         return torch.zeros((), dtype=g.dtype, device=g.device).expand(g.shape)
     if g.is_sparse:  # as an embedding gives
         return g.to_dense()
-    if not torch._C._has_storage(g):
+    if not private.has_storage(g):
         raise OperandError("a gradient comes from vmap, as with is_grads_batched, which evtc does not support")
     if type(g) is not Tensor:
         check_tensor("an output's gradient", g)

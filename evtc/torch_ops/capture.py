@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
+from evtc import private
 from evtc.errors import OperandError
 from evtc.frontend import TensorSpec
 from evtc.frontend.symbolic import Captured, SymbolicReader, parse_symbolic
@@ -17,17 +16,14 @@ from evtc.plans.operands import check_tensor
 from evtc.torch_ops import ops  # noqa: F401
 from evtc.torch_ops.routine import Functions, Routine, dump
 
-_MODES = torch._C._TorchDispatchModeKey
-_TRACING_MODES = (_MODES.FAKE, _MODES.PROXY, _MODES.FUNCTIONAL)
-
 
 def is_traced(operand: Any) -> bool:
     """Whether a kernel launched now would go unrecorded, or find no memory."""
-    if torch.compiler.is_dynamo_compiling() or type(operand) is FakeTensor or torch._C._is_tracing():
+    if torch.compiler.is_dynamo_compiling() or type(operand) is private.FakeTensor or private.is_jit_tracing():
         return True
-    if torch._C._is_torch_function_mode_enabled() and torch._ops._get_dispatch_mode_pre_dispatch(_MODES.PROXY):
+    if private.has_function_mode() and private.is_exporting():
         return True
-    return torch._C._len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+    return private.count_dispatch_modes() > 0 and private.has_tracing_mode()
 
 
 def traced_call(
@@ -38,7 +34,7 @@ def traced_call(
         from evtc.torch_ops import dynamo
 
         return dynamo.call(kind, settings, operands, functions, out, eager)
-    if torch._C._is_tracing():
+    if private.is_jit_tracing():
         raise OperandError("torch.jit.trace cannot record an evtc call", advice="Use torch.export or torch.compile.")
     capture = Capture(functions)
     program = capture.describe(kind, settings, operands, out)
@@ -107,6 +103,6 @@ class Capture:
 
 
 def _check_tensor(name: str, tensor: Any) -> None:
-    is_stand_in = isinstance(tensor, FakeTensor | FunctionalTensor) and tensor.layout == torch.strided
+    is_stand_in = isinstance(tensor, private.FakeTensor | private.FunctionalTensor) and tensor.layout == torch.strided
     if not is_stand_in:
         check_tensor(name, tensor)

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from evtc import private
 from evtc.errors import OperandError
 from evtc.ir.symbols import example
 from evtc.plans.outputs import check_outputs, out_name
@@ -91,7 +91,7 @@ def _recipe_for(program: str, tensors: Tensors) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(program: str, layouts: tuple[Layout, ...], sizes: tuple[int, ...], requires_grad: tuple[bool, ...]) -> str:
-    with _disable_current_modes():
+    with private.no_dispatch_modes():
         recipe = load(program).plan(_allocate(layouts, sizes, "meta"), requires_grad)
     named = [(str(dtype).removeprefix("torch."), *rest) for dtype, *rest in layouts]
     return "" if recipe is None else json.dumps([recipe, named])
@@ -109,7 +109,7 @@ def _details(recipe: str) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _examples(recipe: str, sizes: tuple[int, ...]) -> list[Tensor]:
-    with _disable_current_modes():
+    with private.no_dispatch_modes():
         return _allocate(_recipe(recipe)[1], sizes, "meta")
 
 
@@ -146,7 +146,7 @@ def _inputs(numbers: str, tensors: Sequence[Any], floats: Tensors, ints: Ints, s
 def _forward(
     program: str, numbers: str, tensors: Tensors, floats: Tensors, ints: Ints, seeds: Tensors, recipe: str
 ) -> list[Tensor]:
-    with torch._C._DisableAutocast():
+    with private.no_autocast():
         return load(program).forward(_inputs(numbers, tensors, floats, ints, seeds), _details(recipe))
 
 
@@ -159,7 +159,7 @@ def _fake_forward(
 def _write(
     program: str, numbers: str, tensors: Tensors, floats: Tensors, ints: Ints, seeds: Tensors, outs: Tensors
 ) -> None:
-    with torch._C._DisableAutocast():
+    with private.no_autocast():
         load(program).write(_inputs(numbers, tensors, floats, ints, seeds), outs)
 
 
@@ -182,7 +182,7 @@ def _backward(
     pool = [kept.get(position) for position in range(max([count - 1, *kept]) + 1)]
     inputs = _inputs(numbers, pool[:count], floats, ints, seeds)
     each = list(map(dict(zip(given, gradients, strict=True)).get, range(routine.results)))
-    with torch._C._DisableAutocast(), torch.no_grad():
+    with private.no_autocast(), torch.no_grad():
         found = routine.backward(examples, inputs, pool[count:], each, plan.details)
         taken = {x.untyped_storage().data_ptr() for x in (*saved, *gradients)}
         return [_as_promised(found[i], examples[i], gradients[0].device, taken) for i in wanted]
@@ -225,7 +225,7 @@ def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, .
     given: dict[int, Any] = {i: gradients[i] for i in plan.active if gradients[i] is not None}
     found: list[Tensor | None] = [None] * count
     if given:
-        with _disable_current_modes():
+        with private.no_dispatch_modes():
             examples = _examples(ctx.recipe, tuple(map(example, ctx.sizes)))
             passed = load(ctx.program).passed(examples, list(given), plan.details)
             reached = load(ctx.program).reached(examples, list(given), plan.details)
@@ -248,16 +248,16 @@ def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, .
 def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
     for variant, tags in ((name, ()), (f"{name}_host", (torch.Tag.cudagraph_unsafe,))):
         _library.define(f"{variant}({_CALL}, Tensor[] seeds, {schema}", tags=(torch.Tag.pt2_compliant_tag, *tags))
-        _library.impl(variant, torch._disable_dynamo(real), "CompositeExplicitAutograd")
+        _library.impl(variant, private.hidden_from_dynamo(real), "CompositeExplicitAutograd")
         torch.library.register_fake(f"evtc::{variant}", fake, lib=_library)
         if name == "forward":
             torch.library.register_autograd(f"evtc::{variant}", _differentiate, setup_context=_record, lib=_library)
 
 
 _library.define(f"call({_CALL}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
-_library.impl("call", torch._disable_dynamo(_call), "CompositeImplicitAutograd")
+_library.impl("call", private.hidden_from_dynamo(_call), "CompositeImplicitAutograd")
 _library.define(f"call_out({_CALL}, Tensor(a!)[] outs, bool[] given) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
-_library.impl("call_out", torch._disable_dynamo(_call_out), "CompositeImplicitAutograd")
+_library.impl("call_out", private.hidden_from_dynamo(_call_out), "CompositeImplicitAutograd")
 _define("forward", "str recipe) -> Tensor[]", _forward, _fake_forward)
 _define("write", "Tensor(a!)[] outs) -> ()", _write, lambda *args: None)
 _define(

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from evtc import private
 
 Call = Callable[[], object]
 MOST_REPEATS = 8  # calls in one turn
@@ -39,7 +40,7 @@ class Card:
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
         """Within, ops are hidden from autograd and from modes that record them, as checkpointing's does."""
-        with torch.cuda.device(self.device), torch.no_grad(), _disable_current_modes(), torch._C.DisableTorchFunction():
+        with torch.cuda.device(self.device), torch.no_grad(), private.no_dispatch_modes(), private.no_torch_function():
             yield
 
     def race(self, calls: Sequence[Call], rounds: int) -> list[float]:
@@ -64,7 +65,7 @@ class Card:
         """Queue the calls behind a pause of `lead` microseconds, so that the device never waits for the host."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         if lead:
-            torch.cuda._sleep(int(lead * _CYCLES_A_MICROSECOND))
+            private.spin(int(lead * _CYCLES_A_MICROSECOND))
         filler.sum()  # reading twice L2's size leaves nothing of the last turn there
         start.record()
         for _ in range(repeats):
