@@ -12,7 +12,7 @@ from evtc.ir import philox
 from evtc.ir.accesses import with_accesses
 from evtc.ir.node import Node, held, walk
 from evtc.ir.numbers import evaluator
-from evtc.ir.primitives import PRIMITIVES
+from evtc.ir.primitives import PRIMITIVES, FaultError
 from evtc.ir.stage import Access, Buffer, PartialReduce, Program, Segment, Store
 
 
@@ -169,7 +169,10 @@ class _Loop:
                 return args[0]
             case "cast":
                 return args[0].to(node.dtype)
-        return PRIMITIVES[node.op].torch(*args)
+        try:
+            return PRIMITIVES[node.op].torch(*args)
+        except FaultError as error:
+            raise FaultError(error.reason, self.segment.origins.get(node)) from None
 
     def read(self, access: Access, sizes: Sequence[int]) -> torch.Tensor:
         sizes = [n if s else 1 for n, s in zip(sizes, access.strides, strict=True)]

@@ -1,4 +1,4 @@
-// Visitor nodes whose values follow from a point's coordinates.
+// Visitor nodes that need only a point's coordinates.
 #pragma once
 #include "tile.cuh"
 
@@ -30,6 +30,21 @@ struct Index : Node<F> {
 template <class F, bool End>
 struct Bound : Node<F> {
   CUTLASS_DEVICE int64_t visit(Tile<F> const& tile, Spot) const { return End ? tile.span.end : tile.span.begin; }
+};
+
+// Stops the kernel if a point inside the tensor has a fault. A tile's padding may hold anything. Only a kernel
+// without MMAs `Explains`: a call anywhere in one that has `wgmma` makes ptxas run them one at a time.
+template <class F, bool Explains>
+struct Assert : Node<F> {
+  CUTLASS_DEVICE void visit(Tile<F> const& tile, Spot at, Fragment<bool> const& faults) const {
+    bool failed = false;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < 16; ++i)
+      failed |= faults[i] & tile.has_row(tile.row_of(at.block, i / 8)) & tile.has_col(tile.col_of(at.chunk, i % 8));
+    if (!failed) return;
+    if constexpr (Explains) __assertfail("an index is in range, and no integer divisor is 0", "evtc", 0, "epilogue", 1);
+    __trap();
+  }
 };
 
 constexpr uint32_t kGolden = 0x9E3779B9u;

@@ -8,7 +8,7 @@ template <class T>
 CUTLASS_DEVICE T magnitude(T x) { return x > T(0) ? x : T(T(0) - x); }
 CUTLASS_DEVICE float magnitude(float x) { return fabsf(x); }
 
-// Integer division. A kernel cannot raise, and divides a tile's padding too: dividing by zero gives 0.
+// Integer division. A kernel divides a tile's padding too, so here a zero divisor gives 0. `Assert` reports it.
 template <class T>
 CUTLASS_DEVICE T trunc_divide(T a, T b) {
   bool negates = T(-1) < T(0) && b == T(-1);  // the most negative number over -1 would overflow

@@ -131,13 +131,6 @@ def test_interleaved_rotary_by_assignment(device):
     check(rotary, *operands(135, 72, 16, device), *randn(2, 135, 36, device=device))
 
 
-def test_a_target_that_is_no_class_gives_nan(device):
-    a, b = operands(4, 19, 16, device)
-    target = torch.tensor([3, 19, -100, -1], device=device)
-    loss = evtc.gemm(a, b, lambda x, t: F.cross_entropy(x, t, reduction="none"), target)
-    assert loss.isnan().tolist() == [False, True, False, True] and loss[2] == 0
-
-
 def test_cross_entropy_of_confident_predictions(device):
     a, b = operands(135, 37, 16, device, torch.float32)
     target = torch.randint(37, (135,), device=device)

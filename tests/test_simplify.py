@@ -70,7 +70,7 @@ def test_a_cast_rounds_a_constant():
 
 def test_detach_and_integer_division_by_zero_are_left_alone():
     assert "detach" in {node.op for node in simplified("x.detach() * 1").nodes()}
-    assert "floordiv" in {node.op for node in simplified("torch.tensor(1) // 0").nodes()}
+    assert "divisor" in {node.op for node in simplified("1 // torch.tensor(0)").nodes()}
 
 
 def test_stacked_diamonds_take_linear_time():

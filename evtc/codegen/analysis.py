@@ -1,10 +1,15 @@
 """Facts about a segment's body: its passes, its weight, and which values may be approximate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
 
+import torch
+
+from evtc.ir import build
 from evtc.ir.node import Node, walk
 from evtc.ir.primitives import PRIMITIVES
 from evtc.ir.stage import Buffer, PartialReduce, Program, Segment, Store
+from evtc.ir.terms import Term
 
 # An error in the last bit of these ops' arguments can move the result by a whole step.
 _STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floordiv", "truncdiv", "fmod", "remainder"})
@@ -40,7 +45,35 @@ def takes_whole_rows(segment: Segment) -> bool:
 
 
 def writes_only_rows(segment: Segment) -> bool:
-    return all(isinstance(write, Store) and write.to.strides[-1] == 0 for write in segment.writes)
+    """Whether the last pass has work only at each row's first point."""
+    if not all(isinstance(write, Store) and write.to.strides[-1] == 0 for write in segment.writes):
+        return False
+    found = fault(segment)
+    return found is None or found in _by_row(segment, pass_nodes([found]))
+
+
+def fault(segment: Segment) -> Node | None:
+    """Whether a failed check reaches what a point writes or reduces. It does not pass a `where` that drops it."""
+    reached: dict[Node, Node] = {}
+    ends = [write.value for write in segment.writes]
+    never = build.scalar(False, torch.bool)
+    for node in body(segment):
+        causes = [reached.get(arg) for arg in node.args]
+        if node.op == "row_reduce":
+            ends += node.args
+            continue
+        if node.op == "where" and causes[1] is not causes[2]:
+            causes[1:] = [build.pointwise("where", node.args[0], causes[1] or never, causes[2] or never)]
+        elif node.op in PRIMITIVES and (check := PRIMITIVES[node.op].fault):
+            causes.append(check(*map(Term, node.args)).node)
+        if cause := _any_of(causes):
+            reached[node] = cause
+    return _any_of(map(reached.get, ends))
+
+
+def _any_of(conditions: Iterable[Node | None]) -> Node | None:
+    distinct = list(dict.fromkeys(filter(None, conditions)))
+    return reduce(partial(build.pointwise, "or"), distinct) if distinct else None
 
 
 def partials(segment: Segment) -> list[PartialReduce]:
@@ -55,7 +88,7 @@ def weight(segment: Segment, exact: frozenset[Node]) -> int:
     )
     # A store's cost has its rounding in it.
     written = [w.value.args[0] if isinstance(w, Store) and w.value.op == "cast" else w.value for w in segment.writes]
-    by_row, shared = _by_row(segment), 0
+    by_row, shared = _by_row(segment, body(segment)), 0
     for roots in [*passes, written]:
         for node in pass_nodes(roots):
             if node not in by_row:
@@ -92,10 +125,10 @@ def _unconverted(node: Node) -> Node:
     return node
 
 
-def _by_row(segment: Segment) -> set[Node]:
+def _by_row(segment: Segment, nodes: Iterable[Node]) -> set[Node]:
     """The values that are made only of numbers and of loads that stay the same along a row."""
     found: set[Node] = set()
-    for node in body(segment):
+    for node in nodes:
         if node.op == "load":
             is_constant = segment.reads[node.attrs[0]].strides[len(segment.sizes) - 1] == 0
         else:

@@ -87,6 +87,8 @@ class Chooser:
         nodes = list(analysis.body(segment))
         self._stores([(write.to, write.value) for write in segment.writes if isinstance(write, Store)])
         chosen.sinks += map(self._partial, analysis.partials(segment))
+        if fault := analysis.fault(segment):
+            chosen.sinks.append(Visitor(template("Assert", "F", self.kernel == "stream"), "check", (fault,)))
         chosen.reductions = {node: self._row_reduction(node) for node in nodes if node.op == "row_reduce"}
         chosen.sources += [self._coordinates(node) for node in nodes if node.op in ("index", "uniform", "bound")]
         loads = [(segment.reads[node.attrs[0]], node) for node in nodes if node.op == "load"]

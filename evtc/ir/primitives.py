@@ -13,10 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from evtc.errors import OperandError
 from evtc.ir.node import Node
 from evtc.ir.terms import Term, where
 
 Gradient = Callable[..., Any]
+
+
+class FaultError(OperandError, IndexError, RuntimeError):
+    """A tensor holds a value that an op cannot take. Eager raises either of the last two, depending on the op."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Primitive:
     cost: int = 1  # roughly, instructions an element
     fast_cost: int = 0  # the same for `fast`
     grad: Gradient | None = None  # (g, y, *operands) as `Term`s -> a term, or None for zero, for each operand
+    fault: Callable[..., Term] | None = None  # (*operands) -> where `torch` raises, and so a kernel asserts
 
     @property
     def arity(self) -> int:
@@ -122,6 +128,22 @@ def _gelu_tanh_curve(x: Term) -> Term:
     return (1 - t * t) * (rate + x * (3 * k * c * x - t * rate * rate))
 
 
+def _checked(x: Tensor, is_faulty: Tensor, reason: str) -> Tensor:
+    if not x.is_cpu:  # an index of 1 makes torch assert on the device, so the host need not wait
+        x.new_zeros(1)[is_faulty.long()]
+    elif is_faulty.any():
+        raise FaultError(reason)
+    return x
+
+
+def _in_range(index: Tensor, size: Tensor) -> Tensor:
+    return _checked(index, (index < 0) | (index >= size), "an index is out of range")
+
+
+def _divisor(x: Tensor) -> Tensor:
+    return _checked(x, x == 0, "ZeroDivisionError: an integer is divided by zero")
+
+
 def _compare(name: str, symbol: str) -> Primitive:
     return Primitive(name, getattr(torch, name), f"{{0}} {symbol} {{1}}", takes="fib", predicate=True)
 
@@ -152,6 +174,9 @@ _TABLE = [
     Primitive("detach", torch.detach, "{0}", takes="fib", cost=0, grad=_flat),
     # Marks an amax or amin whose gradient goes to the first of its ties, as that of `max(dim).values` does.
     Primitive("first", torch.clone, "{0}", cost=0, grad=lambda g, y, x: g),
+    # Checks, which give their first operand
+    Primitive("in_range", _in_range, "(void({1}), {0})", takes="i", cost=0, fault=lambda i, n: (i < 0) | (i >= n)),
+    Primitive("divisor", _divisor, "{0}", takes="i", cost=0, fault=lambda x: x.equals(0)),
     # Rounding
     _math("floor", _flat, 2),
     _math("ceil", _flat, 2),

@@ -35,7 +35,7 @@ def _is_row_index(x: Value, index: Any) -> bool:
 def getitem(x: Value, index: Any) -> Value:
     entries = _entries(x, index)
     if len(entries) == x.ndim == 2 and _is_row_index(x, entries[0]) and isinstance(entries[1], Value):
-        columns = entries[1].expand(x.shape[:1])
+        columns = integer_index(entries[1]).expand(x.shape[:1])
         return gather(x, 1, select(columns < 0, columns + x.shape[1], columns)[:, None])[:, 0]
     dim, lists = 0, [entry for entry in entries if isinstance(entry, list | tuple)]
     for entry in entries:
@@ -84,9 +84,16 @@ def within(index: Value, size: Any) -> Value:
     return (index >= 0) & (index < size)
 
 
+def in_range(index: Value, size: Any) -> Value:
+    """`index`. Where a result depends on an element of it that is out of range, the call raises or asserts."""
+    return apply("in_range", integer_index(index), size)
+
+
 def integer_index(index: Value) -> Value:
     if index.dtype not in (torch.int64, torch.int32):
-        raise fail(f"indices must be int64 or int32, not {index.dtype}")
+        is_mask = index.dtype in (torch.bool, torch.uint8)
+        advice = "A result's shape cannot depend on a mask. Use torch.where." if is_mask else "Cast them with .long()."
+        raise fail(f"indices must be int64 or int32, not {index.dtype}", advice)
     return index
 
 
@@ -111,7 +118,6 @@ def surprise(x: Value, dim: int, target: Value) -> tuple[Value, Value]:
 
 @op("gather")
 def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
-    """A kernel cannot raise, so an index out of range gives NaN, or 0 among integers."""
     dim, others = axis(dim, x.ndim), [d for d in range(x.ndim) if d != axis(dim, x.ndim)]
     if not x.ndim or integer_index(index).ndim != x.ndim or any(index.sizes[d] > x.sizes[d] for d in others):
         raise fail(f"an index of shape {index.sizes} cannot gather from shape {x.sizes}")
@@ -120,6 +126,7 @@ def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Va
             f"gather can take 1 to {MAX_GATHERED} elements along a dimension, not {index.sizes[dim]}",
             "Gather outside the function.",
         )
+    index = in_range(index, x.shape[dim])
     logits = logits_of(x, dim) if index.sizes[dim] == 1 else None
     x = x if logits is None else logits
     for d in others:
@@ -128,13 +135,13 @@ def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Va
         picked = cat([pick(x, dim, one) for one in (index.split(1, dim) if index.sizes[dim] > 1 else [index])], dim)
     else:  # one pass, where log_softmax would have the logits stored
         picked = -surprise(x, dim, index.squeeze(dim))[0].unsqueeze(dim)
-    return select(within(index, x.shape[dim]), picked, math.nan) if x.dtype.is_floating_point else picked
+    return picked
 
 
 @op("take_along_dim")
 def take_along_dim(x: Value, indices: Value, dim: int) -> Value:
     dim = axis(dim, x.ndim)
-    indices = indices.expand([-1 if d == dim else n for d, n in enumerate(x.shape)])
+    indices = integer_index(indices).expand([-1 if d == dim else n for d, n in enumerate(x.shape)])
     return gather(x, dim, select(indices < 0, indices + x.shape[dim], indices))
 
 
@@ -142,7 +149,7 @@ def take_along_dim(x: Value, indices: Value, dim: int) -> Value:
 def one_hot(tensor: Value, num_classes: Scalar = -1) -> Value:
     if peek(extent(num_classes)) < 1:
         raise fail("a result's shape cannot depend on values", "Give num_classes.")
-    return (integer_index(tensor)[..., None] == iota(num_classes)).long()
+    return (in_range(tensor, num_classes)[..., None] == iota(num_classes)).long()
 
 
 def _diagonals(x: Value) -> Value:

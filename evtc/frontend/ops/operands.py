@@ -9,7 +9,7 @@ import torch
 from evtc.frontend.ops.table import current, describe, fail, op
 from evtc.frontend.values import Number, Value, static
 from evtc.ir import build
-from evtc.ir.node import Node
+from evtc.ir.node import Node, walk
 from evtc.ir.numbers import TOO_WIDE
 from evtc.ir.primitives import PRIMITIVES, kind_of
 from evtc.ir.shapes import ROWS, broadcast
@@ -119,7 +119,19 @@ def apply(name: str, *operands: Operand) -> Value:
         advice = "Use ~, &, | or ^ on masks, or cast first." if dtype == torch.bool else "Cast it to an integer first."
         raise fail(f"'{name}' is not defined for {dtype}", advice)
     common_shape(*operands)
-    return wrap(build.pointwise(name, *(typed(x, dtype) for x in operands)))
+    nodes = [typed(x, dtype) for x in operands]
+    if name in ("floordiv", "truncdiv", "remainder", "fmod") and not dtype.is_floating_point:
+        nodes[1] = _divisor(operands[1], nodes[1])
+    return wrap(build.pointwise(name, *nodes))
+
+
+def _divisor(x: Operand, node: Node) -> Node:
+    """A number is checked on the host, unless it is made from a size, which perhaps only the device knows."""
+    if isinstance(x, Value) or (isinstance(x, Number) and any(each.op == "size" for each in walk([x.node]))):
+        return wrap(build.pointwise("divisor", node)).node
+    if current().holds(x == 0 if node.dtype == torch.int64 else x % 2 ** (8 * node.dtype.itemsize) == 0):
+        raise fail("ZeroDivisionError: an integer is divided by zero")
+    return node
 
 
 def select(condition: Value, a: Operand, b: Operand, dtype: torch.dtype | None = None) -> Value:
