@@ -236,7 +236,15 @@ def _reduce_tiles(kind: str, x: torch.Tensor, tile: tuple[int, int]) -> torch.Te
     results = [_REDUCE[kind](tiles, -1).to(x.dtype)]
     if kind == "m2":
         results = [torch.full_like(results[0], rows * cols), tiles.mean(-1, keepdim=True), *results]
+    elif kind == "sumgap":
+        results = [torch.full_like(results[0], rows * cols), _peak(tiles, -1), *results]
+    elif kind == "sumexp":
+        results = [_peak(tiles, -1), *results]
     return torch.stack(results).squeeze(-1)
+
+
+def _peak(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x.amax(dim, keepdim=True).clamp_min(torch.finfo(x.dtype).min) if x.shape[dim] else x
 
 
 _REDUCE: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
@@ -245,5 +253,7 @@ _REDUCE: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
     "amax": lambda x, dim: x.amax(dim, keepdim=True),
     "amin": lambda x, dim: x.amin(dim, keepdim=True),
     "logsumexp": lambda x, dim: x.logsumexp(dim, keepdim=True),
+    "sumexp": lambda x, dim: (x - _peak(x, dim)).exp().sum(dim, keepdim=True),
+    "sumgap": lambda x, dim: (x - _peak(x, dim)).sum(dim, keepdim=True),
     "m2": lambda x, dim: (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim=True),
 }

@@ -156,7 +156,19 @@ def exact_nodes(segment: Segment, exact_writes: Sequence[Store | PartialReduce])
     for node in reversed(nodes):
         if node in exact or node.op in _STEPS or not node.dtype.is_floating_point:
             exact.update(node.args)
-    return frozenset(exact)
+    return frozenset(exact | {node for node in logit_nodes(segment) if node.op == "div"})
+
+
+def logit_nodes(segment: Segment) -> list[Node]:
+    """What goes into a value whose peak may be found by one kernel and subtracted by another.
+
+    Its arithmetic must round alike in both: under a mask of -1e9, the last bit is a factor of exp(64).
+    """
+    nodes = list(body(segment))
+    exponents = [_unconverted(node.args[0]) for node in nodes if node.op == "exp"]
+    logits = [node.args[0] for node in exponents if node.op == "sub"]
+    logits += [node.args[0] for node in nodes if node.op == "row_reduce" and node.attrs[0] == "sumexp"]
+    return pass_nodes(logits + [write.value for write in partials(segment) if write.kind == "sumexp"])
 
 
 def exact_by_stage(program: Program, precise: bool) -> list[list[frozenset[Node]]]:

@@ -15,6 +15,7 @@ from evtc.ir.node import Node
 from evtc.ir.stage import Access, PartialReduce, Segment, Store
 
 _FOLDS = {"sum": "Plus", "prod": "Times", "amax": "Greatest", "amin": "Least"}
+_REDUCERS = {"logsumexp": ("LogSumExp", 8), "sumexp": ("SumExp", 8), "sumgap": ("SumGap", 12), "m2": ("Deviations", 12)}
 _SLOT_POINTS = 16 * 32
 _LOAD_BARRIERS = 16
 
@@ -258,10 +259,8 @@ class Chooser:
 
     def _reducer(self, kind: str, value: Node) -> tuple[str, int]:
         """Its type, and at least its size."""
-        if kind == "logsumexp":
-            return "LogSumExp", 8
-        if kind == "m2":
-            return "Deviations", 12
+        if kind in _REDUCERS:
+            return _REDUCERS[kind]
         return template("Fold", held_type(value.dtype), _FOLDS[kind]), max(value.dtype.itemsize, 4)
 
     def _row_scratch(self, size: int) -> int:

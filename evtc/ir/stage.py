@@ -68,7 +68,7 @@ class Store:
 class PartialReduce:
     """Reduces `value` over each tile's rows, columns or both; along those, `to` is indexed by the tile's number.
 
-    `to` has one access, except for "m2", which writes the count, the mean and the squared deviations from it.
+    `to` has an access for each number that the kind leaves: see `passes.reductions.partials_of`.
     """
 
     value: Node
