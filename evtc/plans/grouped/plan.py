@@ -46,8 +46,9 @@ def naming_rows() -> Iterator[None]:
         raise
 
 
-class _RaggedPlanner(Planner):
+class RaggedPlanner(Planner):
     training_class = RaggedTraining
+    zeroed: int | None = None  # how many outputs are zero past the last group, if not all
 
     def operands(self, given: Sequence[Any]) -> Operands:
         return RaggedOperands()
@@ -59,7 +60,7 @@ class _RaggedPlanner(Planner):
 
     def runner(self, parsed: Parsed, operands: Any, tensors: Sequence[Tensor], name: str) -> Runner:
         graph, placements = prepare(parsed, tensors[3:])
-        return RaggedRunner(graph, operands, self.options, name, placements)
+        return RaggedRunner(graph, operands, self.options, name, placements, self.zeroed)
 
 
 class GroupedGemm(Plan):
@@ -72,7 +73,7 @@ class GroupedGemm(Plan):
             self.fn = [None if each is None else epilogue(each) for each in fn]
 
     def _prepare(self) -> None:
-        self._lists, self._ragged = ListPlanner(self.options), _RaggedPlanner(self.options, ("a", "b"), False)
+        self._lists, self._ragged = ListPlanner(self.options), RaggedPlanner(self.options, ("a", "b"), False)
 
     def __call__(
         self, a: Tensors, b: Tensors, /, *args: Any, offs: Tensor | None = None, out: Any = None, **kwargs: Any
