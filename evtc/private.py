@@ -233,3 +233,8 @@ def __getattr__(name: str) -> Any:
 def translator(context: Any) -> Any:
     """The frame that Dynamo is tracing, from the argument of a `comptime` function."""
     return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
+def function_source(method: Any) -> Any:
+    """Where Dynamo read a bound method's function from, if it knows."""
+    return method.im_func.source if hasattr(method, "im_func") else getattr(method, "source_fn", None)

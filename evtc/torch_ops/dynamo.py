@@ -1,4 +1,4 @@
-"""A call under torch.compile. This is the only module that knows Dynamo's own classes.
+"""A call under torch.compile. This is the only module that uses Dynamo's own classes.
 
 The function is parsed at compile time by the usual frontend, but each thing that it reads is fetched through Dynamo. So
 Dynamo guards it as it would in traced code, and the parse sees what the program has assigned so far: a lambda that was
@@ -13,15 +13,6 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.comptime import comptime
-from torch._dynamo.exc import TorchDynamoException, unimplemented
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, GetItemSource, GlobalSource
-from torch._dynamo.variables.base import VariableTracker
-from torch._dynamo.variables.functions import FunctoolsPartialVariable
-from torch._dynamo.variables.lists import BaseListVariable
-from torch._dynamo.variables.tensor import SymNodeVariable
 
 from evtc.errors import EvtcError
 from evtc.frontend.binding import Read
@@ -30,6 +21,23 @@ from evtc.frontend.symbolic import SymbolicReader
 from evtc.frontend.tracer import Tracer
 from evtc.frontend.wrappers import from_source
 from evtc.plans.operands import overrides_functions
+from evtc.private import (
+    AttrSource,
+    BaseListVariable,
+    FunctoolsPartialVariable,
+    GetItemSource,
+    GlobalSource,
+    GuardBuilder,
+    SymNodeVariable,
+    TorchDynamoException,
+    VariableTracker,
+    comptime,
+    function_source,
+    install_guard,
+    translator,
+    unimplemented,
+    variables,
+)
 from evtc.torch_ops.capture import Capture, call_op
 from evtc.torch_ops.routine import Functions
 
@@ -47,7 +55,7 @@ def call(
 
 
 def _trace(context: Any) -> None:
-    frame = Frame(context._i_will_not_complain_if_bc_breaks_InstructionTranslator())
+    frame = Frame(translator(context))
     kind, settings, operands, functions, out = frame.items(frame.tx.symbolic_locals["slot"])
     try:
         capture = _Capture(frame, functions)
@@ -119,7 +127,7 @@ class Frame:
         if isinstance(variable, variables.NestedUserFunctionVariable):
             return self._mirror_function(variable)
         if isinstance(variable, variables.UserMethodVariable):
-            return MethodType(variable.fn, mirror(variable.obj))
+            return MethodType(variable.get_function(), mirror(variable.self_args()[0]))
         if isinstance(variable, FunctoolsPartialVariable):
             keywords = {name: mirror(value) for name, value in variable.keywords.items()}
             return functools.partial(mirror(variable.func), *map(mirror, variable.args), **keywords)
@@ -183,14 +191,14 @@ class Frame:
         if isinstance(owner, variables.NestedUserFunctionVariable) and name in ("__defaults__", "__kwdefaults__"):
             return getattr(owner, name.strip("_"))
         if isinstance(owner, variables.UserMethodVariable) and name in ("__self__", "__func__"):
-            return owner.obj if name == "__self__" else self._function_of(owner)
+            return owner.self_args()[0] if name == "__self__" else self._function_of(owner)
         if isinstance(owner, variables.UserFunctionVariable) and name in ("__defaults__", "__kwdefaults__"):
             return VariableTracker.build(self.tx, getattr(real, name), AttrSource(self._source(owner, real), name))
         return self.run(_STEPS["attribute"], owner, self.variable(name))
 
     def _function_of(self, method: Variable) -> Variable:
-        source = getattr(method, "source_fn", None)
-        return VariableTracker.build(self.tx, method.fn, source) if source else self.variable(method.fn)
+        function, source = method.get_function(), function_source(method)
+        return VariableTracker.build(self.tx, function, source) if source else self.variable(function)
 
     def _source(self, owner: Variable, real: Any) -> Any:
         return owner.source or self.variable(real).source

@@ -126,6 +126,7 @@ def test_make_fx_records_a_call_that_has_run_before():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has none")
 def test_jit_trace_is_refused():
     with pytest.raises(evtc.OperandError, match=r"Use torch\.export"):
         torch.jit.trace(lambda a: evtc.gemm(a, a), torch.randn(4, 4))
