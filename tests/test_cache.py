@@ -28,8 +28,10 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def fresh_toolchain():
+    cached = toolchain.include_dirs, toolchain.headers_digest, toolchain._version_headers, nvrtc._library, nvrtc.version
+
     def forget():
-        for function in (toolchain.include_dirs, toolchain.headers_digest, nvrtc._library, nvrtc.version):
+        for function in cached:
             function.cache_clear()
 
     forget()
@@ -322,26 +324,7 @@ def test_a_compile_error_quotes_the_log():
         from_disk(SOURCE.replace("fill", "other"))
 
 
-def test_missing_cutlass_says_what_to_install(monkeypatch, fresh_toolchain):
-    monkeypatch.setitem(sys.modules, "cutlass_library", None)
-    with pytest.raises(CompileError, match=r"pip install .nvidia-cutlass"):
-        from_disk()
-
-
-def test_missing_toolkit_headers_say_what_to_install(tmp_path, monkeypatch, fresh_toolchain):
-    monkeypatch.setattr(toolchain, "_toolkit_candidates", lambda: [tmp_path])
-    with pytest.raises(CompileError, match=r"(?s)pip install .*cuda-toolkit.*CUDA_HOME"):
-        from_disk()
-
-
 def test_missing_nvrtc_says_what_to_install(monkeypatch, fresh_toolchain):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(CompileError, match=r"(?s)NVRTC could not be loaded.*pip install"):
         from_disk()
-
-
-def test_a_toolkit_is_found_through_cuda_home(tmp_path, monkeypatch):
-    (tmp_path / "include").symlink_to(toolchain.toolkit_dir())
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.setattr(sys, "path", [])
-    assert toolchain.toolkit_dir() == tmp_path / "include"

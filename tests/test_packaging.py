@@ -12,13 +12,14 @@ ROOT = Path(__file__).resolve().parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", "--no-cache-dir"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 IMPORT = """
-import sys, time, torch
-before, start = set(sys.modules), time.thread_time()
+import sys, torch
+before = set(sys.modules)
 import evtc
-print(time.thread_time() - start)
 assert not torch.cuda.is_initialized()
-heavy = ("cuda", "sympy", "torch._dynamo", "torch._inductor", "evtc.cli", "evtc.bench", "evtc.runtime.driver")
-assert not (added := [name for name in set(sys.modules) - before if name.startswith(heavy)]), added
+added = set(sys.modules) - before
+assert not (others := {name.partition(".")[0] for name in added} - {"evtc", *sys.stdlib_module_names}), others
+late = "evtc.cli", "evtc.bench", "evtc.loader", "evtc.runtime.driver"
+assert not (early := [name for name in added if name.startswith(late)]), early
 """
 
 pytestmark = pytest.mark.slow
@@ -37,14 +38,15 @@ def installed_python(site, *words):
 
 
 def files(folder):
-    found = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-    return {path.relative_to(folder): path.read_bytes() for path in found}
+    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {path: (folder / path).read_bytes() for path in found if not {"__pycache__", "include"} & set(path.parts)}
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_runs_the_main_example(tmp_path, origin):
     tree, site = tmp_path / "tree", tmp_path / "site"
     shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".?*", "__pycache__", "*.egg-info", "build", "dist"))
+    shutil.rmtree(tree / "evtc" / "include", ignore_errors=True)  # an editable install's
     if origin == "wheel":
         run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, tree)
         (source,) = tmp_path.glob("evtc-*.whl")
@@ -62,6 +64,7 @@ def test_installed_outside_the_checkout_it_runs_the_main_example(tmp_path, origi
     templates = {"templates" / path: data for path, data in files(ROOT / "templates").items()}
     assert files(site / "evtc") == files(ROOT / "evtc") | templates and (site / "evtc" / "py.typed").exists()
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"evtc", "bin"}
+    assert len(list(site.glob("evtc/include/*.dist-info/licenses/*"))) == 2
     assert "BSD 3-Clause" in next(site.glob("*.dist-info/licenses/LICENSE")).read_text()
 
     # One process, since importing torch is most of the time: the import, the example, then the command.
@@ -70,11 +73,11 @@ def test_installed_outside_the_checkout_it_runs_the_main_example(tmp_path, origi
 import runpy
 assert evtc.__file__.startswith({str(site)!r})
 runpy.run_path("adam.py", run_name="__main__")
-assert str(evtc.runtime.toolchain.templates_dir()).startswith({str(site)!r})
+from evtc.runtime import toolchain
+for folder in (toolchain.templates_dir(), toolchain.cutlass_dir(), toolchain.cccl_dir()):
+    assert folder.is_relative_to({str(site)!r}), folder
 sys.argv[1:] = ["explain", "swiglu", "--show", "tree"]
 runpy.{runner}({entry!r}, run_name="__main__")
 """
-    seconds, printed = installed_python(site, "-c", script).split("\n", 1)
+    printed = installed_python(site, "-c", script)
     assert "registers, 0 bytes spilled" in printed and "accumulator, part 1" in printed
-    # A busy machine inflates even CPU time, so a slow import is tried again.
-    assert float(seconds) < 0.2 or any(float(installed_python(site, "-c", IMPORT)) < 0.2 for _ in range(3))

@@ -18,7 +18,7 @@ from evtc.plans import cuda
 from evtc.plans.gemm import Linear
 from evtc.runtime import cache, driver, nvrtc, toolchain
 
-_TESTED_TORCH = (2, 11), (2, 14)
+_TESTED_TORCH = (2, 11), (2, 16)
 
 
 class _Note(EvtcError):
@@ -39,7 +39,8 @@ def run(args: argparse.Namespace) -> int:
         "GPU": _gpus,
         "NVRTC": lambda: "{}.{}".format(*nvrtc.version()),
         "CUTLASS": lambda: str(toolchain.cutlass_dir()),
-        "headers": lambda: str(toolchain.toolkit_dir()),
+        "CCCL": lambda: str(toolchain.cccl_dir()),
+        "headers": lambda: str(toolchain.runtime_dir(nvrtc.version()[0])),
         "cache": _cache,
     }
     failed = {name for name, check in checks.items() if not _report(name, check)}
@@ -71,9 +72,8 @@ def _evtc() -> str:
 
 
 def _torch() -> str:
-    found = f"{torch.__version__}, " + (
-        f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "with no CUDA"
-    )
+    built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "ROCm" if torch.version.hip else "the CPU"
+    found = f"{torch.__version__}, built for {built}"
     version, (oldest, newest) = tuple(map(int, re.findall("[0-9]+", torch.__version__)[:2])), _TESTED_TORCH
     if version < oldest:
         raise CompileError(
@@ -88,7 +88,8 @@ def _driver() -> str:
     try:
         version = driver.checked(driver.api().cuDriverGetVersion(), "give its version")
     except CompileError as error:
-        if isinstance(error.__cause__, OSError | RuntimeError) and not torch.cuda.is_available():
+        has_gpu = torch.cuda.is_available() and not torch.version.hip
+        if isinstance(error.__cause__, OSError | RuntimeError) and not has_gpu:
             raise _Note("none was found", advice="To use an NVIDIA GPU, install driver 580 or later.") from None
         raise
     return f"supports CUDA {version // 1000}.{version % 1000 // 10}"

@@ -29,6 +29,11 @@ _HARMLESS = 128  # bytes of spills, which cost Hopper's kernel less than a small
 
 @cache
 def describe_device(device: torch.device) -> tuple[str, int]:
+    if torch.version.hip:
+        raise OperandError(
+            "this torch is built for ROCm, and evtc's kernels run only on NVIDIA's GPUs",
+            advice="Call the function in plain PyTorch, or move the tensors to the CPU.",
+        )
     properties = torch.cuda.get_device_properties(device)
     if properties.major < 8:
         raise OperandError(

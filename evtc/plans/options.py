@@ -1,6 +1,7 @@
 """A plan's options, and the machine that they have it built for."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ class Options:
                     advice='Leave `arch` out. To run the kernel of other GPUs on Hopper, pass config="portable".',
                 )
         if self.arch and not running:
-            return self.arch, _assumed.get() or MULTIPROCESSORS[self.arch]
+            return self.arch, _assumed.get() or MULTIPROCESSORS.get(self.arch) or MULTIPROCESSORS[self.arch[:-1] + "0"]
         if device.type == "cpu" or running:
             return None
         if not torch.cuda.is_available():
@@ -71,11 +72,11 @@ def check_arch(arch: Any) -> str | None:
     """The name under which evtc knows `arch`: only Hopper's kernel needs the features of an "a" target."""
     if arch is None:
         return None
-    if isinstance(arch, str):
-        for name in (arch, f"{arch}a", arch.removesuffix("a"), arch.removesuffix("f")):
-            if name in MULTIPROCESSORS:
-                return name
+    if isinstance(arch, str) and (found := re.fullmatch(r"(sm_[0-9]+)([0-9])[af]?", arch)):
+        family, name = found[1] + "0", found[1] + found[2]
+        if name == "sm_90" or family in MULTIPROCESSORS:
+            return "sm_90a" if name == "sm_90" else name
     raise OperandError(
-        f"`arch` cannot be {arch!r}: evtc needs an Ampere GPU or a later one",
-        advice=f"Choose from {', '.join(MULTIPROCESSORS)}.",
+        f"`arch` cannot be {arch!r}: evtc knows NVIDIA's GPUs from Ampere to Blackwell",
+        advice=f"Choose from {', '.join(MULTIPROCESSORS)}, or leave it out to compile for the tensors' GPU.",
     )

@@ -1,11 +1,14 @@
 """CUDA C++ to a cubin, through NVRTC. It needs neither a GPU nor a driver."""
 
 import contextlib
+import ctypes
 import functools
 import re
 import time
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from evtc.errors import CompileError
 from evtc.runtime import precompiled, toolchain
@@ -16,6 +19,7 @@ OPTIONS = (
     "-D_CCCL_META_UNROLL_LIMIT=4",
 )
 _LOG_LINES = 60
+_DRIVERS = {12: 525, 13: 580}  # the first that runs the cubins of each NVRTC
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ class Kernel:
 
 @functools.cache
 def _library() -> Any:
+    """cuda-bindings takes the NVRTC that is loaded already, and that of torch's own CUDA suits the driver."""
+    if torch.version.cuda:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(f"libnvrtc.so.{torch.version.cuda.partition('.')[0]}")
     try:
         from cuda.bindings import nvrtc
 
@@ -55,9 +63,34 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def check_driver(supported: int) -> None:
+    """`supported` is the CUDA version that the driver gives, such as 12080."""
+    major = version()[0]
+    if supported // 1000 >= major:
+        return
+    advice = f"Install driver {_DRIVERS[major]} or later." if major in _DRIVERS else "Install a newer driver."
+    if supported >= 12000:
+        advice += f" Or install a build of torch for CUDA {supported // 1000}: evtc uses the NVRTC that it brings."
+    found = f"{supported // 1000}.{supported % 1000 // 10}"
+    raise CompileError(f"the driver supports CUDA {found}, and NVRTC {major}'s kernels need {major}.0", advice=advice)
+
+
+def target(arch: str) -> str:
+    """What NVRTC compiles for. A GPU that is newer than it runs the code of its family's first."""
+    number, known = int(arch.strip("sm_a")), _checked(_library().nvrtcGetSupportedArchs())
+    if number in known:
+        return arch
+    if number - number % 10 in known:
+        return f"sm_{number - number % 10}"
+    raise CompileError(
+        "NVRTC {}.{} cannot compile for {}: it knows no GPU of that family".format(*version(), arch),
+        advice="Install a build of torch for a CUDA that supports this GPU: evtc uses the NVRTC that it brings.",
+    )
+
+
 def compile_source(name: str, source: str, arch: str) -> Kernel:
     start = time.perf_counter()
-    options = [f"-arch={arch}", *OPTIONS, *(f"-I{folder}" for folder in toolchain.include_dirs())]
+    options = [f"-arch={target(arch)}", *OPTIONS, *(f"-I{folder}" for folder in toolchain.include_dirs(version()[0]))]
     result = None
     if version() >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache would start the driver and store each kernel again

@@ -2,17 +2,18 @@
 
 import functools
 import hashlib
-import importlib.util
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from evtc.errors import CompileError
 
-INSTALL_TOOLKIT = 'pip install "cuda-python>=12.9.4" "cuda-toolkit[nvrtc,cccl,crt,cudart]==13.0.*"'
+INSTALL_TOOLKIT = 'pip install "cuda-bindings>=12.9.4" "nvidia-cuda-nvrtc>=13" "nvidia-cuda-runtime>=13"'
+_COPIES = Path(__file__).resolve().parents[1] / "include"  # made by setup.py, and laid out as site-packages is
 _CUTLASS_VERSION = "cutlass/version.h"
-_CCCL_VERSION = "cccl/cuda/std/__cccl/version.h"
+_CCCL_VERSION = "cuda/std/__cccl/version.h"
 
 
 def templates_dir() -> Path:
@@ -26,36 +27,54 @@ def templates_dir() -> Path:
 
 def cutlass_dir() -> Path:
     # Found, never imported: the package's Python half does not import with every cuda-bindings.
-    spec = importlib.util.find_spec("cutlass_library")
-    for location in (spec and spec.submodule_search_locations) or ():
-        folder = Path(location, "source", "include")
-        if (folder / _CUTLASS_VERSION).is_file():
-            return folder
-    raise CompileError("CUTLASS's headers were not found", advice='Install them: pip install "nvidia-cutlass==4.2.0.0"')
+    folders = (site / "cutlass_library/source/include" for site in _sites())
+    if folder := _first(folders, _CUTLASS_VERSION, r"CUTLASS_MAJOR +4\s+#define CUTLASS_MINOR +2\b"):
+        return folder
+    advice = 'Reinstall evtc, or install them: pip install --no-deps "nvidia-cutlass==4.2.0.0"'
+    raise CompileError("the headers of CUTLASS 4.2 were not found", advice=advice)
 
 
-def toolkit_dir() -> Path:
-    for folder in _toolkit_candidates():
-        if all((folder / header).is_file() for header in (_CCCL_VERSION, "cuda_fp16.h", "crt/host_defines.h")):
-            return folder
+def cccl_dir() -> Path:
+    """That of CUDA 13.0. Later ones declare `std::tuple_size` in a way that clashes with CUTLASS 4.2."""
+    if folder := _first((toolkit / "cccl" for toolkit in _toolkits()), _CCCL_VERSION, r"CCCL_VERSION +3000\d{3}\b"):
+        return folder
+    advice = 'Reinstall evtc, or install them: pip install "nvidia-cuda-cccl==13.0.*"'
+    raise CompileError("the headers of CUDA 13.0's CCCL, which CUTLASS 4.2 needs, were not found", advice=advice)
+
+
+def runtime_dir(major: int) -> Path:
+    """The CUDA runtime's headers for this version of NVRTC, whose built-in types they use."""
+    if folder := _first(_toolkits(), "cuda_runtime_api.h", rf"CUDART_VERSION +{major}\d{{3}}\b"):
+        return folder
+    package = "nvidia-cuda-runtime-cu12" if major == 12 else f'"nvidia-cuda-runtime=={major}.*"'
     raise CompileError(
-        "the headers of CUDA 13 (CCCL, CRT and the runtime's) were not found",
-        advice=f"Install them: {INSTALL_TOOLKIT}\nOr set CUDA_HOME to a CUDA 13.0 toolkit.",
+        f"the headers of CUDA {major}'s runtime, which NVRTC {major} needs, were not found",
+        advice=f"Install them: pip install {package}\nOr set CUDA_HOME to a CUDA {major} toolkit.",
     )
 
 
-def _toolkit_candidates() -> Iterator[Path]:
-    for entry in sys.path:
-        yield Path(entry, "nvidia", "cu13", "include").absolute()
+def _first(folders: Iterable[Path], header: str, version: str) -> Path | None:
+    files = ((folder, folder / header) for folder in folders if os.path.isfile(folder / header))
+    return next((folder for folder, file in files if re.search(version.encode(), file.read_bytes())), None)
+
+
+def _sites() -> list[Path]:
+    return [_COPIES, *(Path(entry).absolute() for entry in sys.path)]
+
+
+def _toolkits() -> Iterator[Path]:
+    for site in _sites():
+        yield from (site / "nvidia" / folder / "include" for folder in ("cu13", "cuda_runtime"))
     for home in (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
         if home:
             yield Path(home, "include").absolute()
 
 
 @functools.cache
-def include_dirs() -> tuple[Path, ...]:
-    toolkit = toolkit_dir()
-    return templates_dir(), cutlass_dir(), toolkit, toolkit / "cccl"
+def include_dirs(major: int) -> tuple[Path, ...]:
+    """For this version of NVRTC. From 13 on, CUTLASS includes <cccl/...>, which must not be another toolkit's."""
+    cccl = cccl_dir()
+    return templates_dir(), cutlass_dir(), cccl, *([cccl.parent] if major >= 13 else []), runtime_dir(major)
 
 
 @functools.cache
@@ -72,9 +91,13 @@ def headers_changed() -> bool:
         return True
 
 
+@functools.cache
+def _version_headers() -> tuple[Path, Path]:
+    return cutlass_dir() / _CUTLASS_VERSION, cccl_dir() / _CCCL_VERSION
+
+
 def _read_digest() -> str:
-    templates, cutlass, toolkit, _ = include_dirs()
-    files = [*sorted(templates.rglob("*.cuh")), cutlass / _CUTLASS_VERSION, toolkit / _CCCL_VERSION]
+    files = [*sorted(templates_dir().rglob("*.cuh")), *_version_headers()]
     digest = hashlib.sha256()
     for file in files:
         text = file.read_bytes()

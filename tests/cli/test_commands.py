@@ -37,7 +37,8 @@ def test_a_terminal_that_has_only_ascii_gets_escapes(monkeypatch):
 
 def test_doctor_compiles_and_runs_a_kernel(command):
     lines = {line[6:14].strip(): line for line in command("doctor").splitlines()}
-    assert all(lines[name].startswith("ok") for name in ("NVRTC", "CUTLASS", "headers", "cache", "compile", "run"))
+    parts = "NVRTC", "CUTLASS", "CCCL", "headers", "cache", "compile", "run"
+    assert all(lines[name].startswith("ok") for name in parts)
     assert lines["GPU"].startswith("ok" if torch.cuda.is_available() else "note")
 
 
@@ -47,12 +48,12 @@ def no_compile(monkeypatch):
 
 
 def test_doctor_says_all_that_is_to_be_installed(command, monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "cutlass_library", None)
-    monkeypatch.setattr(toolchain, "_toolkit_candidates", lambda: [tmp_path])
+    monkeypatch.setattr(toolchain, "_sites", lambda: [tmp_path])
+    monkeypatch.setattr(toolchain, "_toolkits", lambda: [tmp_path])
     monkeypatch.setattr(torch, "__version__", "2.9.1")
     printed = command("doctor", status=1)
-    assert printed.count("FAIL") == 3 and "No kernel was tried" in printed
-    assert all(package in printed for package in ('"nvidia-cutlass==', '"cuda-toolkit[', '"torch>=2.11"'))
+    assert printed.count("FAIL") == 4 and "No kernel was tried" in printed
+    assert all(name in printed for name in ("nvidia-cutlass==", "nvidia-cuda-cccl==", "cuda-runtime", "torch>=2.11"))
 
 
 @pytest.mark.parametrize("version, advice", [(12080, "driver 580 or later"), (13000, "Install torch for CUDA")])
@@ -62,6 +63,7 @@ def test_doctor_finds_an_old_driver_and_a_gpu_that_torch_cannot_use(command, mon
     )
     monkeypatch.setattr("cuda.bindings.driver", fake, raising=False)
     monkeypatch.setattr(driver, "api", driver.api.__wrapped__)
+    monkeypatch.setattr(nvrtc, "version", lambda: (13, 0))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert advice in command("doctor", status=1)
 
