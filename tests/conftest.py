@@ -10,6 +10,7 @@ import torch
 def pytest_addoption(parser):
     parser.addoption("--kernel", choices=["portable", "hopper"], help="the config of every plan that names none")
     parser.addoption("--runs", type=int, default=1000, help="how often a GPU must give the same bits")
+    parser.addoption("--samples", type=int, default=6, help="the most of PyTorch's samples to take for an op and dtype")
 
 
 def pytest_configure(config):
