@@ -10,6 +10,7 @@ import torch
 
 from evtc.ir import philox
 from evtc.ir.accesses import with_accesses
+from evtc.ir.host import reciprocal
 from evtc.ir.node import Node, held, walk
 from evtc.ir.numbers import evaluator
 from evtc.ir.primitives import PRIMITIVES, FaultError
@@ -169,6 +170,10 @@ class _Loop:
                 return args[0]
             case "cast":
                 return args[0].to(node.dtype)
+            case "mul" if node.args[1].op == "scalar" and node.args[1].attrs and self.device.type == "cpu":
+                return args[0] / reciprocal(self.scalars[node.args[1].args[0]])
+            case "div" if node.args[1].op == "scalar" and node.dtype == torch.float64:
+                return args[0] / self.scalars[node.args[1].args[0]]  # torch treats a number as the device's eager does
         try:
             return PRIMITIVES[node.op].torch(*args)
         except FaultError as error:

@@ -1,9 +1,13 @@
 """In-place updates over immutable nodes: a view is read again from its base, and written back into it."""
 
+import torch
+
+from evtc import private
 from evtc.frontend import limits
 from evtc.ir import build
 from evtc.ir.node import Node
 from evtc.ir.shapes import Shapes
+from evtc.ir.symbols import example
 
 _OUT_OF_PLACE = "Write the update out of place (x = x + y), or clone() the tensor first."
 
@@ -64,6 +68,36 @@ class Alias:
         root._family[0] += 1
         for view, node in written:
             view._node, view._writes = node, root._family[0]
+
+
+def overlap(a: Alias, b: Alias, shapes: Shapes) -> bool:
+    """PyTorch's test: two contiguous views share memory without being the same elements in the same order."""
+    if a.root is not b.root or a is b:
+        return False
+    with private.no_torch_function(), private.no_dispatch_modes():
+        x, y = _span(a, shapes), _span(b, shapes)
+    return x is not None and y is not None and x != y and max(x[0], y[0]) < min(x[1], y[1])
+
+
+def _span(view: Alias, shapes: Shapes) -> tuple[int, int, tuple[int, ...]] | None:
+    """A view's start, end and strides in a contiguous root, if its elements leave no gaps."""
+    nodes = []
+    while view.base:
+        nodes.append(view.first)
+        view = view.base
+    x = torch.empty([example(n) for n in shapes[view.first]], dtype=torch.uint8, device="meta")
+    for node in reversed(nodes):
+        sizes = [example(n) for n in shapes[node]]
+        if node.op == "slice":
+            (dim, step), start = node.attrs, example(shapes.value(node.args[1]))
+            x = x[(*[slice(None)] * dim, slice(start, start + sizes[dim] * step, step))]
+        elif node.op == "permute":
+            x = x.permute(node.attrs)
+        else:
+            x = x.expand(sizes) if node.op == "expand" else x.reshape(sizes)
+    is_dense = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
+    start = int(x.storage_offset())
+    return (start, start + x.numel(), x.stride()) if is_dense else None
 
 
 def _write_back(view: Node, base: Node, new: Node, shapes: Shapes) -> Node:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from evtc.frontend.aliases import Alias, AliasError
+from evtc.frontend.aliases import Alias, AliasError, overlap
 from evtc.ir import build, symbols
 from evtc.ir.host import FUNCTIONS
 from evtc.ir.node import Node
@@ -30,6 +30,7 @@ def plain(value: Any) -> Plain:
 def static(value: Any) -> Any:
     """`value` with each `Number` in it, in tuples and lists too, replaced by its value, which is then assumed."""
     if isinstance(value, Number):
+        value = value.settled()
         value.tracer.check_static(value.node)
         value.assume()
         return symbols.settle(value.value)
@@ -70,6 +71,15 @@ class Number(_Symbol):
         self.tracer, self.node, self.value = tracer, node, value
         self.is_run_time = bool(sources)
         self._sources = sources  # a parameter's own name, or else run-time operands and open symbols
+        self.settle: Callable[[], Number] | None = None
+
+    def settled(self) -> "Number":
+        """The number with Python's own type.
+
+        The `min` or `max` of an int and a float, and whatever is made from it, is held as a float, so that the graph
+        serves whichever wins. Only where the type matters is the graph tied to the winner.
+        """
+        return self.settle() if self.settle else self
 
     def assume(self) -> None:
         """Tie the graph to the values of all that it is made from, each of which is visited only once in a parse."""
@@ -108,18 +118,40 @@ class Number(_Symbol):
         return float(static(self))
 
     def __index__(self) -> int:
-        if isinstance(self.value, float):
+        if isinstance(self.settled().value, float):
             raise TypeError("'float' object cannot be interpreted as an integer")
         return int(static(self))
 
     def __round__(self, digits: Any = None) -> "Number":
-        return self.tracer.host("round", self, *([] if digits is None else [digits]))
+        return on_host(self.tracer, "round", self, *([] if digits is None else [digits]))
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
         return other // self, other % self
+
+
+def on_host(tracer: "Tracer", function: str, *operands: Any) -> Number:
+    """`tracer.host`, for a user's numbers: see `Number.settled`."""
+
+    def settled() -> Number:
+        exact = [x.settled() if isinstance(x, Number) else x for x in operands]
+        if function in ("min", "max"):
+            first, second = exact
+            winner = second if tracer.holds(second < first if function == "min" else second > first) else first
+            return tracer.host(type(winner).__name__, winner) if isinstance(winner, Plain) else winner
+        return tracer.host(function, *exact)
+
+    if function in ("and_", "or_", "xor", "invert", "lshift", "rshift"):  # a float has none of these
+        return settled()
+    result = tracer.host(function, *operands)
+    kinds = {x.node.dtype if isinstance(x, Number) else type(plain(x)) for x in operands}
+    is_open = function in ("min", "max") and len(kinds) > 1
+    is_open = is_open or any(isinstance(x, Number) and x.settle for x in operands)
+    if is_open and result.node.dtype is float and function != "float" and not function.startswith("math."):
+        result.settle = cache(settled)
+    return result
 
 
 class Size(tuple[Number, ...]):
@@ -208,6 +240,13 @@ class Value(_Symbol):
         _ops().attribute(self, "__setitem__")(index, value)
 
 
+def check_overlap(target: Any, operands: Sequence[Any]) -> None:
+    """Refuse an update in place from operands that PyTorch would find to be other elements of the same memory."""
+    for x in operands if isinstance(target, Value) else ():
+        if isinstance(x, Value) and overlap(target.alias, x.alias, x.tracer.shapes):
+            raise x.tracer.error("this update in place reads elements that it writes", "clone() the operand first.")
+
+
 @cache
 def _ops() -> Any:
     from evtc.frontend import ops  # the ops are written in terms of this module's classes
@@ -228,7 +267,7 @@ def _number_operator(function: str, reflected: bool = False) -> Callable[..., An
     def method(self: Number, *others: Any) -> Any:
         operands = (*others, self) if reflected else (self, *others)
         if all(isinstance(other, Number | numbers.Real) for other in others):
-            return self.tracer.host(function, *operands)
+            return on_host(self.tracer, function, *operands)
         if isinstance(others[0], torch.Tensor):
             return FUNCTIONS[function](*(x if x is self else self.tracer.capture(others[0]) for x in operands))
         return NotImplemented

@@ -13,6 +13,7 @@ A node knows its dtype and rank but no sizes: `ir.shapes` works those out for ea
 | *Tensors* | | | |
 | `input` | | name | the accumulator, an argument, or the random seed |
 | `scalar` | number | | the number as a 0-dim tensor; a float is not rounded to the dtype |
+| | number | "reciprocal" | the same, of a divisor: on the CPU, a product with it is a division |
 | a primitive's name | tensors | | elementwise and broadcasting: see `ir.primitives` |
 | `convert` | tensor | | a change of dtype by promotion, which never rounds a float |
 | `cast` | tensor | | a change of dtype that the user wrote, which rounds |

@@ -218,7 +218,8 @@ _TABLE = [
     *_activation("gelu", lambda x: x * _normal_cdf(x), _gelu_backward, _gelu_curve, 30, 9),
     *_activation("gelu_tanh", partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh"),
                  _gelu_tanh_curve, 25, 6),
-    # Choices. A clamp differs from `maximum` and `minimum` only in who gets the gradient at a tie.
+    # Choices. A clamp differs from `maximum` and `minimum` only in who gets the gradient at a tie: its first
+    # operand or, if it is open, neither.
     Primitive("maximum", torch.maximum, "maximum({0}, {1})", takes="fib",
               grad=lambda g, y, a, b: (_share(g, a < b, a.equals(b)), _share(g, b < a, a.equals(b)))),
     Primitive("minimum", torch.minimum, "minimum({0}, {1})", takes="fib",
@@ -227,6 +228,10 @@ _TABLE = [
               grad=lambda g, y, x, low: (where(x >= low, g, 0), where(x < low, g, 0))),
     Primitive("clamp_max", torch.clamp_max, "minimum({0}, {1})", takes="fi",
               grad=lambda g, y, x, high: (where(x <= high, g, 0), where(x > high, g, 0))),
+    Primitive("clamp_min_open", lambda x, low: torch.where(x > low, x, x.maximum(low).detach()), "maximum({0}, {1})",
+              grad=lambda g, y, x, low: (where(x > low, g, 0), None)),
+    Primitive("clamp_max_open", lambda x, high: torch.where(x < high, x, x.minimum(high).detach()), "minimum({0}, {1})",
+              grad=lambda g, y, x, high: (where(x < high, g, 0), None)),
     Primitive("where", torch.where, "{0} ? {1} : {2}", takes="fib",
               grad=lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))),
     # Comparisons and bits

@@ -163,7 +163,7 @@ _OPS: dict[str, tuple[str, str, Callable[..., bool]]] = {
     "size": ("t", "i", lambda n, x: n.dtype is int and _has_dims(x, n.attrs)),
     "host": ("[sn]+", "w", lambda n, *numbers: n.is_host and n.attrs[0] in FUNCTIONS),
     "input": ("", "w", lambda n: not n.is_host),
-    "scalar": ("[sn]", "", lambda n, value: not n.is_host and not n.rank),
+    "scalar": ("[sn]", "w?", lambda n, value: not n.is_host and not n.rank and n.attrs in ((), ("reciprocal",))),
     "convert": ("t", "", lambda n, x: not n.is_host and n.rank == x.rank),
     "cast": ("t", "", lambda n, x: not n.is_host and n.rank == x.rank),
     "iota": ("s", "", lambda n, size: n is build.iota(size)),

@@ -126,11 +126,18 @@ def _double_negation(node: Node, x: Node) -> Node | None:
 
 @_rule("div")
 def _scalar_divisor(node: Node, a: Node, b: Node) -> Node | None:
-    """As eager does on CUDA; but not for a constant whose reciprocal would overflow or lose digits."""
+    """As eager does on CUDA; but not for a constant whose reciprocal would overflow or lose digits.
+
+    Eager divides on the CPU, so the factor is marked wherever that could give other bits.
+    """
     value = _literal(b)
     if b.op != "scalar" or (value and math.isfinite(value) and not 2.0**-126 <= abs(value) <= 2.0**126):
         return None
-    return build.pointwise("mul", a, build.scalar(_host("reciprocal", b.args[0]), b.dtype))
+    is_exact = value is not None and abs(math.frexp(value)[0]) == 0.5
+    if b.dtype == torch.float64 and not is_exact:  # no kernel has it
+        return None
+    factor = Node("scalar", [_host("reciprocal", b.args[0])], () if is_exact else ["reciprocal"], b.dtype)
+    return build.pointwise("mul", a, factor)
 
 
 @_rule("div")

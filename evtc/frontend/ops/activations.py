@@ -6,7 +6,7 @@ its input masked, since its gradient would otherwise be 0 × inf.
 
 import torch
 
-from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, floating, select, typed, wrap
+from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, floating, same_dtype, select, typed, wrap
 from evtc.frontend.ops.random import uniform
 from evtc.frontend.ops.table import Op, current, fail, op, register
 from evtc.frontend.values import Value
@@ -65,6 +65,7 @@ def prelu(x: Value, weight: Value) -> Value:
     channels = x.sizes[1] if x.ndim > 1 else 1
     if weight.sizes not in ((), (1,), (channels,)):
         raise fail(f"prelu needs one weight, or one for each of {channels} channels, not shape {weight.sizes}")
+    same_dtype(x, weight)
     return leaky_relu(x, weight.reshape([-1] + [1] * (x.ndim - 2) if x.ndim else []))
 
 
@@ -72,6 +73,8 @@ def prelu(x: Value, weight: Value) -> Value:
 def rrelu(
     x: Value, lower: Scalar = 1 / 8, upper: Scalar = 1 / 3, training: bool = False, inplace: bool = False
 ) -> Value:
+    if not current().holds(lower <= upper):
+        raise fail("lower must be at most upper")
     return leaky_relu(x, lower + (upper - lower) * (uniform(x.shape) if training else 0.5))
 
 

@@ -1,6 +1,8 @@
 """Arithmetic, rounding and clamping."""
 
 import math
+from collections.abc import Iterable
+from functools import reduce
 
 import torch
 
@@ -9,13 +11,18 @@ from evtc.frontend.ops.operands import (
     Scalar,
     apply,
     binary,
-    dtype_of,
     floating,
+    is_bool,
+    narrow_bound,
+    of_tensors,
     peek,
     promote,
     reflected,
+    representable,
     result_type,
+    same_dtype,
     select,
+    typed,
     unary,
     wrap,
 )
@@ -23,11 +30,15 @@ from evtc.frontend.ops.table import fail, op
 from evtc.frontend.values import Number, Value
 from evtc.ir.terms import POWERS, Term
 
+# From this version on, two tensors that tie in a clamp, `fmax` or `fmin` share the gradient, and a tensor that ties
+# with a number gets none. Before it, the first operand got all.
+_SHARES_TIES = torch.__version__ >= (2, 14)
+
 
 def _scaled(x: Operand, other: Operand, alpha: Scalar) -> Operand:
     if not isinstance(alpha, Number) and alpha == 1:
         return other
-    if isinstance(peek(alpha), float) and not result_type(x, other).is_floating_point:
+    if not result_type(x, other).is_floating_point and isinstance(peek(alpha), float):
         raise fail("alpha cannot be a float when the operands are integers")
     return promote(x, other)[1] * alpha if isinstance(other, Value) else other * alpha
 
@@ -39,7 +50,7 @@ def add(x: Operand, other: Operand, *, alpha: Scalar = 1) -> Value:
 
 @op("sub subtract __sub__")
 def sub(x: Operand, other: Operand, *, alpha: Scalar = 1) -> Value:
-    if torch.bool in (dtype_of(x), dtype_of(other)):
+    if any(each.dtype == torch.bool if isinstance(each, Value) else is_bool(each) for each in (x, other)):
         raise fail("a bool cannot take part in a subtraction", "Write ~mask to invert it, or cast it first.")
     return _as_type_of(apply("sub", x, _scaled(x, other, alpha)), x, other)
 
@@ -58,7 +69,16 @@ def div(x: Operand, other: Operand, *, rounding_mode: str | None = None) -> Valu
     primitives = {None: "div", "floor": "floordiv", "trunc": "truncdiv"}
     if rounding_mode not in primitives:
         raise fail(f"rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+    if rounding_mode == "trunc" and not isinstance(other, Value) and result_type(x, other).is_floating_point:
+        return apply("div", x, other).trunc()
     return apply(primitives[rounding_mode], x, other)
+
+
+@op("__rtruediv__", in_place=False)
+def rdiv(x: Value, other: Operand) -> Value:
+    """Eager multiplies the reciprocal, which rounds twice."""
+    is_one = isinstance(other, int | float) and other == 1
+    return div(other, x) if is_one or isinstance(other, Value) else div(1, x) * other
 
 
 @op("pow __pow__")
@@ -71,13 +91,14 @@ def power(x: Operand, exponent: Operand) -> Value:
 
 
 reflected("__radd__", add)
-reflected("__rtruediv__", div)
 reflected("__rpow__", power)
 reflected("__rmul__", binary("mul", "mul multiply __mul__"))
 reflected("__rfloordiv__", binary("floordiv", "floor_divide __floordiv__"))
 reflected("__rmod__", binary("remainder", "remainder __mod__"))
-for _name in ("fmod", "copysign", "hypot", "maximum", "minimum"):
+for _name in ("fmod", "copysign"):
     binary(_name, _name)
+for _name in ("hypot", "maximum", "minimum"):
+    of_tensors(_name, _name)
 unary("neg", "neg negative __neg__")
 unary("abs", "abs absolute __abs__")
 
@@ -112,13 +133,15 @@ def addcmul(x: Value, tensor1: Value, tensor2: Value, *, value: Scalar = 1) -> V
 
 @op("addcdiv")
 def addcdiv(x: Value, tensor1: Value, tensor2: Value, *, value: Scalar = 1) -> Value:
+    floating(tensor2 if tensor2.dtype.is_floating_point else tensor1)
     x, tensor1, tensor2 = promote(x, tensor1, tensor2)
-    return add(x, floating(tensor1) / tensor2, alpha=value)
+    return add(x, tensor1 / tensor2, alpha=value)
 
 
 @op("lerp")
 def lerp(x: Value, end: Value, weight: Operand) -> Value:
     """From the nearer end, so that both ends are exact."""
+    same_dtype(x, end, *([weight] if isinstance(weight, Value) and weight.ndim else []))
     start, stop, w = promote(floating(x), end, weight)
     rest = 1 - (w if isinstance(weight, Value) else weight)
     from_start, from_stop = start + w * (stop - start), stop - (stop - start) * rest
@@ -156,10 +179,22 @@ def clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> V
     bounds = {name: bound for name, bound in (("clamp_min", min), ("clamp_max", max)) if bound is not None}
     if not bounds:
         raise fail("clamp needs min, max or both")
-    x, *limits = promote(x, *bounds.values())
-    for name, limit in zip(bounds, limits, strict=True):
-        x = apply(name, x, limit)
-    return x
+    dtype, by_tensors = result_type(x, *bounds.values()), all(isinstance(each, Value) for each in bounds.values())
+    given = (narrow_bound(x, b) if dtype.is_floating_point else representable(b, dtype) for b in bounds.values())
+    x, *limits = (wrap(typed(each, dtype)) for each in (x, *given))
+
+    def clamped(names: Iterable[str]) -> Value:
+        return reduce(lambda y, step: apply(step[0], y, step[1]), zip(names, limits, strict=True), x)
+
+    if not dtype.is_floating_point:
+        return clamped(bounds)
+    if not by_tensors:
+        return clamped(f"{name}_open" if _SHARES_TIES else name for name in bounds)
+    if _SHARES_TIES:
+        shared = clamped("maximum" if name == "clamp_min" else "minimum" for name in bounds)
+        return shared if len(limits) == 1 else select(limits[0] < limits[1], shared, clamped(bounds))
+    y = clamped(bounds)
+    return y if len(limits) == 1 else select((x < limits[0]) & (limits[0] == limits[1]), y.detach(), y)
 
 
 @op("clamp_min")
@@ -172,18 +207,25 @@ def clamp_max(x: Value, max: Operand) -> Value:
     return clamp(x, max=max)
 
 
+def _skipping_nan(x: Value, other: Value, extreme: Value, wins: Value) -> Value:
+    if _SHARES_TIES:
+        return select(other.isnan(), x, select(x.isnan(), other, extreme))
+    return select(wins | other.isnan(), x, other)
+
+
 @op("fmax")
 def fmax(x: Value, other: Value) -> Value:
-    return select((x >= other) | other.isnan(), x, other)
+    return _skipping_nan(x, other, x.maximum(other), x >= other)
 
 
 @op("fmin")
 def fmin(x: Value, other: Value) -> Value:
-    return select((x <= other) | other.isnan(), x, other)
+    return _skipping_nan(x, other, x.minimum(other), x <= other)
 
 
 @op("heaviside")
 def heaviside(x: Value, values: Value) -> Value:
+    same_dtype(x, values)
     return select(x == 0, values, x > 0, x.dtype).detach()
 
 

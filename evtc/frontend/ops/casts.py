@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from evtc.frontend.aliases import Alias
-from evtc.frontend.ops.operands import Operand, axis, result_type, supported, typed, wrap
+from evtc.frontend.ops.operands import Operand, axis, representable, result_type, supported, typed, wrap
 from evtc.frontend.ops.table import current, fail, op, tensor_property
 from evtc.frontend.values import Value
 from evtc.ir import build
@@ -107,7 +107,7 @@ def copy(x: Value, src: Operand, non_blocking: bool = False) -> Value:
 def fill(x: Value, value: Operand) -> Value:
     if isinstance(value, Value) and value.ndim:
         raise fail("fill takes a number or a 0-dim tensor", "Use copy_.")
-    return copy(x, value)
+    return copy(x, representable(value, x.dtype))
 
 
 @op("Tensor.zero")

@@ -16,6 +16,7 @@ from evtc.frontend.ops.operands import (
     dtype_of,
     listed,
     peek,
+    representable,
     select,
     size_node,
     supported,
@@ -45,6 +46,7 @@ def _constant(value: Operand, default: torch.dtype, options: dict[str, Any]) -> 
 
 
 def _filled(sizes: Sequence[Any], value: Operand, default: torch.dtype, options: dict[str, Any]) -> Value:
+    representable(value, chosen_dtype(options, default))
     return _constant(value, default, options).expand(sizes).clone()
 
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from evtc.frontend.ops.operands import Operand, Scalar, apply, binary, floating, promote, select, unary
+from evtc.frontend.ops.operands import Operand, Scalar, apply, floating, of_tensors, promote, select, unary
 from evtc.frontend.ops.table import op
 from evtc.frontend.values import Value
 
@@ -14,7 +14,7 @@ for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
     unary(_name)
     unary(f"a{_name}", f"a{_name} arc{_name}")
 unary("sigmoid", "sigmoid expit")
-binary("atan2", "atan2 arctan2")
+of_tensors("atan2", "atan2 arctan2")
 
 
 @op("deg2rad")

@@ -9,10 +9,10 @@ from evtc.frontend.limits import MAX_GATHERED
 from evtc.frontend.ops.casts import copy
 from evtc.frontend.ops.creation import iota, positions
 from evtc.frontend.ops.norms import logits_of
-from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, extent, peek, select
+from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, extent, peek, representable, select
 from evtc.frontend.ops.pieces import cat, narrow, select_index, sliced
 from evtc.frontend.ops.table import assign, fail, op
-from evtc.frontend.values import Value, static
+from evtc.frontend.values import Value, check_overlap, static
 from evtc.ir.node import held
 
 
@@ -64,7 +64,7 @@ def setitem(x: Value, index: Any, value: Operand) -> None:
     if isinstance(index, Value) and index.dtype == torch.bool:
         if index.sizes != x.sizes[: index.ndim] or (isinstance(value, Value) and value.ndim):
             raise fail("a mask of the tensor's shape can be assigned one value", "Write torch.where(mask, value, x).")
-        assign(x, select(index[(..., *[None] * (x.ndim - index.ndim))], value, x, x.dtype))
+        assign(x, x.masked_fill(index[(..., *[None] * (x.ndim - index.ndim))], value))
         return
     if any(isinstance(entry, Value | list | tuple) for entry in _entries(x, index)):
         raise fail("elements cannot be assigned by a tensor or a list of indices", "Use torch.where with evtc.cols.")
@@ -72,7 +72,8 @@ def setitem(x: Value, index: Any, value: Operand) -> None:
     while isinstance(value, Value) and value.ndim > target.ndim and value.sizes[0] == 1:
         value = value[0]
     if not isinstance(value, Value) or value.node is not target.node:  # x[i] += y has already written it
-        assign(target, copy(target, value))
+        check_overlap(target, [value])
+        assign(target, copy(target, representable(value, x.dtype)))
 
 
 def pick(x: Value, dim: int, index: Value) -> Value:
@@ -94,6 +95,12 @@ def integer_index(index: Value) -> Value:
         is_mask = index.dtype in (torch.bool, torch.uint8)
         advice = "A result's shape cannot depend on a mask. Use torch.where." if is_mask else "Cast them with .long()."
         raise fail(f"indices must be int64 or int32, not {index.dtype}", advice)
+    return index
+
+
+def _long_index(index: Value) -> Value:
+    if integer_index(index).dtype != torch.int64:
+        raise fail(f"this op's indices must be int64, not {index.dtype}", "Cast them with .long().")
     return index
 
 
@@ -141,7 +148,7 @@ def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Va
 @op("take_along_dim")
 def take_along_dim(x: Value, indices: Value, dim: int) -> Value:
     dim = axis(dim, x.ndim)
-    indices = integer_index(indices).expand([-1 if d == dim else n for d, n in enumerate(x.shape)])
+    indices = _long_index(indices).expand([-1 if d == dim else n for d, n in enumerate(x.shape)])
     return gather(x, dim, select(indices < 0, indices + x.shape[dim], indices))
 
 
@@ -149,7 +156,7 @@ def take_along_dim(x: Value, indices: Value, dim: int) -> Value:
 def one_hot(tensor: Value, num_classes: Scalar = -1) -> Value:
     if peek(extent(num_classes)) < 1:
         raise fail("a result's shape cannot depend on values", "Give num_classes.")
-    return (in_range(tensor, num_classes)[..., None] == iota(num_classes)).long()
+    return (in_range(_long_index(tensor), num_classes)[..., None] == iota(num_classes)).long()
 
 
 def _diagonals(x: Value) -> Value:

@@ -4,47 +4,60 @@ import math
 
 import torch
 
-from evtc.frontend.ops.operands import Operand, Scalar, apply, binary, promote, reflected, select, typed, wrap
+from evtc.frontend.ops.operands import (
+    Operand,
+    Scalar,
+    apply,
+    as_rounded,
+    binary,
+    is_constant,
+    is_rounded,
+    promote,
+    reflected,
+    representable,
+    result_type,
+    same_dtype,
+    select,
+)
 from evtc.frontend.ops.table import current, fail, op
 from evtc.frontend.values import Value
-from evtc.ir import build
-from evtc.ir.node import held
 
-binary("lt", "lt less __lt__")
-binary("le", "le less_equal __le__")
 for _name in ("and", "or", "xor"):
     reflected(f"__r{_name}__", binary(_name, f"bitwise_{_name} __{_name}__"))
 reflected("__rlshift__", binary("lshift", "bitwise_left_shift __lshift__"))
 reflected("__rrshift__", binary("rshift", "bitwise_right_shift __rshift__"))
 
 
-@op("eq __eq__")
-def eq(x: Value, other: Operand) -> Value:
-    return apply("eq", x, _rounded_like(x, other))
+def _compare(name: str, a: Operand, b: Operand) -> Value:
+    """Eager rounds a number, or a tensor that it promotes, to the other side's narrow float.
+
+    That side is held in float32 here. If nothing has rounded it, it may be the number or the rounded number, as where a
+    mask's -1e9 was added or where -1e9 was filled in. Both count as equal.
+    """
+    for x, other, order in ((a, b, 1), (b, a, -1)):
+        if isinstance(x, Value) and (rounded := as_rounded(other, x)) is not None:
+            if is_rounded(x):
+                return apply(name, *(x, rounded)[::order])
+            if is_constant(x):
+                return apply(name, *(x.to(x.dtype), rounded)[::order])
+            if name in ("eq", "le"):
+                return apply(name, a, b) | apply("eq", x, rounded)
+            return apply(name, a, b) & apply("ne", x, rounded)
+    return apply(name, a, b)
 
 
-@op("ne not_equal __ne__")
-def ne(x: Value, other: Operand) -> Value:
-    return apply("ne", x, _rounded_like(x, other))
+def _comparison(primitive: str, names: str, order: int = 1) -> None:
+    @op(names)
+    def implementation(x: Value, other: Operand) -> Value:
+        return _compare(primitive, *(x, other)[::order])
 
 
-def _rounded_like(x: Value, other: Operand) -> Operand:
-    """A 16-bit argument that was filled with -1e9 must equal -1e9, so the number is rounded as the tensor was."""
-    if isinstance(other, Value) or held(x.dtype) == x.dtype:
-        return other
-    source = current().viewed(x.node)
-    is_rounded = source.op == "cast" or (source.op == "input" and source is not current().inputs[0])
-    return wrap(build.cast(typed(other, x.dtype), x.dtype)) if is_rounded and x.dtype.itemsize == 2 else other
-
-
-@op("gt greater __gt__")
-def gt(x: Value, other: Operand) -> Value:
-    return apply("lt", other, x)
-
-
-@op("ge greater_equal __ge__")
-def ge(x: Value, other: Operand) -> Value:
-    return apply("le", other, x)
+_comparison("eq", "eq __eq__")
+_comparison("ne", "ne not_equal __ne__")
+_comparison("lt", "lt less __lt__")
+_comparison("le", "le less_equal __le__")
+_comparison("lt", "gt greater __gt__", -1)
+_comparison("le", "ge greater_equal __ge__", -1)
 
 
 @op("bitwise_not __invert__")
@@ -71,19 +84,21 @@ for _name in ("and", "or", "xor"):
 def where(condition: Value, x: Operand | None = None, other: Operand | None = None) -> Value:
     if x is None or other is None:
         raise fail("a result's shape cannot depend on values", "Write torch.where(condition, a, b).")
+    if not (dtype := result_type(x, other)).is_floating_point:
+        x, other = representable(x, dtype), representable(other, dtype)
     return select(condition, x, other)
 
 
 @op("Tensor.where")
 def where_method(x: Value, condition: Value, other: Operand) -> Value:
-    return select(condition, x, other)
+    return where(condition, x, other)
 
 
 @op("masked_fill")
 def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
     if isinstance(value, Value) and value.ndim:
         raise fail("masked_fill takes a number or a 0-dim tensor", "Write torch.where(mask, value, x).")
-    return select(mask, value, x, x.dtype)
+    return select(mask, representable(value, x.dtype), x, x.dtype)
 
 
 @op("isnan")
@@ -118,6 +133,9 @@ def signbit(x: Value) -> Value:
 
 @op("isclose")
 def isclose(x: Value, other: Value, rtol: Scalar = 1e-5, atol: Scalar = 1e-8, equal_nan: bool = False) -> Value:
+    same_dtype(x, other)
+    if current().holds(rtol < 0) or current().holds(atol < 0):
+        raise fail("rtol and atol cannot be negative")
     a, b = promote(x, other, to_float=True)
     gap = (a - b).abs()
     close = (x == other) | (gap.isfinite() & (gap <= atol + (rtol * b).abs()))

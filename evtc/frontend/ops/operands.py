@@ -1,5 +1,6 @@
 """PyTorch's rules for operands: type promotion, broadcasting, dimensions and sizes."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from evtc.frontend.ops.table import current, describe, fail, op
 from evtc.frontend.values import Number, Value, static
 from evtc.ir import build
-from evtc.ir.node import Node, walk
+from evtc.ir.node import Node, held, walk
 from evtc.ir.numbers import TOO_WIDE
 from evtc.ir.primitives import PRIMITIVES, kind_of
 from evtc.ir.shapes import ROWS, broadcast
@@ -31,7 +32,11 @@ def wrap(node: Node) -> Value:
 
 def peek(n: Any) -> Any:
     """A number's value in this call, with nothing assumed."""
-    return n.value if isinstance(n, Number) else n
+    return n.settled().value if isinstance(n, Number) else n
+
+
+def is_bool(n: Scalar) -> bool:
+    return n.node.dtype is bool if isinstance(n, Number) else isinstance(n, bool)
 
 
 def supported(dtype: Any) -> torch.dtype:
@@ -59,7 +64,10 @@ def common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
 def result_type(*operands: Any) -> torch.dtype:
     """Tensors with dimensions outrank 0-dim ones, which outrank numbers, unless those are of a higher kind."""
     tiers: list[list[torch.dtype]] = [[], [], []]
+    has_floats = any(isinstance(x, Value) and x.dtype.is_floating_point for x in operands)
     for x in operands:
+        if has_floats and isinstance(x, Scalar):  # its own type cannot matter, so it need not be settled
+            continue
         tiers[2 if not isinstance(x, Value) else 0 if x.ndim else 1].append(dtype_of(x))
     return max((common_dtype(tier) for tier in tiers if tier), key=lambda dtype: "bif".index(kind_of(dtype)))
 
@@ -75,8 +83,11 @@ def typed(x: Operand, dtype: torch.dtype) -> Node:
         return build.convert(x.node, dtype)
     kind = {"f": float, "i": int, "b": bool}[kind_of(dtype)]
     if not isinstance(x, Number):
+        if isinstance(x, int) and not -(2**63) <= x < 2**64:
+            raise fail("an int that meets a tensor must fit in 64 bits", "Write it as a float.")
         node = build.const(kind(x))
     else:
+        x = x.settled() if kind is int else x
         node = x.node if x.node.dtype is kind else current().host(kind.__name__, x).node
     if kind is not int:
         return build.scalar(node, dtype)
@@ -85,6 +96,62 @@ def typed(x: Operand, dtype: torch.dtype) -> Node:
     if not isinstance(x, Number) and torch.iinfo(dtype).min <= x <= torch.iinfo(dtype).max:
         return build.scalar(node, dtype)
     return build.convert(build.scalar(node, torch.int64), dtype)  # wraps around, as in PyTorch
+
+
+def representable(x: Operand, dtype: torch.dtype) -> Operand:
+    """`x`, for an op in which PyTorch refuses a number that overflows `dtype`."""
+    if isinstance(x, Value) or dtype == torch.bool:
+        return x
+    if isinstance(x, Number) and (x.node.op != "number" or dtype == torch.bfloat16 or dtype.itemsize > 2):
+        return x  # not worth a test on every call
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    if current().holds(((x > info.max) | (x < min(info.min, -info.max))) & (abs(x) != math.inf)):
+        raise fail(f"{peek(x)} overflows {dtype}", f"Keep it within ±{info.max}, or cast the tensor first.")
+    return x
+
+
+def same_dtype(*tensors: Value) -> None:
+    """For an op in which PyTorch does not promote."""
+    if len(dtypes := dict.fromkeys(x.dtype for x in tensors)) > 1:
+        raise fail(f"this op needs one dtype, not {' and '.join(map(str, dtypes))}", "Cast first, as with .type_as(x).")
+
+
+def as_rounded(x: Operand, like: Value) -> Value | None:
+    """What eager rounds `x` to when it meets `like`, if that may differ from the float32 in which it would be held."""
+    dtype = like.dtype
+    if held(dtype) == dtype or result_type(like, x) != dtype:
+        return None
+    if isinstance(x, Value) and x.dtype in (torch.bool, torch.int8, torch.uint8, dtype) and not is_constant(x):
+        return None
+    node = typed(x, dtype)
+    source = current().viewed(node)
+    if source.op == "scalar" and source.args[0].op == "const" and _survives(source.args[0].attrs[0], dtype):
+        return None
+    return wrap(build.cast(node, dtype))
+
+
+def _survives(value: float, dtype: torch.dtype) -> bool:
+    """Whether it is 0, infinite, or a normal number of `dtype`."""
+    info = torch.finfo(dtype)
+    is_normal = info.tiny <= abs(value) <= info.max and (math.frexp(value)[0] * 2 / info.eps).is_integer()
+    return is_normal or value in (0, math.inf, -math.inf)
+
+
+def is_constant(x: Value) -> bool:
+    """Whether it was filled with a number."""
+    return current().viewed(x.node).op == "scalar"
+
+
+def is_rounded(x: Value) -> bool:
+    """Whether its dtype is known to hold it as it is: it is an argument, or the result of a cast."""
+    source = current().viewed(x.node)
+    return source.op == "cast" or (source.op == "input" and source is not current().inputs[0])
+
+
+def narrow_bound(x: Value, bound: Operand) -> Operand:
+    """`bound`, rounded if `x` was, so that they tie where eager's do."""
+    rounded = as_rounded(bound, x) if is_rounded(x) else None
+    return bound if rounded is None else rounded
 
 
 def promote(*operands: Operand, to_float: bool = False) -> list[Value]:
@@ -126,8 +193,9 @@ def apply(name: str, *operands: Operand) -> Value:
 
 
 def _divisor(x: Operand, node: Node) -> Node:
-    """A number is checked on the host, unless it is made from a size, which perhaps only the device knows."""
-    if isinstance(x, Value) or (isinstance(x, Number) and any(each.op == "size" for each in walk([x.node]))):
+    """A number is checked on the host, unless it may count a group's rows, which only the device knows."""
+    is_ragged = isinstance(x, Number) and current().group and any(each.op == "size" for each in walk([x.node]))
+    if isinstance(x, Value) or is_ragged:
         return wrap(build.pointwise("divisor", node)).node
     if current().holds(x == 0 if node.dtype == torch.int64 else x % 2 ** (8 * node.dtype.itemsize) == 0):
         raise fail("ZeroDivisionError: an integer is divided by zero")
@@ -169,6 +237,7 @@ def extent(n: Any, along: int = ROWS) -> Any:
     """A size or a position: an int, or a `Number` that depends on sizes alone. `along` is the size that it cuts."""
     if not isinstance(peek(n), int | torch.SymInt) or isinstance(peek(n), bool):
         raise fail(f"a size or an index cannot be {describe(n)}", "Give an int; // divides sizes.")
+    n = n.settled() if isinstance(n, Number) else n
     if isinstance(n, Number) and n.tracer.rows and not n.is_run_time:
         n.tracer.rows.check_extent(n.node, n.tracer.origin, along)
     return static(n) if isinstance(n, Number) and n.is_run_time else n
@@ -195,6 +264,12 @@ def binary(primitive: str, names: str) -> Callable[[Operand, Operand], Value]:
         return apply(primitive, x, other)
 
     return implementation
+
+
+def of_tensors(primitive: str, names: str) -> None:
+    @op(names)
+    def implementation(x: Value, other: Value) -> Value:
+        return apply(primitive, x, other)
 
 
 def reflected(name: str, function: Callable[[Operand, Operand], Value]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from evtc.frontend.ops.table import Op, current, register
-from evtc.frontend.values import Number, Plain, Value
+from evtc.frontend.values import Number, Plain, Value, on_host
 from evtc.ir.host import FUNCTIONS
 
 
@@ -24,8 +24,8 @@ class _OnNumbers(Op):
             current().check_bits(self.name, args)
             return self.function(*args, **kwargs)
         if chooses:
-            return reduce(lambda a, b: current().host(self.name, a, b), operands)
-        return current().host(self.name, *operands)
+            return reduce(lambda a, b: on_host(current(), self.name, a, b), operands)
+        return on_host(current(), self.name, *operands)
 
 
 class _Length(Op):
