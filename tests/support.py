@@ -1,6 +1,7 @@
 """Random operands, and the oracle: the user's own function, run by eager PyTorch in float64."""
 
 import contextlib
+import cProfile
 
 import torch
 
@@ -12,6 +13,7 @@ __all__ = [
     "FP8",
     "FP8_ACCUMULATION",
     "assert_accurate",
+    "calls_made",
     "check",
     "eager",
     "exact",
@@ -41,6 +43,13 @@ def poisoned():
         yield
     finally:
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def calls_made(function, /, *args):
+    """How many functions, Python's or C's, run in `function(*args)`: its work, however busy the machine."""
+    profile = cProfile.Profile()
+    profile.runcall(function, *args)
+    return sum(entry.callcount for entry in profile.getstats())
 
 
 def check(fn, a, b, /, *args, via=None, **kwargs):

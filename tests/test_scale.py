@@ -1,7 +1,5 @@
 """Work grows no faster than the function: in parsing, the text form, the passes, the interpreter and C++ generation."""
 
-import gc
-import time
 from unittest import mock
 
 import pytest
@@ -16,7 +14,7 @@ from evtc.codegen.record import Record
 from evtc.ir.stage import Access, Buffer
 from evtc.ir.text import from_text, to_text
 from tests.frontend.common import generated
-from tests.support import operands
+from tests.support import calls_made, operands
 
 
 def nodes_run(fn, *args):
@@ -39,21 +37,22 @@ def chain_of_diamonds(x, ops):
     return [x]
 
 
-def test_ten_thousand_ops(request):
-    """Quadratic work would take 100 times as long."""
+def through_every_stage(ops):
+    assert ops / 2 < nodes_run(chain_of_diamonds, ops) < 4 * ops
+    graph = evtc.trace(chain_of_diamonds, {"x": torch.empty(3, 4), "ops": ops}).graph
+    assert from_text(to_text(graph)) == graph
+    (source,) = generated(chain_of_diamonds, *operands(3, 4, 8, "meta"), ops)
+    assert source.count("cosine(") == ops // 5
 
-    def seconds(ops):
-        start = time.process_time()
-        assert ops / 2 < nodes_run(chain_of_diamonds, ops) < 4 * ops
-        graph = evtc.trace(chain_of_diamonds, {"x": torch.empty(3, 4), "ops": ops}).graph
-        assert from_text(to_text(graph)) == graph
-        (source,) = generated(chain_of_diamonds, *operands(3, 4, 8, "meta"), ops)
-        assert source.count("cosine(") == ops // 5
-        return time.process_time() - start
 
-    gc.disable()  # its share depends on what earlier tests left
-    request.addfinalizer(gc.enable)
-    assert seconds(10_000) < 30 * seconds(1000)
+def test_ten_thousand_ops():
+    through_every_stage(10_000)
+
+
+def test_every_stage_does_linear_work():
+    """Quadratic work would give a ratio near 25."""
+    through_every_stage(50)  # what is done only once
+    assert calls_made(through_every_stage, 1000) < 5.5 * calls_made(through_every_stage, 200)
 
 
 def every_link_returned(x, n):

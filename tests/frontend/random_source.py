@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 import warnings
 from functools import partial
 
@@ -134,7 +135,8 @@ def program(random):
     return HEADER + "".join(f"    {line}\n" for line in [*lines, "return u, v, x * n, [x * i for i in ls]"])
 
 
-def _arguments(s, k):
+def _arguments(numbers):
+    s, k = numbers
     generator = torch.Generator().manual_seed(0)
     shapes = (7, 5), (5, 12), (7, 12), (12,), (), (0, 12)
     a, b, y, w, z, e = (torch.randn(shape, dtype=torch.float64, generator=generator) for shape in shapes)
@@ -150,19 +152,49 @@ def _outcome(run, errors):
         return error
 
 
-def outcomes(source, wrap=lambda fn: fn):
-    """Eager's result or error, and evtc's, for two calls with other numbers. Those that evtc refuses are left out."""
-    fn = _outcome(lambda: evtc.epilogue(source).function, evtc.EvtcError)
-    for numbers in () if isinstance(fn, Exception) else ((0.75, 3), (-2.0, 1)):
-        a, b, args = _arguments(*numbers)
-        got = _outcome(partial(evtc.gemm, a, b, wrap(fn), *args), (evtc.EvtcError, RuntimeError))
-        if not isinstance(got, evtc.EvtcError):
-            yield _outcome(partial(fn, a @ b, *args), Exception), got
+CALLS = (0.75, 3), (-2.0, 1)  # the numbers `s` and `k`
 
 
-def assert_same(want, got):
-    if isinstance(got, Exception):  # an integer divided by zero
-        assert repr(got) == repr(want)
-    else:
+def _function(source):
+    return _outcome(lambda: evtc.epilogue(source).function, evtc.EvtcError)
+
+
+def eager_runs(source):
+    """Whether it returns tensors in both calls. A huge number or an endless loop could keep eager for ever."""
+    fn, lines = _function(source), iter(range(2000))
+
+    def trace(frame, event, _):
+        if frame.f_code.co_filename == fn.__code__.co_filename:
+            next(lines)
+            return trace
+
+    if isinstance(fn, Exception) or any(number in source for number in op_cases.cases(EXTREMES)):
+        return False
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        results = [_outcome(partial(fn, a @ b, *args), Exception) for a, b, args in map(_arguments, CALLS)]
+    finally:
+        sys.settrace(before)
+    return all(map(torch.is_tensor, tree_leaves(results)))
+
+
+def compare(source, wrap=lambda fn: fn):
+    """For each call: "compared", "refused", "raises" (as eager does), or "answers" (where eager raises)."""
+    fn = _function(source)
+    for a, b, args in map(_arguments, CALLS):
+        errors = evtc.EvtcError, RuntimeError, IndexError  # the last two for what depends on a tensor's values
+        got = fn if isinstance(fn, Exception) else _outcome(partial(evtc.gemm, a, b, wrap(fn), *args), errors)
+        if isinstance(got, evtc.EvtcError):
+            yield "refused"
+            continue
+        want = _outcome(partial(fn, a @ b, *args), Exception)
+        if isinstance(want, Exception):
+            yield "raises" if isinstance(got, Exception) else "answers"
+            continue
+        assert not isinstance(got, Exception), f"{got!r}\n{source}"
         got, want = (list(filter(torch.is_tensor, tree_leaves(each))) for each in (got, want))
-        torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(
+            got, want, equal_nan=True, rtol=1e-4, atol=1e-5, msg=lambda text: f"{text}\n{source}"
+        )
+        yield "compared"

@@ -1,15 +1,15 @@
 """Whatever the source, evtc gives eager's answer or an `EvtcError`. It may answer where eager's checks are stricter."""
 
+import itertools
 import random
+from collections import Counter
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.frontend import random_source
 from tests.frontend.common import with_source, without_source
 
-SEEDS = st.integers(0, 2**32).map(random.Random)
+PROGRAMS = 60
 
 
 def damaged(random):
@@ -20,7 +20,7 @@ def damaged(random):
     return source[:start] + patch + source[start + random.randint(-3, 3) :]
 
 
-@pytest.mark.parametrize(
+writers = pytest.mark.parametrize(
     ("write", "wrap"),
     [
         (random_source.call, with_source),
@@ -30,16 +30,26 @@ def damaged(random):
         (damaged, with_source),
     ],
 )
-def test_eagers_answer_or_a_refusal(write, wrap):
-    compared = []
 
-    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-    @given(SEEDS.map(write))
-    def run(source):
-        for want, got in random_source.outcomes(source, wrap):
-            if isinstance(got, Exception) or not isinstance(want, Exception):
-                random_source.assert_same(want, got)
-                compared.append(source)
 
-    run()
-    assert len(compared) >= 4
+def drawn(write, first):
+    return (write(random.Random(seed)) for seed in itertools.count(first))
+
+
+def outcomes(sources, wrap):
+    return Counter(
+        each for source in itertools.islice(sources, PROGRAMS) for each in random_source.compare(source, wrap)
+    )
+
+
+@writers
+def test_what_eager_runs_gets_eagers_answer(write, wrap):
+    found = outcomes(filter(random_source.eager_runs, drawn(write, 0)), wrap)
+    assert found["compared"] > 0.8 * found.total(), found
+
+
+@writers
+def test_the_rest_gets_an_error(write, wrap):
+    """Never one of evtc's internals. Among these are the programs with huge numbers, some of which are right."""
+    found = outcomes(itertools.filterfalse(random_source.eager_runs, drawn(write, 10**6)), wrap)
+    assert found["refused"] + found["raises"] > 0.7 * found.total(), found

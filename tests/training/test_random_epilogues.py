@@ -8,13 +8,17 @@ from tests.gradients import gradients_of, leaves_like
 from tests.random_epilogues import random_epilogue
 from tests.support import eager, poisoned
 
-LINES_ON_A_GPU = 11  # of 60 programs, 44 are this short
+LINES_ON_A_GPU = 11  # a longer program's backward takes too long to compile
+
+
+def is_long(program):
+    return program.source.count("\n") > LINES_ON_A_GPU
 
 
 def assert_agrees(number, device, dtype, tolerance, steps=(2, 7)):
     program = random_epilogue(number, steps)
-    if device == "cuda" and program.source.count("\n") > LINES_ON_A_GPU:
-        pytest.skip("its backward's kernels take too long to compile")
+    if device == "cuda" and is_long(program):
+        pytest.skip("takes too long to compile")
     fn, tensors, weights = program.function(), program.tensors(device, dtype), []
     with poisoned():
         plan = evtc.Gemm(fn, recompute=number % 4 == 3)
@@ -30,6 +34,10 @@ def assert_agrees(number, device, dtype, tolerance, steps=(2, 7)):
 @pytest.mark.parametrize("number", range(60))
 def test_in_float32(number, device):
     assert_agrees(number, device, torch.float32, 2e-4)
+
+
+def test_most_of_those_run_on_a_gpu():
+    assert sum(not is_long(random_epilogue(number)) for number in range(60)) > 40
 
 
 @pytest.mark.parametrize("number", range(60, 260))
