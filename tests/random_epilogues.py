@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from tests.support import operands, randn
 
+ROWS = 37  # in a program for ragged rows
 UNARY = ["torch.tanh({})", "F.silu({})", "F.gelu({})", "torch.sin({})", "F.relu({})", "({} * 0.5 + 0.25)", "-{}"]
 BINARY = ["{} + {}", "{} - 0.5 * {}", "{} * torch.tanh({})", "torch.sigmoid({}) * {}", "{} / (1 + {} ** 2)"]
 REDUCTIONS = [
@@ -47,12 +48,14 @@ class RandomEpilogue:
         return a, b, *(randn(*shape, device=device, dtype=argument_dtype or dtype) for shape in self.argument_shapes)
 
 
-def random_epilogue(seed, steps=(2, 7)):
+def random_epilogue(seed, steps=(2, 7), batched=True, ragged=False):
+    """With `ragged`, it has `ROWS` rows and no batch. It may reduce over its rows, but never cuts or moves them."""
     rng = random.Random(seed)
     batch = rng.choice([(), (), (), (3,), (2, 3)])
     m, n, k = rng.choice([1, 6, 37, 37, 150]), rng.choice([24, 48, 96, 408]), rng.choice([16, 40])
     weights = rng.choice([(n,), (n,), (n,), (n // 2, n // 2), (n // 2, n // 4, n // 4)])
-    writer = _Writer(rng, (*batch, m, n))
+    batch, m = batch if batched and not ragged else (), ROWS if ragged else m
+    writer = _Writer(rng, (*batch, m, n), ragged)
     for _ in range(rng.randint(*steps)):
         writer.step()
     return RandomEpilogue(writer.source(), batch, (m, n, k), weights, rng.choice(["rc", "rr"]), tuple(writer.arguments))
@@ -61,7 +64,8 @@ def random_epilogue(seed, steps=(2, 7)):
 class _Writer:
     """Writes one line at a time, and runs it on zeros to learn its shape."""
 
-    def __init__(self, rng, shape):
+    def __init__(self, rng, shape, ragged):
+        self.ragged = ragged
         self.rng, self.lines, self.arguments, self.values, self.unused = rng, [], [], [], []
         self.names = {"torch": torch, "F": F, "accum": torch.zeros(shape)}
         bias = self.argument(shape[-1:])
@@ -75,12 +79,16 @@ class _Writer:
     def step(self):
         steps = [self.unary, self.broadcast, self.combine, self.gate, self.split, self.rotate, self.join, self.view]
         steps += [self.mask, self.reduce, self.reduce, self.normalise, self.normalise, self.slice]
-        large = [x for x in self.values if self.shape(x) and self.shape(x)[-1] > 1]
+        large = [x for x in self.values if self.free_dims(self.shape(x)) and self.shape(x)[-1] > 1]
         x = large[-1] if self.rng.random() < 0.7 else self.rng.choice(large)
         self.rng.choice(steps)(x, self.shape(x))
 
     def shape(self, name):
         return tuple(self.names[name].shape)
+
+    def free_dims(self, shape):
+        """All but ragged rows."""
+        return range(int(self.ragged and shape[:1] == (ROWS,)), len(shape))
 
     def let(self, expression):
         name = f"x{len(self.values)}"
@@ -112,6 +120,8 @@ class _Writer:
 
     def broadcast(self, x, shape):
         some = [self.rng.choice([n, n, 1]) for n in shape]
+        if self.ragged and len(shape) > 2:  # only a matrix is sliced with the rows
+            some[0] = 1
         self.binary(x, self.argument(some[self.rng.randint(0, len(shape)) :]))
 
     def combine(self, x, shape):
@@ -147,20 +157,24 @@ class _Writer:
             self.let(self.rng.choice(UNARY).format(f"{x}.split([{first}, {shape[-1] - first}], -1)[{i}]"))
 
     def slice(self, x, shape):
-        dim = self.rng.randrange(len(shape))
+        dim = self.rng.choice(self.free_dims(shape))
         start, step = self.rng.randrange(shape[dim]) // 2, self.rng.choice([1, 1, 2, 3])
         self.let(self.rng.choice([f"{x}[{':, ' * dim}{start}::{step}]", f"{x}.flip({dim})"]))
 
     def join(self, x, shape):
         others = [y for y in self.values if self.shape(y) == shape]
-        y = self.rng.choice(others) if self.rng.random() < 0.7 else self.argument(shape)
+        y = self.rng.choice(others) if self.rng.random() < 0.7 or (self.ragged and shape[2:]) else self.argument(shape)
         how = self.rng.choice(["cat", "cat", "stack"])
-        self.let(f"torch.{how}([{x}, torch.tanh({y})], {self.rng.choice([-1, self.rng.randrange(len(shape))])})")
+        self.let(
+            f"torch.{how}([{x}, torch.tanh({y})], {self.rng.choice([-1, self.rng.choice(self.free_dims(shape))])})"
+        )
 
     def view(self, x, shape):
-        order = tuple(self.rng.sample(range(len(shape)), len(shape)))
+        free = self.free_dims(shape)
+        order = (*range(free[0]), *self.rng.sample(free, len(free)))
         views = [f"{x}.unflatten(-1, (-1, {self.divisor(shape[-1])}))", f"{x}.permute{order}" if order[1:] else x]
-        self.let(self.rng.choice([*views, *views, f"{x}.reshape{shape[::-1]}", f"{x}.reshape(-1, {shape[-1]})"]))
+        reshapes = [f"{x}.flatten(1)"] if free[0] else [f"{x}.reshape{shape[::-1]}", f"{x}.reshape(-1, {shape[-1]})"]
+        self.let(self.rng.choice([*views, *views, *reshapes]))
 
     def mask(self, x, shape):
         index = f"torch.arange({x}.shape[-1], device={x}.device)"

@@ -8,8 +8,6 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import evtc
 from evtc.ir.text import from_text, to_text
@@ -85,11 +83,9 @@ def test_malformed_text_is_refused(line):
         from_text(f"{X}{line}\ninputs %x\nreturn %y")
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
-@given(st.integers(0, len(TEXT)), st.integers(0, 30), st.text('%[](),:="\\ \n#-.019aefint', max_size=4))
-def test_damaged_text_gives_a_graph_or_an_error(start, length, patch):
-    graph = read_or_refuse(TEXT[:start] + patch + TEXT[start + length :])
-    assert graph is None or from_text(to_text(graph)) == graph
+def with_other_characters(random):
+    start, patch = random.randint(0, len(TEXT)), random.choices('%[](),:="\\ \n#-.019aefint', k=random.randint(0, 4))
+    return TEXT[:start] + "".join(patch) + TEXT[start + random.choice([0, 1, random.randint(0, 30)]) :]
 
 
 TOKENS = re.findall(r'%?[\w.+-]+|"[^"]*"|\s+|.', TEXT)
@@ -108,13 +104,12 @@ def with_other_words(random):
     return "".join(tokens)
 
 
-def read_or_refuse(text):
-    with contextlib.suppress(evtc.EvtcError):
-        return from_text(text)
-
-
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
-@given(st.integers(0, 2**32).map(random.Random).map(with_other_words))
-def test_other_words_give_a_graph_or_an_error(text):
-    if graph := read_or_refuse(text):
-        assert from_text(to_text(graph)) == graph
+@pytest.mark.parametrize("damage", [with_other_characters, with_other_words])
+def test_damaged_text_gives_an_error_or_a_graph_that_reads_back(damage):
+    """Both outcomes are right, and each must come up."""
+    graphs = []
+    for seed in range(300):
+        with contextlib.suppress(evtc.EvtcError):
+            graphs.append(from_text(damage(random.Random(seed))))
+    assert all(from_text(to_text(graph)) == graph for graph in graphs)
+    assert 10 <= len(graphs) < 300

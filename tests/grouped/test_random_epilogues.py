@@ -1,4 +1,4 @@
-"""Random functions in the ragged forms, against eager float64. One that cuts across rows may be refused."""
+"""Random functions in the ragged forms, against eager float64."""
 
 import random
 
@@ -8,10 +8,9 @@ import torch
 import evtc
 from tests.gradients import gradients_of, leaves_like
 from tests.grouped.common import ends, marked, spans
-from tests.random_epilogues import random_epilogue
+from tests.random_epilogues import ROWS, random_epilogue
 from tests.support import poisoned, randn
 
-ROWS = 37  # of the programs that are taken
 SIZES, SPARE = (5, 30, 2, 87), 3  # no program has a size of their sum
 
 
@@ -27,44 +26,38 @@ def by_groups(fn, dims, offs, kinds, a, b, *args):
     ]
 
 
-def agrees(number, by_rows, dtype=torch.float64, tolerance=1e-9):
-    """False if the program does not suit the form."""
-    program, draw, total = random_epilogue(number), random.Random(number), sum(SIZES) + SPARE
+def assert_agrees(number, by_rows, dtype=torch.float64, tolerance=1e-9):
+    program = random_epilogue(number, batched=False, ragged=by_rows)
+    draw, total = random.Random(number), sum(SIZES) + SPARE
     (m, n, k), shapes, fn = program.sizes, program.argument_shapes, program.function()
-    if program.batch or (by_rows and (m != ROWS or any(ROWS in s and s[:-1] != (ROWS,) for s in shapes))):
-        return False
-    kinds = ["r" if by_rows and ROWS in shape else draw.choice("ag") for shape in shapes]
+    kinds = ["r" if by_rows and shape[:-1] == (ROWS,) else draw.choice("ag") for shape in shapes]
     args = [{"a": s, "g": (len(SIZES), *s), "r": (total, *s[1:])}[kind] for s, kind in zip(shapes, kinds, strict=True)]
     operands = [(total, k), (len(SIZES), k, n)] if by_rows else [(m, total), (total, n)]
     tensors = [randn(*shape, device="cpu", dtype=dtype, scale=0.5) for shape in (*operands, *args)]
     offs, plan, weights = ends(SIZES, "cpu"), evtc.GroupedGemm(fn, recompute=number % 4 == 3), []
-    try:
-        with poisoned():
-            ours = lambda a, b, *args: plan(a, b, *marked(args, kinds), offs=offs)  # noqa: E731
-            got = gradients_of(ours, leaves_like(tensors), weights)
-    except evtc.EpilogueError as error:
-        assert by_rows and ("rows" in error.reason or "only on the device" in error.reason), error
-        return False
+    with poisoned():
+        got = gradients_of(
+            lambda a, b, *args: plan(a, b, *marked(args, kinds), offs=offs), leaves_like(tensors), weights
+        )
     dims = [y.shape.index(total) if by_rows and total in y.shape else None for y in got[0]]
     want = gradients_of(lambda *x: by_groups(fn, dims, offs, kinds, *x), leaves_like(tensors, torch.float64), weights)
     for x, y in zip([*got[0], *got[1]], [*want[0], *want[1]], strict=True):
         limit = tolerance * max(y.abs().max().item(), 1)
         torch.testing.assert_close(x.double(), y, rtol=0, atol=limit, msg=lambda text: f"{text}\n{program.source}")
-    return True
 
 
-@pytest.mark.parametrize("first", range(0, 200, 100))
-def test_ragged_rows(first):
-    assert sum(agrees(number, by_rows=True) for number in range(first, first + 100)) >= 5
+@pytest.mark.parametrize("number", range(40))
+def test_ragged_rows(number):
+    assert_agrees(number, by_rows=True)
 
 
-@pytest.mark.parametrize("first", range(0, 20, 10))
-def test_ragged_k(first):
-    assert sum(agrees(number, by_rows=False) for number in range(first, first + 10)) >= 2
+@pytest.mark.parametrize("number", range(16))
+def test_ragged_k(number):
+    assert_agrees(number, by_rows=False)
 
 
 @pytest.mark.parametrize("data", range(10))
 def test_a_maximum_over_rows_and_heads_finds_its_element(data):
     """In float32, two kernels can compute one formula differently, and then nothing would equal the maximum."""
     torch.manual_seed(data)
-    assert agrees(20503, by_rows=True, dtype=torch.float32, tolerance=5e-4)
+    assert_agrees(20503, by_rows=True, dtype=torch.float32, tolerance=5e-4)
