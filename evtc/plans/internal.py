@@ -8,7 +8,7 @@ from torch import Tensor
 
 from evtc.frontend import Parsed, TensorSpec
 from evtc.plans.calls import Args, Call, Planner, modes_of
-from evtc.plans.grouped.ragged import RaggedOperands, RaggedRunner, prepare
+from evtc.plans.grouped.plan import RaggedPlanner
 from evtc.plans.memo import Memo, signature
 from evtc.plans.operands import Operands
 from evtc.plans.options import Options
@@ -33,13 +33,8 @@ class _Streams(Planner):
         return Runner(replace(parsed.graph, accumulator=None), None, self.options, name)
 
 
-class _Spans(Planner):
-    def operands(self, given: Sequence[Any]) -> Operands:
-        return RaggedOperands()
-
-    def runner(self, parsed: Parsed, operands: Any, tensors: Sequence[Tensor], name: str) -> Runner:
-        graph, placements = prepare(parsed, tensors[3:])
-        return RaggedRunner(graph, operands, self.options, name, placements, zeroed=0)
+class _Spans(RaggedPlanner):
+    zeroed = 0
 
 
 _products, _streams, _spans = (kind(Options(), ("a", "b"), transposed=False) for kind in (Planner, _Streams, _Spans))
