@@ -12,7 +12,7 @@ from evtc.codegen.kernel import Generated
 from evtc.ir.node import Node
 from evtc.ir.numbers import evaluator
 from evtc.ir.stage import Buffer, Program
-from evtc.private import raw_stream
+from evtc.private import current_device, raw_stream
 from evtc.runtime import driver
 from evtc.runtime.memory import Allocator, allocator
 from evtc.runtime.nvrtc import Kernel
@@ -47,6 +47,8 @@ class Launcher:
         stream = raw_stream(device)
         current = int(api.cuCtxGetCurrent()[1])  # perhaps another GPU's, or none, as on autograd's threads
         if current != context:
+            # A thread with none keeps its own device's, as after any op of PyTorch's: cuBLAS would warn without.
+            current = context if not current and current_device() == device else current
             driver.checked(api.cuCtxSetCurrent(context), "use the GPU")
         try:
             with self._lock:
@@ -57,7 +59,7 @@ class Launcher:
                 for launch in launches:
                     launch.start(tensors, stream)
         finally:
-            if current and current != context:
+            if current != context:
                 api.cuCtxSetCurrent(current)
 
     def _load(self, device: int) -> "tuple[Any, int, list[_Launch], Allocator]":
