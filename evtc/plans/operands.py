@@ -77,22 +77,39 @@ def check_tensor(name: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise OperandError(f"`{name}` must be a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise OperandError(f"`{name}` is a sparse, nested or quantized tensor", advice="Pass a dense tensor.")
+        how = (
+            ".dequantize()"
+            if tensor.is_quantized
+            else ".unbind(), one at a time"
+            if tensor.is_nested
+            else ".to_dense()"
+        )
+        raise OperandError(f"`{name}` is a sparse, nested or quantized tensor", advice=f"Pass its {how}.")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise OperandError(
-            f"`{name}` is a {type(tensor).__name__}, whose memory a kernel cannot read",
-            advice="Pass the plain tensor that it holds, such as a DTensor's .to_local(), and wrap the result with "
-            "DTensor.from_local(). A collective's pending result has .wait().",
+            f"`{name}` is a {type(tensor).__name__}, whose memory a kernel cannot read", advice=_unwrapping(tensor)
         )
     if overrides_functions(type(tensor)):
         raise OperandError(
             f"`{name}` is a {type(tensor).__name__}, which gives PyTorch's functions meanings of its own",
-            advice="Pass the plain tensor that it stands for: .as_subclass(torch.Tensor), if its memory holds that.",
+            advice=_unwrapping(tensor),
         )
     if private.is_func_wrapper(tensor):
         raise OperandError(f"`{name}` comes from a torch.func transform, such as vmap, which evtc does not support")
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise OperandError(f"`{name}` has no memory: its storage was freed, as FSDP does between uses")
+
+
+def _unwrapping(tensor: Tensor) -> str:
+    """What to do about a subclass."""
+    kind, unfused = type(tensor), "leave this product to PyTorch: fn(F.linear(x, weight), ...)"
+    if hasattr(kind, "to_local"):
+        return "Pass its .to_local(), and wrap the result with DTensor.from_local()."
+    if kind.dequantize is not Tensor.dequantize:  # type: ignore[has-type]
+        return f"Pass its .dequantize(). To keep its own kernels, {unfused}."
+    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return f"Pass its .as_subclass(torch.Tensor), if its memory holds its values, or {unfused}."
+    return f"Pass a plain tensor with its values, or {unfused}."
 
 
 def overrides_functions(kind: Any) -> bool:
@@ -153,8 +170,18 @@ def _check_dtypes(a: Buffer, parts: Sequence[Buffer]) -> None:
         if part.dtype != like.dtype:
             raise OperandError(
                 f"`{like.name}` is {like.dtype}, but `{part.name}` is {part.dtype}",
-                advice="Cast the operands to one dtype, or call under torch.autocast.",
+                advice=_one_dtype(like, part),
             )
+
+
+def _one_dtype(x: Buffer, y: Buffer) -> str:
+    narrow, wide = sorted((x, y), key=lambda each: (each.dtype.itemsize, each.dtype.is_floating_point))
+    if narrow.dtype.itemsize == 1:
+        cast = f"Tensor cores cannot mix these. Pass {narrow.name}.to({wide.dtype})"
+        if wide.dtype.itemsize == 1:
+            cast = "Tensor cores cannot mix these. Cast both with .to(torch.bfloat16)"
+        return f"{cast}, and multiply by any scales in the function."
+    return f"Cast the operands to one dtype{'' if wide.dtype == torch.float64 else ', or call under torch.autocast'}."
 
 
 def _common_batch(a: Buffer, b: Buffer) -> tuple[int, ...]:
