@@ -45,7 +45,7 @@ empty_cuda: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor] = _opt
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
 has_function_mode: Callable[[], bool] = _optional("_C._is_torch_function_mode_enabled", lambda: True)
-is_jit_tracing: Callable[[], bool] = _optional("_C._is_tracing", _optional("jit.is_tracing", lambda: False))
+is_jit_tracing: Callable[[], bool] = _optional("_C._is_tracing", lambda: False)
 in_func_transform: Callable[[], bool] = _optional("_C._are_functorch_transforms_active", lambda: False)
 # Negative outside forward-mode AD.
 dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level", 0)
@@ -55,8 +55,6 @@ is_plain_backward: Callable[[], bool] = _optional("autograd._is_checkpoint_valid
 release_saved: Callable[[Any], None] = _optional("_C._FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
 # Keeps the GPU busy for so many cycles.
 spin: Callable[[int], None] = _optional("cuda._sleep", lambda cycles: None)
-# As `torch.compiler.disable`, but Dynamo is not imported until the first call.
-hidden_from_dynamo: Callable[[Any], Any] = _optional("_disable_dynamo", torch.compiler.disable)
 _TensorGuards = _optional("_C._dynamo.guards.TensorGuards")
 
 
@@ -82,7 +80,6 @@ def direct_apply(function: Any) -> Callable[..., Any]:
 check = torch._check
 has_storage = torch._C._has_storage
 is_func_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
-is_view = Tensor._is_view
 is_zero_tensor = Tensor._is_zerotensor
 disabled_torch_function = torch._C._disabled_torch_function_impl
 tree_flatten, tree_leaves, tree_map = _pytree.tree_flatten, _pytree.tree_leaves, _pytree.tree_map
@@ -144,6 +141,7 @@ def is_autocast_on(manager: torch.autocast) -> bool:
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+hidden_from_dynamo = torch._disable_dynamo  # as `torch.compiler.disable`, but it imports Dynamo only when called
 no_autocast = torch._C._DisableAutocast
 no_dispatch_modes = _python_dispatch._disable_current_modes
 no_torch_function = torch._C.DisableTorchFunction

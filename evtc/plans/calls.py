@@ -74,7 +74,7 @@ class Planner:
         if is_traced(a):
             operands = [autocast(each) for each in (a, *as_parts(b))]
             settings = self.options.constants(), self.names, self.transposed, out is not None
-            eager = functools.partial(self._run, fn, a, b, args, kwargs, out)
+            eager = functools.partial(self._run, fn, operands[0], operands[1:], args, kwargs, out)
             return traced_call("gemm", settings, operands, [(fn, args, kwargs)], out, eager)
         call, tensors, numbers = self.plan(fn, a, b, args, kwargs, out)
         return call.run(tensors, numbers, out)
@@ -142,7 +142,7 @@ class Planner:
         self, fn: Any, given: Sequence[Any], args: Args, kwargs: Kwargs, out: Any
     ) -> tuple[Binding, list[Tensor], dict[str, Any], Runner, Callable[[Sequence[Tensor]], Any]]:
         """Check the call and make its graph. `Runner` goes on from there: simplify, lower, build."""
-        operands = self.operands(given)
+        operands, given = self.operands(given), [*map(private.waited, given)]
         _, accumulator = operands.normalise(given)
         device = common_device(list(zip(operands.names, given, strict=True)), len(given))
         check_arguments(fn, args, kwargs, out)
@@ -150,9 +150,9 @@ class Planner:
         inputs = parsed.binding.read(fn, args, kwargs)
         if inputs is None:
             raise EpilogueError("something that the function reads changes each time that it is read")
-        for (name, _), tensor in zip(parsed.binding.tensors, inputs[0], strict=True):
+        tensors = [*given, *map(private.waited, inputs[0])]
+        for (name, _), tensor in zip(parsed.binding.tensors, tensors[len(given) :], strict=True):
             check_tensor(name, tensor)
-        tensors = [*given, *inputs[0]]
         runner = self.runner(parsed, operands, tensors, function_name(fn))
         return parsed.binding, resolved(tensors), inputs[1], runner, parsed.pack
 
@@ -210,7 +210,9 @@ def modes_of(operands: Sequence[Any], out: Any) -> tuple[Any, ...]:
 
 
 def resolved(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A lazily negated view holds the wrong sign in memory."""
+    """A lazily negated view holds the wrong sign in memory, and a collective's result may not be there yet."""
+    if private.pending_type() in map(type, tensors):
+        tensors = [*map(private.waited, tensors)]
     return [tensor.resolve_neg() if tensor.is_neg() else tensor for tensor in tensors]
 
 

@@ -74,12 +74,11 @@ class TwoLayers:
 
     def run(self, fn: Any, x: Any, w1: Any, w2: Any, args: Args, kwargs: Kwargs, then: Any) -> Any:
         if is_traced(x):
-            operands = [autocast(each) for each in (x, *as_parts(w1), *as_parts(w2))]
-            settings, functions = (
-                (self.options.constants(), 1 + len(as_parts(w1))),
-                [(fn, args, kwargs), (then, (), {})],
+            operands, split = [autocast(each) for each in (x, *as_parts(w1), *as_parts(w2))], 1 + len(as_parts(w1))
+            settings, functions = (self.options.constants(), split), [(fn, args, kwargs), (then, (), {})]
+            eager = functools.partial(
+                self._run, fn, operands[0], operands[1:split], operands[split:], args, kwargs, then
             )
-            eager = functools.partial(self._run, fn, x, w1, w2, args, kwargs, then)
             return traced_call("mlp", settings, operands, functions, None, eager)
         return self._run(fn, x, w1, w2, args, kwargs, then)
 

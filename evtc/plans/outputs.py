@@ -25,6 +25,8 @@ def out_name(index: int, count: int) -> str:
 def as_outputs(out: Any) -> Sequence[Tensor | None]:
     """`out=` as a sequence, after the checks that a tensor's signature does not settle."""
     outs = out if isinstance(out, tuple | list) else (out,)
+    if private.pending_type() in map(type, outs):
+        outs = [*map(private.waited, outs)]
     if not outs:
         raise OperandError("`out` is empty", advice="Give an entry for each tensor that the function returns.")
     for index, tensor in enumerate(outs):

@@ -170,7 +170,8 @@ class OperandGradients:
         a = _like(self._a(a), g)
         a = (a.flatten(0, -2) if self.folded else a).mT
         if self.joined:
-            found: Sequence[Tensor | None] = multiplier.product(a, g, column_major=True).split(self.widths, -1)
+            whole = multiplier.product(a, g, column_major=True)
+            found: Sequence[Tensor | None] = whole.unsafe_split_with_sizes(self.widths, -1)  # each has its own version
         else:
             pieces = g.split(self.widths, -1) if len(self.widths) > 1 else [g]
             found = [

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evtc import interpreter
+from evtc import interpreter, private
 from evtc.frontend import TensorSpec
 from evtc.frontend.ops.operands import DTYPES
 from evtc.ir.graph import Graph
@@ -107,7 +107,7 @@ def cuda_target(options: Options, machine: tuple[str, int], lowerings: Sequence[
 
 def draw_seed(device: torch.device) -> Tensor:
     """Drawn on the device, so that it follows `torch.manual_seed` and each replay of a CUDA graph draws anew."""
-    return torch.randint(-(2**63), 2**63 - 1, (2,), dtype=torch.int64, device=device)
+    return private.checkpointed(torch.randint(-(2**63), 2**63 - 1, (2,), dtype=torch.int64, device=device))
 
 
 class Runner:

@@ -130,8 +130,8 @@ class Training:
     ) -> list[Tensor | None]:
         """A gradient or None for each of the call's tensors, from one or None for each output.
 
-        It empties `saved`, so that each tensor there is freed once it has served. A result may be a view of a given
-        gradient, or the same tensor as another result.
+        It empties `saved`, so that each tensor there is freed once it has served. A result may be the very tensor that
+        was given as a gradient, and otherwise shares no element with any other.
 
         Args:
             product: Two operands whose product is the only output's gradient, and is never stored.
@@ -205,21 +205,30 @@ class Step:
         graph, first, places = backward.graph, len(training.saved), training.places(backward)
         positions = {node: i for i, node in reversed(list(enumerate(training.nodes)))}
         passed = {} if multiplies else {node: places[node] for node in backward.gradients.values()}
+        shapes = {node: training.shapes[training.graph.outputs[i]] for i, node in backward.gradients.items()}
 
-        # An output's gradient that passes through unchanged is not copied.
+        # An output's gradient that passes through unchanged is not copied. Only the accumulator's may be a view of it,
+        # or the same tensor as an argument's: autograd would take a view for the argument's own, and add to it.
         self.views: list[tuple[int, int, tuple[int, ...]]] = []
         self.results: list[tuple[int, int]] = []
-        outputs: dict[Node, int] = {}
-        labels: dict[Node, str] = {}
+        outputs: list[Node] = []
+        labels: list[str] = []
+        taken: set[Node] = set()  # by an argument
         for target, node, label in zip(backward.targets, graph.outputs, graph.output_names, strict=True):
             source = node.args[0] if node.op == "reshape" else node
-            if source in passed:
-                self.views.append((positions[target], passed[source], training.shapes[target]))
-            else:
-                self.results.append((positions[target], outputs.setdefault(node, len(outputs))))
-                labels.setdefault(node, label)
+            position, shape = positions[target], training.shapes[target]
+            if source in passed and (not position or shape == shapes[source]):
+                self.views.append((position, passed[source], shape))
+                continue
+            is_shared = node in outputs and not (position and node in taken)
+            self.results.append((position, outputs.index(node) if is_shared else len(outputs)))
+            if position:
+                taken.add(node)
+            if not is_shared:
+                outputs.append(node)
+                labels.append(label)
 
-        graph = replace(graph, outputs=tuple(outputs), output_names=tuple(labels.values()))
+        graph = replace(graph, outputs=tuple(outputs), output_names=tuple(labels))
         forward, operands, self.reads = training.runner, None, []
         if multiplies:
             graph, operands = replace(graph, accumulator=backward.gradients[0]), Operands(("grad", "weight"))

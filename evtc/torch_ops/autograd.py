@@ -1,5 +1,7 @@
 """The autograd functions of eager calls. Each is a thin shell around a plan's forward and backward."""
 
+import atexit
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,9 +12,19 @@ from evtc import private
 from evtc.errors import OperandError
 from evtc.plans.operands import check_tensor
 from evtc.plans.runner import Executable
-from evtc.plans.training import Layer, Training, two_layer_backward
+from evtc.plans.training import Gradients, Layer, Training, two_layer_backward
 
 Numbers = Mapping[str, Any]
+
+
+@atexit.register
+def _let_autograd_finish() -> None:
+    """After a backward on a GPU has returned, autograd's thread still needs the GIL, to free a Python function's node.
+
+    If Python is ending by then, the process aborts. There is no way to join that thread, so this gives it a turn.
+    """
+    if torch.cuda.is_initialized():
+        time.sleep(0.05)
 
 
 class ShellFunction(torch.autograd.Function):
@@ -43,7 +55,7 @@ class EvtcGemm(ShellFunction):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         given = plain_gradients(gradients)
-        return None, *ctx.training.backward(take_saved(ctx), ctx.numbers, given)
+        return None, *_owned(ctx, ctx.training.backward(take_saved(ctx), ctx.numbers, given), given, gradients)
 
 
 class EvtcMLP(ShellFunction):
@@ -62,7 +74,25 @@ class EvtcMLP(ShellFunction):
         first, first_numbers, second, numbers = ctx.layers
         saved, count = take_saved(ctx), len(first.saved)
         saved, later = saved[:count], saved[count:]
-        return None, *two_layer_backward((first, saved, first_numbers), (second, later, numbers), given)
+        found = two_layer_backward((first, saved, first_numbers), (second, later, numbers), given)
+        return None, *_owned(ctx, found, given, gradients)
+
+
+def _owned(ctx: Any, found: Gradients, given: Gradients, gradients: Gradients) -> Gradients:
+    """`found`, with a copy of each gradient that passed through and would be kept: by a leaf, or by `autograd.grad`.
+
+    Any other goes on as the very tensor that came, as it does through `+`. `given` is `plain_gradients(gradients)`.
+    """
+    came = dict(zip(map(id, given), gradients, strict=True))
+    came.pop(id(None), None)
+    if came.keys().isdisjoint(map(id, found)):
+        return found
+    found, is_returned = list(found), not private.is_plain_backward()
+    for i, (g, (node, _)) in enumerate(zip(found, ctx.next_functions, strict=True)):
+        if g is not None and id(g) in came:
+            is_kept = is_returned or (hasattr(node, "variable") and node.variable.grad is None)
+            found[i] = g.clone() if is_kept else came[id(g)]
+    return found
 
 
 def record(ctx: Any, outputs: Sequence[Tensor], saved: Sequence[Any], constant: Sequence[int]) -> tuple[Tensor, ...]:
@@ -93,6 +123,8 @@ def plain_gradients(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
 def _plain(g: Tensor | None) -> Tensor | None:
     if g is None:
         return None
+    if type(g) is not Tensor:
+        g = private.waited(g)
     if private.is_zero_tensor(g):
         return torch.zeros((), dtype=g.dtype, device=g.device).expand(g.shape)
     if g.is_sparse:  # as an embedding gives

@@ -18,22 +18,26 @@ from evtc.torch_ops.routine import Functions, Routine, dump
 
 
 def is_traced(operand: Any) -> bool:
-    """Whether a kernel launched now would go unrecorded, or find no memory."""
+    """Whether a kernel launched now would go unrecorded, or find no memory, or if a policy would count its ops."""
     if torch.compiler.is_dynamo_compiling() or type(operand) is private.FakeTensor or private.is_jit_tracing():
         return True
     if private.has_function_mode() and private.is_exporting():
         return True
-    return private.count_dispatch_modes() > 0 and private.has_tracing_mode()
+    return private.count_dispatch_modes() > 0 and (private.has_tracing_mode() or bool(private.checkpoint_modes()))
 
 
 def traced_call(
     kind: str, settings: Any, operands: Sequence[Any], functions: Functions, out: Any, eager: Callable[[], Any]
 ) -> Any:
-    """A call of the `Routine` named `kind`. `settings` holds only constants. `eager` runs it at a graph break."""
+    """A call of the `Routine` named `kind`. `settings` holds only constants. `eager` runs it without the op."""
     if torch.compiler.is_dynamo_compiling():
         from evtc.torch_ops import dynamo
 
         return dynamo.call(kind, settings, operands, functions, out, eager)
+    if private.checkpoint_modes():  # a first call has ops that no later one has, and writes to what it allocates
+        with private.outside_checkpointing():
+            if not is_traced(operands[0]):
+                return eager()
     if private.is_jit_tracing():
         raise OperandError("torch.jit.trace cannot record an evtc call", advice="Use torch.export or torch.compile.")
     capture = Capture(functions)
@@ -60,6 +64,7 @@ class Capture:
     def __init__(self, functions: Functions) -> None:
         self.functions = functions
         self.tensors: list[Any] = []
+        self.is_leaf: list[bool] = []  # of each of those
         self.floats: list[Any] = []
         self.ints: list[Any] = []
         self.numbers: list[dict[str, Any]] = []
@@ -72,7 +77,8 @@ class Capture:
             for tensor in tensors:
                 _check_tensor(name, tensor)
         self.pack = functools.partial(Routine.kinds[kind].pack, self.packs)
-        return dump(kind, Routine.kinds[kind].describe(settings, operands, self.functions, self.bind))
+        body = Routine.kinds[kind].describe(settings, operands, self.functions, self.bind)
+        return dump(kind, body, [i for i, is_leaf in enumerate(self.is_leaf, len(operands)) if is_leaf])
 
     def bind(self, index: int, accumulator: TensorSpec, device: torch.device) -> Captured:
         fn, args, kwargs = self.functions[index]
@@ -81,6 +87,7 @@ class Capture:
         for name, read in binding.tensors:
             _check_tensor(name, reader.found(read))
             self.tensors.append(self.argument(reader, read))
+            self.is_leaf.append(reader.found(read).is_leaf)
         self.numbers.append({name: self._number(reader, read) for name, read in binding.numbers})
         self.packs.append((captured.parsed.pack, len(captured.parsed.graph.outputs)))
         return captured
@@ -104,5 +111,5 @@ class Capture:
 
 def _check_tensor(name: str, tensor: Any) -> None:
     is_stand_in = isinstance(tensor, private.FakeTensor | private.FunctionalTensor) and tensor.layout == torch.strided
-    if not is_stand_in:
+    if not is_stand_in and type(tensor) is not private.pending_type():  # which the dispatcher waits for
         check_tensor(name, tensor)

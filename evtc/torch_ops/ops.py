@@ -212,6 +212,8 @@ def _record(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
     plan = _recipe(ctx.recipe)[0] if ctx.recipe else Recipe((), (), (), None)
     ctx.sizes, ctx.backward = _sizes(tensors), _op("backward", tensors, floats)
     ctx.lists = len(tensors), len(floats), len(seeds)
+    # A leaf keeps its gradient, so none may just pass through to it.
+    ctx.leaves = {*_parsed(ctx.program).get("leaves", ()), *(i for i, x in enumerate(tensors) if x.is_leaf)}
     pool = [*tensors, *output]
     ctx.save_for_backward(*floats, *seeds, *(tensors if ctx.rerun else (pool[i] for i in plan.saved)))
     ctx.set_materialize_grads(False)
@@ -221,7 +223,7 @@ def _record(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
 def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
     if torch.is_grad_enabled():
         plain_gradients(gradients)  # which refuses a gradient of a gradient
-    (plan, layouts), (count, floats, seeds), saved = _recipe(ctx.recipe), ctx.lists, list(ctx.saved_tensors)
+    plan, (count, floats, seeds), saved = _recipe(ctx.recipe)[0], ctx.lists, list(ctx.saved_tensors)
     given: dict[int, Any] = {i: gradients[i] for i in plan.active if gradients[i] is not None}
     found: list[Tensor | None] = [None] * count
     if given:
@@ -229,9 +231,9 @@ def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, .
             examples = _examples(ctx.recipe, tuple(map(example, ctx.sizes)))
             passed = load(ctx.program).passed(examples, list(given), plan.details)
             reached = load(ctx.program).reached(examples, list(given), plan.details)
+        passed = {position: output for position, output in passed.items() if position not in ctx.leaves}
         for position, output in passed.items():
-            start = sum(rank for _, rank, _ in layouts[:position])
-            found[position] = given[output].reshape(ctx.sizes[start : start + layouts[position][1]])
+            found[position] = given[output]
         wanted = [i for i, needed in enumerate(plan.needs) if needed and reached[i] and i not in passed]
         kept, rest = saved[floats + seeds :], (saved[:floats], ctx.ints, saved[floats:][:seeds], ctx.recipe)
         if ctx.rerun and wanted:

@@ -1,7 +1,8 @@
 """A call as text, which is all that the custom ops are given beside tensors and numbers.
 
 Exported programs store that text, so it is a format with a version: a JSON object with `format`, `build`, `kind` and
-the `body` that the kind wrote. To add a kind of call, subclass `Routine`.
+the `body` that the kind wrote. It may list `leaves`: the positions of the functions' tensors that are leaves of
+autograd's graph, which torch.compile hides from an op. To add a kind of call, subclass `Routine`.
 """
 
 import functools
@@ -97,8 +98,8 @@ class Routine:
         raise NotImplementedError
 
 
-def dump(kind: str, body: Any) -> str:
-    return json.dumps({"format": FORMAT, "build": _build(), "kind": kind, "body": body})
+def dump(kind: str, body: Any, leaves: Sequence[int]) -> str:
+    return json.dumps({"format": FORMAT, "build": _build(), "kind": kind, "body": body, "leaves": leaves})
 
 
 @functools.lru_cache(maxsize=1024)

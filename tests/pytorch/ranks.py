@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
 import evtc
@@ -84,6 +86,25 @@ def column_parallel(mesh):
     )
 
 
+def after_a_rowwise_layer(mesh):
+    """Its result, which is still on its way, is an operand and a residual."""
+    whole, x = torch.nn.Linear(10, 12), torch.randn(7, 10)
+    weight, target = torch.randn(12, 12, requires_grad=True), torch.arange(7)
+    layer = parallelize_module(copy.deepcopy(whole), mesh, RowwiseParallel())
+
+    def fused(x):
+        h = layer(x)
+        return evtc.linear(h, weight, torch.add, h).square().mean() + evtc.linear_cross_entropy(h, weight, target)
+
+    h, own = whole(x), x.chunk(RANKS, -1)[dist.get_rank()].contiguous()
+    assert type(layer(own)) is AsyncCollectiveTensor
+    want = (h @ weight.mT + h).square().mean() + torch.nn.functional.cross_entropy(h @ weight.mT, target)
+    gradients = torch.autograd.grad(want, (weight, whole.weight))
+    for call in (fused, fused, torch.compile(fused, backend="aot_eager", fullgraph=True)):
+        of_weight, of_layer = torch.autograd.grad(got := call(own), (weight, layer.weight))
+        assert_close([got, of_weight, of_layer.full_tensor()], [want, *gradients], rtol=1e-4, atol=1e-4)
+
+
 def dtensor_is_refused(mesh):
     x, w, target = torch.randn(4, 4), torch.randn(4, 4), torch.arange(4)
     shard = distribute_tensor(w, mesh, [Shard(0)])
@@ -111,7 +132,7 @@ def one_cache(mesh):
     assert sorted(hit for _, hit in found) == [False, True]  # one compiled it, and the other waited
 
 
-CHECKS = ddp, fsdp2, fsdp2_in_bfloat16, column_parallel, dtensor_is_refused, one_cache
+CHECKS = ddp, fsdp2, fsdp2_in_bfloat16, column_parallel, after_a_rowwise_layer, dtensor_is_refused, one_cache
 
 
 def main(rank, folder):
