@@ -9,6 +9,8 @@ using f16 = cutlass::half_t;
 using bf16 = cutlass::bfloat16_t;
 using e4m3 = cutlass::float_e4m3_t;
 using e5m2 = cutlass::float_e5m2_t;
+// A power of two: float's exponent alone. The hardware rounds to it only up or down, and PyTorch to the nearest.
+struct e8m0 { uint8_t exponent; };
 
 template <class A, class B>
 constexpr bool same = cutlass::platform::is_same<A, B>::value;
@@ -28,7 +30,7 @@ template <class T>
 using Pair = Vector<T, 2>;
 
 template <class T>
-constexpr bool narrow_float = same<T, f16> || same<T, bf16> || same<T, e4m3> || same<T, e5m2>;
+constexpr bool narrow_float = same<T, f16> || same<T, bf16> || same<T, e4m3> || same<T, e5m2> || same<T, e8m0>;
 
 template <class T>
 struct HeldType { using Type = Choose<narrow_float<T>, float, T>; };
@@ -82,6 +84,7 @@ template <class T>
 CUTLASS_DEVICE Held<T> widen(T x) {
   if constexpr (same<T, e5m2>) return float(f16::bitcast(uint16_t(x.storage << 8)));  // its bits are float16's first
   else if constexpr (same<T, e4m3> && !kConvertsFp8) return float(f16::bitcast(uint16_t(e4m3_as_f16(x.storage << 8))));
+  else if constexpr (same<T, e8m0>) return __uint_as_float(x.exponent << 23 | (x.exponent % 255 == 0) << 22);
   else return Held<T>(x);
 }
 template <class T>
@@ -94,11 +97,19 @@ CUTLASS_DEVICE Pair<Held<T>> widen(Pair<T> x) {
   }
 }
 
+// The sign is dropped. A tie goes up, but for that with 2^-127, the least. An overflow is 255, which is NaN.
+CUTLASS_DEVICE e8m0 nearest_power(float x) {
+  uint32_t size = __float_as_uint(x) & 0x7fffffff;
+  return {uint8_t(size == 0x400000 ? 0 : min((size + 0x400000) >> 23, 255u))};
+}
+
 // Two at a time, as the hardware rounds them.
 template <class T>
 CUTLASS_DEVICE Pair<T> narrow(Held<T> a, Held<T> b) {
   if constexpr (same<T, Held<T>>) {
     return {a, b};
+  } else if constexpr (same<T, e8m0>) {
+    return {nearest_power(a), nearest_power(b)};
   } else if constexpr (narrow_float<T>) {
     cutlass::Array<float, 2> both;
     both[0] = a, both[1] = b;

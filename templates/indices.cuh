@@ -42,7 +42,8 @@ struct Assert : Node<F> {
     for (int i = 0; i < 16; ++i)
       failed |= faults[i] & tile.has_row(tile.row_of(at.block, i / 8)) & tile.has_col(tile.col_of(at.chunk, i % 8));
     if (!failed) return;
-    if constexpr (Explains) __assertfail("an index is in range, and no integer divisor is 0", "evtc", 0, "epilogue", 1);
+    if constexpr (Explains)
+      __assertfail("indices and probabilities are in range, and no integer divisor is 0", "evtc", 0, "epilogue", 1);
     __trap();
   }
 };

@@ -1,5 +1,6 @@
 // The primitives of evtc/ir/primitives.py that CUDA lacks, or has only with a stack frame or another meaning.
 #pragma once
+#include "elements.cuh"
 #include "fast_math.cuh"
 
 namespace evtc {

@@ -36,6 +36,7 @@ POINTWISE = APPROXIMATED + cases("""
     x.isposinf(); x.isneginf(); y.nan_to_num().signbit(); x.isclose(y, atol=0.5, equal_nan=True)
     torch.where(x > y, x, s); torch.where(x > 0, 1.0, 0); x.where(y > 0, y); x.masked_fill(y < 0, -math.inf)
     F.leaky_relu(x, s); F.prelu(x, x.new_tensor([0.25])); F.rrelu(x); F.threshold(x, 1, s); F.hardtanh(x); F.relu6(x)
+    F.relu(x)
     F.hardsigmoid(x); F.hardswish(x); F.tanhshrink(x); F.hardshrink(x); F.softshrink(x); x.detach() * x; x.data + y
     x.to(torch.bfloat16); x.half().float(); x.bfloat16().type_as(y); x.type(torch.float16); x.bool(); x.clone()
     x.contiguous(); x * math.sqrt(s) + max(s, 1) * math.cos(2 * s) - min(s, 0.5, 2) ** 2; x * round(3 * s) / len(x)
@@ -91,6 +92,8 @@ STRUCTURAL = cases("""
     (lambda z: (z[:, 1::3].mul_(y[:, :4]), z)[1])(x.clone()); x * torch.eye(7, 12, device=x.device)
     torch.hstack([x, y]); torch.vstack([x, w]); F.cosine_similarity(x, w); F.smooth_l1_loss(x, y, beta=s)
     F.kl_div(x, y.sigmoid(), reduction="batchmean"); F.kl_div(x, y, reduction="none", log_target=True)
+    torch.view_as_real(torch.view_as_complex(x.view(7, 6, 2)) * torch.polar(y[:, :6].abs().detach(), w[:6]).conj())
+    x * torch.imag(torch.complex(w, y) / torch.complex(w, w + 9) - w) * torch.real(w)
 """)
 if torch.__version__ < "2.13":  # eager has no derivative for it
     STRUCTURAL = [case.replace("x.aminmax", "x.detach().aminmax") for case in STRUCTURAL]
@@ -98,7 +101,9 @@ if torch.__version__ < "2.13":  # eager has no derivative for it
 DOUBLE = ["x.double()"]  # it is run by the interpreter on any device
 RANDOM = cases("""
     F.dropout(x, s); torch.dropout(x, s, True); torch.bernoulli(x.sigmoid()); torch.rand_like(x); torch.randn_like(x)
-    torch.rand(x.shape, device=x.device); torch.randn(x.shape, device=x.device)
+    torch.rand(x.shape, device=x.device); torch.randn(x.shape, device=x.device); x.clone().bernoulli_(s)
+    x.clone().uniform_(); x.clone().normal_(); x.clone().exponential_(); x.clone().random_(5); torch.randint_like(x, 5)
+    torch.randint(5, x.shape, device=x.device)
 """)
 
 KINKS = [0.0, 0.5, -0.5, 0.75, 1.0, -1.0, 2.5, 3.0, -3.0, 6.0]

@@ -22,6 +22,7 @@ FAULTS = [
     ("x.log_softmax(1).gather(1, t[:, None])", 19),
     ("x.take_along_dim(t[:, None], 1)", 19),
     ("x[torch.arange(37, device=x.device), t]", -20),
+    ("x * torch.bernoulli(t[:, None] / 19)", 20),
     ("x + 7 // t[:, None]", 0),
     ("x + 7 % t[:, None]", 0),
     ("(x > 0).long().fmod(t[:, None]).sum(1)", 0),
@@ -41,7 +42,7 @@ def inputs(device, value=None):
 @pytest.mark.parametrize(("case", "value"), FAULTS)
 def test_the_cpu_raises(case, value):
     a, b, t = inputs("cpu", value)
-    with pytest.raises(evtc.EvtcError, match=r"(?s)(out of range|divided by zero).*in case") as caught:
+    with pytest.raises(evtc.EvtcError, match=r"(?s)(out of range|between 0 and 1|divided by zero).*in case") as caught:
         evtc.gemm(a, b, function([case], "x, t"), t)
     assert isinstance(caught.value, IndexError) and isinstance(caught.value, RuntimeError)
 

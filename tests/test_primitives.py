@@ -11,7 +11,9 @@ from evtc.runtime.cache import compile_kernel
 from tests.graphs import primitive_gradients
 from tests.op_cases import KINKS, ORDINARY, grid
 
-ON_FLOATS = [name for name, p in PRIMITIVES.items() if "f" in p.takes and not p.predicate and "_slope" not in name]
+ON_FLOATS = [
+    name for name, p in PRIMITIVES.items() if "f" in p.takes and not (p.gives or p.fault) and "_slope" not in name
+]
 EAGER = {"floordiv": lambda a, b: torch.div(a, b, rounding_mode="floor"), "detach": lambda x: x.detach() + 0 * x}
 
 

@@ -1,5 +1,4 @@
 import math
-import time
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from evtc.ir.primitives import PRIMITIVES
 from evtc.passes.simplify import simplify
 from tests.graphs import evaluate, graph_of
 from tests.op_cases import plain
+from tests.support import calls_made
 
 X = torch.tensor([[0.0, -0.0, math.inf, -math.inf], [math.nan, 2.0, -3.0, 1e-40]])
 
@@ -73,12 +73,12 @@ def test_detach_and_integer_division_by_zero_are_left_alone():
     assert "divisor" in {node.op for node in simplified("1 // torch.tensor(0)").nodes()}
 
 
-def test_stacked_diamonds_take_linear_time():
-    def diamonds(x):
-        for _ in range(1500):
+def test_stacked_diamonds_take_linear_work():
+    def diamonds(x, n):
+        for _ in range(n):
             x = x * 1 + x / 2
         return x
 
-    graph, start = graph_of(diamonds, x=X), time.process_time()
-    assert sum(node.op in PRIMITIVES for node in simplify(graph).nodes()) == 3000
-    assert time.process_time() - start < 5
+    small, large = (graph_of(lambda x, n=n: diamonds(x, n), x=X) for n in (300, 1500))
+    assert sum(node.op in PRIMITIVES for node in simplify(large).nodes()) == 3000
+    assert calls_made(simplify, large) < 5.5 * calls_made(simplify, small)

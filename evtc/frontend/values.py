@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -240,6 +240,33 @@ class Value(_Symbol):
         _ops().attribute(self, "__setitem__")(index, value)
 
 
+class Complex(Value):
+    """A complex tensor. It has no node of its own, so every op that does not know it refuses it."""
+
+    def __init__(self, real: Value, imag: Value) -> None:
+        self.tracer, self.real, self.imag = real.tracer, real, imag
+
+    @property
+    def alias(self) -> Alias:  # type: ignore[override]
+        return self.real.alias
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.real.dtype.to_complex()
+
+    @property
+    def node(self) -> NoReturn:
+        raise self.tracer.error(
+            "a complex tensor can only be reshaped, sliced, and used in +, -, *, / and exp, out of place",
+            "Take torch.view_as_real of it, or its .real and .imag.",
+        )
+
+
+def as_pairs(x: torch.Tensor) -> torch.Tensor:
+    """A complex argument, as the real tensor that the graph takes."""
+    return torch.view_as_real(x.resolve_conj())
+
+
 def check_overlap(target: Any, operands: Sequence[Any]) -> None:
     """Refuse an update in place from operands that PyTorch would find to be other elements of the same memory."""
     for x in operands if isinstance(target, Value) else ():
@@ -256,6 +283,10 @@ def _ops() -> Any:
 
 def _tensor_operator(name: str) -> Callable[..., Any]:
     def method(self: Value, *others: Any) -> Any:
+        if others and type(others[0]) is complex:
+            number = partial(_ops().SPELLINGS["torch.scalar_tensor"], self.tracer)
+            dtype = torch.promote_types(self.dtype, torch.float32).to_real()
+            others = (Complex(number(others[0].real, dtype=dtype), number(others[0].imag, dtype=dtype)),)
         if not all(isinstance(other, _Symbol | numbers.Real | torch.Tensor) for other in others):
             return NotImplemented
         return _ops().attribute(self, name)(*others)

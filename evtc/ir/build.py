@@ -40,7 +40,7 @@ def scalar(value: Node | bool | int | float, dtype: torch.dtype) -> Node:
 
 def pointwise(name: str, *args: Node) -> Node:
     """Apply a primitive to operands that share a dtype (`where`'s condition aside)."""
-    dtype = torch.bool if PRIMITIVES[name].predicate else args[-1].dtype
+    dtype = PRIMITIVES[name].gives or args[-1].dtype
     return Node(name, args, (), dtype, max(arg.rank for arg in args))
 
 

@@ -14,10 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from evtc.errors import OperandError
-from evtc.ir.node import Node
+from evtc.ir.labels import dtype_label
+from evtc.ir.node import Node, held
 from evtc.ir.terms import Term, where
 
 Gradient = Callable[..., Any]
+DType = torch.dtype  # in `Primitive`, `torch` is a field
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
 
 class FaultError(OperandError, IndexError, RuntimeError):
@@ -31,7 +34,7 @@ class Primitive:
     cuda: str  # an expression; each of {0}, {1}, ... is a variable or a literal in brackets
     fast: str = ""  # for floats that reach only outputs of 16 bits or fewer: may use hardware approximations
     takes: str = "f"  # the kinds of dtype that it is defined on: floats, integers, booleans
-    predicate: bool = False  # whether it gives a bool
+    gives: DType | None = None  # its result's dtype, if that is not its operands'
     cost: int = 1  # roughly, instructions an element
     fast_cost: int = 0  # the same for `fast`
     grad: Gradient | None = None  # (g, y, *operands) as `Term`s -> a term, or None for zero, for each operand
@@ -83,7 +86,7 @@ def _atan2_grad(g: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
 def _math(name: str, grad: Gradient, cost: int = 25, cuda: str = "", fast: str = "", fast_cost: int = 0) -> Primitive:
     """A torch function of one float, by default CUDA's function of the same name."""
     call = f"{cuda or name + 'f'}({{0}})"
-    return Primitive(name, getattr(torch, name), call, fast and f"{fast}({{0}})", "f", False, cost, fast_cost, grad)
+    return Primitive(name, getattr(torch, name), call, fast and f"{fast}({{0}})", "f", None, cost, fast_cost, grad)
 
 
 def _activation(
@@ -144,8 +147,31 @@ def _divisor(x: Tensor) -> Tensor:
     return _checked(x, x == 0, "ZeroDivisionError: an integer is divided by zero")
 
 
+def _probability(p: Tensor) -> Tensor:
+    return _checked(p, ~((p >= 0) & (p <= 1)), "a probability must be between 0 and 1")
+
+
 def _compare(name: str, symbol: str) -> Primitive:
-    return Primitive(name, getattr(torch, name), f"{{0}} {symbol} {{1}}", takes="fib", predicate=True)
+    return Primitive(name, getattr(torch, name), f"{{0}} {symbol} {{1}}", takes="fib", gives=torch.bool)
+
+
+def bits_of(dtype: torch.dtype) -> str:
+    return f"bits_of_{dtype_label(dtype)}"
+
+
+def from_bits(dtype: torch.dtype) -> str:
+    return f"{dtype_label(dtype)}_from_bits"
+
+
+def _bit_casts(dtype: torch.dtype, cpp: str) -> list[Primitive]:
+    """Between a float, which is rounded first, and the signed integer of its size."""
+    word, cpp_word = WORDS[dtype.itemsize], f"int{8 * dtype.itemsize}_t"
+    return [
+        Primitive(bits_of(dtype), lambda x: x.to(dtype).view(word), f"bit_cast<{cpp_word}>(narrow<{cpp}>({{0}}))",
+                  gives=word, cost=int(dtype.itemsize < 4)),
+        Primitive(from_bits(dtype), lambda x: x.view(dtype).to(held(dtype)),
+                  f"widen(bit_cast<{cpp}>({cpp_word}({{0}})))", takes="i", gives=dtype, cost=int(dtype.itemsize < 4)),
+    ]  # fmt: skip
 
 
 _LN2, _LN10, _ERF_SLOPE = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
@@ -177,6 +203,7 @@ _TABLE = [
     # Checks, which give their first operand
     Primitive("in_range", _in_range, "(void({1}), {0})", takes="i", cost=0, fault=lambda i, n: (i < 0) | (i >= n)),
     Primitive("divisor", _divisor, "{0}", takes="i", cost=0, fault=lambda x: x.equals(0)),
+    Primitive("probability", _probability, "{0}", cost=0, fault=lambda p: ((p >= 0) & (p <= 1)).equals(False)),
     # Rounding
     _math("floor", _flat, 2),
     _math("ceil", _flat, 2),
@@ -244,6 +271,13 @@ _TABLE = [
     Primitive("xor", torch.bitwise_xor, "{0} ^ {1}", takes="ib"),
     Primitive("lshift", torch.bitwise_left_shift, "shift_left({0}, {1})", takes="i", cost=3),
     Primitive("rshift", torch.bitwise_right_shift, "shift_right({0}, {1})", takes="i", cost=3),
+    *_bit_casts(torch.float64, "double"),
+    *_bit_casts(torch.float32, "float"),
+    *_bit_casts(torch.bfloat16, "bf16"),
+    *_bit_casts(torch.float16, "f16"),
+    *_bit_casts(torch.float8_e4m3fn, "e4m3"),
+    *_bit_casts(torch.float8_e5m2, "e5m2"),
+    *_bit_casts(torch.float8_e8m0fnu, "e8m0"),
 ]  # fmt: skip
 
 PRIMITIVES = {primitive.name: primitive for primitive in _TABLE}

@@ -6,15 +6,20 @@ its input masked, since its gradient would otherwise be 0 × inf.
 
 import torch
 
-from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, floating, same_dtype, select, typed, wrap
+from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, floating, not_bool, same_dtype, select, typed, wrap
 from evtc.frontend.ops.random import uniform
 from evtc.frontend.ops.table import Op, current, fail, op, register
 from evtc.frontend.values import Value
 
 
-@op("relu")
-def relu(x: Value, inplace: bool = False) -> Value:
+@op("torch.relu Tensor.relu")
+def relu(x: Value) -> Value:
     return apply("relu", x)
+
+
+@op("F.relu", in_place=False)
+def relu_function(x: Value, inplace: bool = False) -> Value:
+    return relu(x)
 
 
 @op("silu")
@@ -80,7 +85,7 @@ def rrelu(
 
 @op("threshold")
 def threshold(x: Value, threshold: Scalar, value: Scalar, inplace: bool = False) -> Value:
-    return select(x <= threshold, value, x, x.dtype)
+    return select(not_bool(x) <= threshold, value, x, x.dtype)
 
 
 @op("hardtanh")
@@ -88,7 +93,7 @@ def hardtanh(x: Value, min_val: Scalar = -1.0, max_val: Scalar = 1.0, inplace: b
     if not current().holds(min_val <= max_val):
         raise fail("min_val must be at most max_val")
     low, high = wrap(typed(min_val, x.dtype)), wrap(typed(max_val, x.dtype))
-    return select(x <= low, low, select(x >= high, high, x))
+    return select(not_bool(x) <= low, low, select(x >= high, high, x))
 
 
 @op("relu6")

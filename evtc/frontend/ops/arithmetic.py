@@ -14,6 +14,7 @@ from evtc.frontend.ops.operands import (
     floating,
     is_bool,
     narrow_bound,
+    not_bool,
     of_tensors,
     peek,
     promote,
@@ -22,6 +23,7 @@ from evtc.frontend.ops.operands import (
     result_type,
     same_dtype,
     select,
+    some_tensor,
     typed,
     unary,
     wrap,
@@ -56,7 +58,8 @@ def sub(x: Operand, other: Operand, *, alpha: Scalar = 1) -> Value:
 
 
 def _as_type_of(result: Value, *operands: Operand) -> Value:
-    return result if result.dtype == result_type(*operands) else result.to(result_type(*operands))
+    is_right = result.dtype.is_complex or result.dtype == result_type(*operands)
+    return result if is_right else result.to(result_type(*operands))
 
 
 @op("rsub __rsub__", in_place=False)
@@ -83,6 +86,7 @@ def rdiv(x: Value, other: Operand) -> Value:
 
 @op("pow __pow__")
 def power(x: Operand, exponent: Operand) -> Value:
+    some_tensor(x, exponent)
     if not isinstance(exponent, Value) and not result_type(x, exponent).is_floating_point and exponent < 0:
         raise fail("an integer tensor cannot be raised to a negative integer power", "Cast it first, as with .float().")
     if isinstance(exponent, int | float) and exponent in POWERS:
@@ -97,15 +101,21 @@ reflected("__rfloordiv__", binary("floordiv", "floor_divide __floordiv__"))
 reflected("__rmod__", binary("remainder", "remainder __mod__"))
 for _name in ("fmod", "copysign"):
     binary(_name, _name)
-for _name in ("hypot", "maximum", "minimum"):
+for _name in ("maximum", "minimum"):
     of_tensors(_name, _name)
 unary("neg", "neg negative __neg__")
 unary("abs", "abs absolute __abs__")
 
 
+@op("hypot")
+def hypot(x: Value, other: Value) -> Value:
+    floating(other if other.dtype.is_floating_point else x)
+    return apply("hypot", x, other)
+
+
 @op("positive __pos__")
 def positive(x: Value) -> Value:
-    return x
+    return not_bool(x)
 
 
 @op("square")
@@ -128,7 +138,7 @@ def sign(x: Value) -> Value:
 @op("addcmul")
 def addcmul(x: Value, tensor1: Value, tensor2: Value, *, value: Scalar = 1) -> Value:
     x, tensor1, tensor2 = promote(x, tensor1, tensor2)
-    return add(x, tensor1 * tensor2, alpha=value)
+    return add(not_bool(x), tensor1 * tensor2, alpha=value)
 
 
 @op("addcdiv")
@@ -153,7 +163,7 @@ def lerp(x: Value, end: Value, weight: Operand) -> Value:
 def _rounding(primitive: str, names: str) -> None:
     @op(names)
     def implementation(x: Value) -> Value:
-        return apply(primitive, x) if x.dtype.is_floating_point else x.clone()
+        return apply(primitive, x) if x.dtype.is_floating_point else not_bool(x).clone()
 
 
 _rounding("floor", "floor")
@@ -162,9 +172,11 @@ _rounding("trunc", "trunc fix")
 
 
 @op("round")
-def round_(x: Value, *, decimals: int = 0) -> Value:
+def round_(x: Value, *, decimals: int | None = None) -> Value:
+    if decimals is None and not x.dtype.is_floating_point:
+        return not_bool(x).clone()
     if not decimals:
-        return apply("round", x) if x.dtype.is_floating_point else x.clone()
+        return apply("round", floating(x))
     scale = 10.0 ** abs(decimals)
     return apply("round", floating(x) * scale) / scale if decimals > 0 else apply("round", floating(x) / scale) * scale
 
@@ -180,6 +192,8 @@ def clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> V
     if not bounds:
         raise fail("clamp needs min, max or both")
     dtype, by_tensors = result_type(x, *bounds.values()), all(isinstance(each, Value) for each in bounds.values())
+    if not by_tensors and any(isinstance(each, Value) and each.ndim for each in bounds.values()):
+        raise fail("clamp's bounds must both be numbers, or both be tensors", "Write x.clamp(min=a).clamp(max=b).")
     given = (narrow_bound(x, b) if dtype.is_floating_point else representable(b, dtype) for b in bounds.values())
     x, *limits = (wrap(typed(each, dtype)) for each in (x, *given))
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from evtc.frontend.aliases import Alias
-from evtc.frontend.ops.operands import Operand, axis, representable, result_type, supported, typed, wrap
+from evtc.frontend.ops.operands import Operand, axis, by_part, representable, result_type, supported, typed, wrap
 from evtc.frontend.ops.table import current, fail, op, tensor_property
-from evtc.frontend.values import Value
+from evtc.frontend.values import Complex, Value
 from evtc.ir import build
 from evtc.ir.node import Node, held
 
@@ -20,6 +20,8 @@ def maybe_copy(x: Value, node: Node) -> Value:
 
 def cast(x: Value, dtype: Any) -> Value:
     """To a narrow float this rounds even from the same dtype, whose values are held in float32."""
+    if isinstance(x, Complex) and dtype in (torch.complex64, torch.complex128):
+        return by_part(cast)(x, dtype.to_real())
     dtype = supported(dtype)
     if dtype == x.dtype:
         return x if held(dtype) == dtype else maybe_copy(x, build.cast(x.node, dtype))
@@ -80,17 +82,20 @@ _named_cast("byte", torch.uint8)
 
 
 @op("clone")
+@by_part
 def clone(x: Value, *, memory_format: Any = None) -> Value:
     return wrap(x.node)
 
 
 @op("Tensor.contiguous")
+@by_part
 def contiguous(x: Value, memory_format: Any = None) -> Value:
     return maybe_copy(x, x.node)
 
 
 @tensor_property("data")
 @op("detach", in_place=False)
+@by_part
 def detach(x: Value) -> Value:
     node = build.pointwise("detach", x.node)
     current().note(node)
@@ -158,4 +163,4 @@ def is_cpu(x: Value) -> bool:
 
 @op("is_complex")
 def is_complex(x: Value) -> bool:
-    return False
+    return x.dtype.is_complex

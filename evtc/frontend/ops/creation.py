@@ -145,6 +145,8 @@ def arange(start: Scalar | None = None, end: Scalar | None = None, step: Scalar 
         raise fail("arange needs an end, and a step that leads to it")
     whole = all(isinstance(peek(n), int | torch.SymInt) for n in (first, last, step))
     dtype = chosen_dtype(options, torch.int64 if whole else torch.get_default_dtype())
+    if dtype == torch.bool or not (whole or dtype.is_floating_point or all(n % 1 == 0 for n in (first, last, step))):
+        raise fail(f"arange cannot give {dtype} from these numbers", "Give whole numbers, or a floating-point dtype.")
     from_zero, by_one = (type(n) is int and n == plain for n, plain in ((first, 0), (step, 1)))
     span = last if from_zero else last - first
     x = iota(span if whole and by_one else -(-span // step) if whole else math.ceil(span / step))
@@ -158,6 +160,10 @@ def linspace(start: Scalar, end: Scalar, steps: Scalar, **options: Any) -> Value
     if peek(steps) < 0:
         raise fail("linspace needs a number of steps that is not negative")
     dtype = chosen_dtype(options, torch.get_default_dtype())
+    if not dtype.is_floating_point:  # eager truncates the ends first
+        start, end, span = (current().host("int", n) for n in (start, end, current().host("max", steps - 1, 1)))
+        i = iota(steps)
+        return cast((start * span + i * (end - start)).div(span, rounding_mode="trunc"), dtype)
     i = iota(steps).to(torch.promote_types(dtype, torch.float32))
     last = current().host("max", steps - 1, 1)
     step = (end - start) / last

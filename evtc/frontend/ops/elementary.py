@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from evtc.frontend.ops.operands import Operand, Scalar, apply, floating, of_tensors, promote, select, unary
+from evtc.frontend.ops.operands import Operand, Scalar, apply, floating, of_tensors, promote, select, some_tensor, unary
 from evtc.frontend.ops.table import op
 from evtc.frontend.values import Value
 
@@ -76,6 +76,7 @@ def logaddexp2(x: Value, other: Value) -> Value:
 
 def _times_log(x: Operand, other: Operand, logarithm: str, pole: float) -> Value:
     """0 where x is 0, unless the other is NaN. Only there is the logarithm kept from its pole and beyond."""
+    some_tensor(x, other)
     x, other = promote(x, other, to_float=True)
     unused = (x == 0) & ((other <= pole) | (other == math.inf))
     return x * apply(logarithm, select(unused, pole + 1, other))

@@ -159,7 +159,9 @@ def one_hot(tensor: Value, num_classes: Scalar = -1) -> Value:
     return (in_range(_long_index(tensor), num_classes)[..., None] == iota(num_classes)).long()
 
 
-def _diagonals(x: Value) -> Value:
+def _diagonals(x: Value, diagonal: Scalar) -> Value:
+    if isinstance(peek(diagonal), float):
+        raise fail("a diagonal must be an int")
     if x.ndim < 2:
         raise fail(f"a triangle needs at least 2 dimensions, not shape {x.sizes}")
     return positions(x, -1) - positions(x, -2)
@@ -167,9 +169,9 @@ def _diagonals(x: Value) -> Value:
 
 @op("tril")
 def tril(x: Value, diagonal: Scalar = 0) -> Value:
-    return select(_diagonals(x) <= diagonal, x, 0, x.dtype)
+    return select(_diagonals(x, diagonal) <= diagonal, x, 0, x.dtype)
 
 
 @op("triu")
 def triu(x: Value, diagonal: Scalar = 0) -> Value:
-    return select(_diagonals(x) >= diagonal, x, 0, x.dtype)
+    return select(_diagonals(x, diagonal) >= diagonal, x, 0, x.dtype)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import reduce, wraps
 from typing import Any
 
 import torch
 
-from evtc.frontend.ops.table import current, describe, fail, op
-from evtc.frontend.values import Number, Value, static
+from evtc.frontend.ops.table import Function, current, describe, fail, op
+from evtc.frontend.values import Complex, Number, Value, static
 from evtc.ir import build
 from evtc.ir.node import Node, held, walk
 from evtc.ir.numbers import TOO_WIDE
@@ -22,8 +22,22 @@ Dims = int | tuple[int, ...] | list[int] | None
 
 DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 )
+ON_COMPLEX: dict[str, Callable[..., Value]] = {}  # what some primitives do with a complex operand
+
+
+def by_part(function: Function) -> Function:
+    """For an op that only moves elements, and so moves a complex tensor's parts alike."""
+
+    @wraps(function)
+    def either(x: Value, *args: Any, **kwargs: Any) -> Value:
+        if isinstance(x, Complex):
+            return Complex(function(x.real, *args, **kwargs), function(x.imag, *args, **kwargs))
+        return function(x, *args, **kwargs)
+
+    return either  # type: ignore[return-value]
 
 
 def wrap(node: Node) -> Value:
@@ -110,6 +124,17 @@ def representable(x: Operand, dtype: torch.dtype) -> Operand:
     return x
 
 
+def some_tensor(*operands: Operand) -> None:
+    if not any(isinstance(x, Value) for x in operands):
+        raise fail("this op needs a tensor where it has a number", "Make one with torch.tensor, or use Python's math.")
+
+
+def not_bool(x: Value) -> Value:
+    if x.dtype == torch.bool:
+        raise fail("this op is not defined for torch.bool", "Cast it first, as with .float().")
+    return x
+
+
 def same_dtype(*tensors: Value) -> None:
     """For an op in which PyTorch does not promote."""
     if len(dtypes := dict.fromkeys(x.dtype for x in tensors)) > 1:
@@ -180,6 +205,8 @@ def common_shape(*operands: Any) -> tuple[int, ...]:
 
 def apply(name: str, *operands: Operand) -> Value:
     """A primitive on promoted operands. One that is defined only on floats takes integers as floats."""
+    if any(isinstance(x, Complex) for x in operands) and name in ON_COMPLEX:
+        return ON_COMPLEX[name](*operands)
     takes = PRIMITIVES[name].takes
     dtype = float_type(*operands) if takes == "f" else result_type(*operands)
     if kind_of(dtype) not in takes:
@@ -261,6 +288,8 @@ def size_nodes(sizes: Sequence[Any]) -> list[Node]:
 def binary(primitive: str, names: str) -> Callable[[Operand, Operand], Value]:
     @op(names)
     def implementation(x: Operand, other: Operand) -> Value:
+        if primitive not in ("mul", "floordiv"):
+            some_tensor(*([x] if primitive in ("fmod", "copysign") else [x, other]))
         return apply(primitive, x, other)
 
     return implementation

@@ -5,10 +5,22 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from evtc.frontend.limits import MAX_PIECES
-from evtc.frontend.ops.operands import Dims, Scalar, axes, axis, common_dtype, extent, listed, peek, size_node, wrap
+from evtc.frontend.ops.operands import (
+    Dims,
+    Scalar,
+    axes,
+    axis,
+    by_part,
+    common_dtype,
+    extent,
+    listed,
+    peek,
+    size_node,
+    wrap,
+)
 from evtc.frontend.ops.table import fail, op
 from evtc.frontend.ops.views import view_of
-from evtc.frontend.values import Value
+from evtc.frontend.values import Complex, Value
 from evtc.ir import build
 
 
@@ -24,6 +36,7 @@ def _count(pieces: int) -> range:
     return range(pieces)
 
 
+@by_part
 def piece(x: Value, dim: int, start: Any, length: Any, step: int = 1) -> Value:
     return view_of(x, build.slice_(x.node, dim, size_node(start), size_node(length), step))
 
@@ -136,7 +149,9 @@ def _tensors(tensors: Any) -> Sequence[Value]:
 
 @op("cat concat concatenate")
 def cat(tensors: Any, dim: int = 0) -> Value:
-    dtype = common_dtype([x.dtype for x in _tensors(tensors)])
+    if all(isinstance(x, Complex) for x in _tensors(tensors)):
+        return Complex(cat([x.real for x in tensors], dim), cat([x.imag for x in tensors], dim))
+    dtype = common_dtype([x.dtype for x in tensors])
     parts = [x for x in tensors if x.sizes != (0,)] or tensors  # PyTorch skips empty vectors, whatever the rank
     dim = axis(dim, parts[0].ndim)
     others = [(x.ndim, x.sizes[:dim], x.sizes[dim + 1 :]) for x in parts]

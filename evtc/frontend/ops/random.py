@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from evtc.frontend.ops.creation import chosen_dtype
-from evtc.frontend.ops.operands import Scalar, floating, listed, select, size_nodes, typed, wrap
-from evtc.frontend.ops.table import current, op
+from evtc.frontend.ops.operands import Operand, Scalar, apply, floating, listed, peek, select, size_nodes, typed, wrap
+from evtc.frontend.ops.table import Op, current, fail, op, register
 from evtc.frontend.values import Number, Value
 
 
@@ -32,8 +32,17 @@ def dropout_function(x: Value, p: Scalar, train: bool) -> Value:
 
 
 @op("bernoulli", in_place=False)
-def bernoulli(x: Value, p: Scalar | None = None) -> Value:
-    return select(uniform(x.shape) < (floating(x) if p is None else current().host("probability", p)), 1, 0, x.dtype)
+def bernoulli(x: Value, p: Scalar | None = None, *, generator: None = None) -> Value:
+    return _coins(x, x if p is None else p)
+
+
+def _coins(x: Value, p: Operand = 0.5, *, generator: None = None) -> Value:
+    if not isinstance(p, Value):
+        return select(uniform(x.shape) < current().host("probability", p), 1, 0, x.dtype)
+    return select(uniform(x.shape) < apply("probability", floating(p).detach()), 1, 0, x.dtype)
+
+
+register(Op("bernoulli_", _coins, in_place=True), "Tensor.bernoulli_", torch.Tensor.bernoulli_)
 
 
 def _rand(sizes: Sequence[Any], dtype: torch.dtype) -> Value:
@@ -59,3 +68,67 @@ def _factories(name: str, draw: Callable[[Sequence[Any], torch.dtype], Value]) -
 
 _factories("rand", _rand)
 _factories("randn", _randn)
+
+
+@op("Tensor.uniform")
+def uniform_(x: Value, low: Scalar = 0.0, to: Scalar = 1.0, *, generator: None = None) -> Value:
+    if not current().holds(low <= to):
+        raise fail("uniform_ needs a lower bound that is at most its upper one")
+    y = (uniform(x.shape) * (to - low) + low).to(floating(x).dtype)
+    return select(y == to, low, y)
+
+
+@op("Tensor.normal")
+def normal_(x: Value, mean: Scalar = 0.0, std: Scalar = 1.0, *, generator: None = None) -> Value:
+    if current().holds(std < 0):
+        raise fail("std cannot be negative")
+    return _randn(x.shape, x.dtype) * std + mean
+
+
+@op("Tensor.exponential")
+def exponential_(x: Value, lambd: Scalar = 1.0, *, generator: None = None) -> Value:
+    if not current().holds(lambd > 0):
+        raise fail("lambd must be positive")
+    below_one = (uniform(x.shape) + 2**-25).clamp_max(1 - 2**-24)  # so that the result is finite, and never 0
+    return floating(wrap(typed(below_one.log() / -lambd, x.dtype)))
+
+
+def _randint(sizes: Sequence[Any], bounds: Sequence[Any], dtype: torch.dtype) -> Value:
+    """A draw has 24 bits. Unless the range divides that evenly, 48 or 63 bits keep the bias small."""
+    if len(bounds) not in (1, 2) or not all(isinstance(peek(n), int | torch.SymInt) for n in bounds):
+        raise fail("the bounds must be ints: high, or low and high")
+    low, high = (0, *bounds)[-2:]
+    holds, span = current().holds, high - low
+    if not (holds(span > 0) and holds(span < 2**63)):
+        raise fail("high must be above low, by less than 2**63")
+    if not dtype.is_floating_point:
+        least, most = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        if holds(low < least) or holds(high - 1 > most):
+            raise fail(f"these bounds do not fit {dtype}")
+
+    def draw(count: Scalar) -> Value:
+        return (uniform(sizes) * count).int()
+
+    if holds(2**24 % span == 0):
+        offset = draw(span).long()
+    else:
+        word = draw(2**24).long() << 24 | draw(2**24)
+        offset = (word if holds(span < 2**28) else word << 15 | draw(2**15)) % span
+    return (offset + low).to(dtype)
+
+
+@op("torch.randint")
+def randint(*args: Any, low: Any = None, high: Any = None, size: Any = None, **options: Any) -> Value:
+    *bounds, sizes = [*args, *(each for each in (low, high, size) if each is not None)]
+    return _randint(listed([sizes]), bounds, chosen_dtype(options, torch.int64))
+
+
+@op("torch.randint_like")
+def randint_like(x: Value, *args: Any, low: Any = None, high: Any = None, **options: Any) -> Value:
+    bounds = [*args, *(each for each in (low, high) if each is not None)]
+    return _randint(x.shape, bounds, chosen_dtype(options, x.dtype))
+
+
+@op("Tensor.random")
+def random_(x: Value, *bounds: Any, generator: None = None) -> Value:
+    return _randint(x.shape, bounds, x.dtype)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from evtc.frontend.aliases import Alias
+from evtc.frontend.ops.bits import reinterpret
 from evtc.frontend.ops.casts import maybe_copy
-from evtc.frontend.ops.operands import Dims, axes, axis, common_shape, extent, listed, peek, size_nodes
+from evtc.frontend.ops.operands import Dims, axes, axis, by_part, common_shape, extent, listed, peek, size_nodes
 from evtc.frontend.ops.table import current, fail, op, tensor_property
 from evtc.frontend.values import Value
 from evtc.ir import build
@@ -39,11 +40,12 @@ def _reshaped(x: Value, sizes: Sequence[Any]) -> Node:
 @op("Tensor.view")
 def view(x: Value, *sizes: Any, size: Any = None, dtype: Any = None) -> Value:
     if dtype is not None or (sizes and isinstance(sizes[0], torch.dtype)):
-        raise fail("a tensor's bits cannot be viewed as another dtype", "Cast its values with .to(dtype).")
-    return view_of(x, _reshaped(x, listed(sizes, size)))
+        return reinterpret(x, dtype or sizes[0])
+    return by_part(lambda part: view_of(part, _reshaped(part, listed(sizes, size))))(x)
 
 
 @op("reshape")
+@by_part
 def reshape(x: Value, *sizes: Any, shape: Any = None) -> Value:
     return maybe_copy(x, _reshaped(x, listed(sizes, shape)))
 
@@ -86,6 +88,7 @@ def squeeze(x: Value, *dims: Any, dim: Dims = None) -> Value:
 
 
 @op("permute")
+@by_part
 def permute(x: Value, *order: Any, dims: Any = None) -> Value:
     chosen = axes(listed(order, dims), x.ndim)
     if len(chosen) != x.ndim:
@@ -124,6 +127,7 @@ def matrix_transpose(x: Value) -> Value:
 
 
 @op("Tensor.expand broadcast_to")
+@by_part
 def expand(x: Value, *sizes: Any, size: Any = None) -> Value:
     wanted = [extent(n) for n in listed(sizes, size)]
     new = len(wanted) - x.ndim
@@ -180,4 +184,7 @@ def repeat_interleave(x: Value, repeats: Any, dim: int | None = None, *, output_
     size_nodes([repeats])
     if dim is None:
         x, dim = flatten(x), 0
-    return _repeated(x, axis(dim, x.ndim), repeats, each=True).clone()
+    dim = axis(dim, x.ndim)
+    if output_size is not None and peek(extent(output_size)) != x.sizes[dim] * peek(repeats):
+        raise fail(f"output_size must be {x.sizes[dim] * peek(repeats)}, not {peek(output_size)}")
+    return _repeated(x, dim, repeats, each=True).clone()
