@@ -7,7 +7,7 @@ from evtc.indices import cols, rows
 from evtc.losses import linear_cross_entropy
 from evtc.plans.attention.plan import Attention, attention
 from evtc.plans.gemm import Gemm, Linear, gemm, linear
-from evtc.plans.grouped.plan import GroupedGemm, grouped_gemm, per_group
+from evtc.plans.grouped.plan import GroupedGemm, grouped_gemm, per_group, per_row
 from evtc.plans.mlp import MLP, mlp
 from evtc.torch_ops import grouped as _grouped  # noqa: F401
 from evtc.torch_ops import layers as _layers  # noqa: F401  (an exported program may need any kind of call)
@@ -34,6 +34,7 @@ __all__ = [
     "mlp",
     "nn",
     "per_group",
+    "per_row",
     "rows",
     "trace",
 ]

@@ -15,7 +15,7 @@ from evtc.errors import OperandError
 from evtc.export import KINDS
 from evtc.export.folder import MANIFEST, Folder
 from evtc.loader.arguments import arrange
-from evtc.plans.grouped.plan import GroupedGemm, per_group
+from evtc.plans.grouped.plan import GroupedGemm, per_group, per_row
 from evtc.plans.report import Compiled
 
 MAX_SIZES = 16384
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rows", metavar="SIZES", help="more values of M, such as 1-64,128-8192/128")
     add("--groups", type=int, metavar="G", help="a grouped GEMM of ragged rows, with G weights and `offs`")
     add("--per-group", action="append", default=[], metavar="NAME", help="each group has its own of this argument")
+    add("--per-row", action="append", default=[], metavar="NAME", help="each group sees its rows of this argument")
     add("--multiprocessors", type=int, metavar="COUNT", help="the GPU's, if it is not the best-known card of --arch")
 
 
@@ -82,14 +83,17 @@ def parse_sizes(text: str) -> list[int]:
 
 
 def _check_groups(args: argparse.Namespace, example: loader.Example) -> None:
-    if args.groups is None and args.per_group:
-        raise OperandError("--per-group goes with --groups")
+    marked = [*(("--per-group", name) for name in args.per_group), *(("--per-row", name) for name in args.per_row)]
+    if args.groups is None and marked:
+        raise OperandError(f"{marked[0][0]} goes with --groups")
     if args.groups is not None and (not 1 <= args.groups < 2**31 or example.weights > 1):
         raise OperandError("--groups takes a positive count, and one weight for each group")
     given = dict(zip(example.names, example.args, strict=True)) | dict(example.kwargs)
-    for name in args.per_group:
+    for option, name in marked:
         if not isinstance(given.get(name), loader.arguments.Blank):
-            raise OperandError(f"--per-group {name!r} names no tensor argument of the function")
+            raise OperandError(f"{option} {name!r} names no tensor argument of the function")
+        if name in args.per_group and name in args.per_row:
+            raise OperandError(f"{name!r} cannot be both --per-group and --per-row")
 
 
 def _compile(args: argparse.Namespace, example: loader.Example, sizes: list[int]) -> Iterator[Compiled]:
@@ -103,7 +107,7 @@ def _compile(args: argparse.Namespace, example: loader.Example, sizes: list[int]
         call = loader.Example(**{**vars(example), "shape": shape, "args": values, "kwargs": keywords})
         given, kwargs = call.inputs(device, fill=False)
         if args.groups is not None:
-            given, kwargs = _grouped(call, given, kwargs, args.groups, args.per_group)
+            given, kwargs = _grouped(call, given, kwargs, args)
         yield plan.compile(*given, **kwargs)
         if example.grad and args.kind == "cache":  # an extension has its kernels for inference anyway
             with torch.no_grad():
@@ -112,16 +116,16 @@ def _compile(args: argparse.Namespace, example: loader.Example, sizes: list[int]
 
 
 def _grouped(
-    example: loader.Example, given: tuple[Any, ...], keywords: dict[str, Any], groups: int, stacked: list[str]
+    example: loader.Example, given: tuple[Any, ...], keywords: dict[str, Any], args: argparse.Namespace
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     def stack(x: torch.Tensor) -> torch.Tensor:
-        return x.new_empty(groups, *x.shape).requires_grad_(x.requires_grad)
+        return x.new_empty(args.groups, *x.shape).requires_grad_(x.requires_grad)
 
     def argument(name: str, value: Any) -> Any:
-        return per_group(stack(value)) if name in stacked else value
+        return per_group(stack(value)) if name in args.per_group else per_row(value) if name in args.per_row else value
 
     a, b, *values = given
     kwargs = {name: argument(name, value) for name, value in keywords.items()}
     b = stack(b).mT if example.call == "linear" else stack(b)
-    offs = torch.empty(groups, dtype=torch.int32, device=a.device)
+    offs = torch.empty(args.groups, dtype=torch.int32, device=a.device)
     return (a, b, *map(argument, example.names, values)), {**kwargs, "offs": offs}

@@ -17,10 +17,9 @@ import torch
 from evtc.errors import OperandError
 from evtc.frontend import ops
 from evtc.frontend.binding import Binding, Guard, Read, Same
-from evtc.frontend.spec import PerGroup, TensorSpec
+from evtc.frontend.spec import PerGroup, PerRow, TensorSpec
 from evtc.frontend.tracer import Tracer
 from evtc.frontend.values import Value, static
-from evtc.ir import symbols
 from evtc.ir.shapes import ROWS
 
 CONSTANTS = (
@@ -59,7 +58,6 @@ class Reader:
         self._numbers: dict[str, int] = {}
         self._copies: list[tuple[Any, list[Any], Any]] = []
         self._open: set[int] = set()  # the lists that are being copied, one of which may hold itself
-        self._module_state: set[int] = set()  # reads of parameters and buffers, whose sizes are never a batch's
         self.inputs: dict[int, int] = {}  # by id of a `Value` that stands for a caller's tensor: its read
 
     def record(self, kind: str, parent: int, key: Any, found: Any, label: str = "") -> int:
@@ -85,8 +83,6 @@ class Reader:
     def take(self, kind: str, owner: Any, key: Any, found: Any, label: str = "") -> Any:
         """What the function sees of `found`, which a step from the outside object `owner` gave."""
         index = self.record(kind, self.adopt(owner), key, found, label)
-        if isinstance(owner, torch.nn.Module) and (key in owner._parameters or key in owner._buffers):
-            self._module_state.add(index)
         if isinstance(owner, ModuleType) and package_of(owner) in _LIBRARIES and type(found) in (int, float):
             self._guard_number(index)
             return found
@@ -161,8 +157,8 @@ class Reader:
     def _convert(self, index: int, found: Any) -> Any:
         if isinstance(found, torch.Tensor | TensorSpec):
             return self._tensor(index, found)
-        if type(found) is PerGroup:
-            return self._per_group(index, found)
+        if type(found) in (PerGroup, PerRow):
+            return self._marked(index, found)
         if found is None or isinstance(found, bool):
             self.guard("is", index, found)
             return found
@@ -185,23 +181,29 @@ class Reader:
             return self._copy(index)
         return self._object(index, found)
 
-    def _per_group(self, index: int, found: PerGroup) -> Value:
-        if self.tracer.group is None:
+    def _marked(self, index: int, found: PerGroup | PerRow) -> Value:
+        group, label = self.tracer.group, self._labels[index]
+        if type(found) is PerRow and (group is None or group.total is None):
             raise OperandError(
-                f"`{self._labels[index]}` comes from evtc.per_group, which is for a grouped_gemm with `offs`",
+                f"`{label}` comes from evtc.per_row, which is for a grouped_gemm of ragged rows",
+                advice="Pass the tensor itself.",
+            )
+        if group is None:
+            raise OperandError(
+                f"`{label}` comes from evtc.per_group, which is for a grouped_gemm with `offs`",
                 advice="With lists of operands, pass a list that has an entry for each group.",
             )
-        self.guard("type", index, PerGroup)
+        self.guard("type", index, type(found))
         index = self.record("item", index, 0, found.tensor)
-        return self._tensor(index, self._found[index], stacked=True)
+        return self._tensor(index, self._found[index], type(found))
 
-    def _tensor(self, index: int, found: Any, stacked: bool = False) -> Value:
+    def _tensor(self, index: int, found: Any, mark: type | None = None) -> Value:
         self.guard("tensor", index, None)
         name, shape, group = self._name(index), self._shape(found), self.tracer.group
-        if stacked:
+        if mark is PerGroup:
             shape = shape[1:]
-        elif group and group.total is not None and len(shape) == 2 and index not in self._module_state:
-            shape = (ROWS, shape[1]) if symbols.are_equal(found.shape[0], group.total) else shape
+        elif mark is PerRow or (group and name in group.sliced):
+            shape = (ROWS, *shape[1:])
         value = self.tracer.input(name, shape, found.dtype)
         self._tensors[name] = index, value.node
         self.tracer.origins.setdefault(value.node, self.tracer.origin)

@@ -1,7 +1,7 @@
 """A tensor's shape and dtype, with no data."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,8 @@ class GroupSpec(TensorSpec):
     """One group's accumulator in a ragged call. If it is the rows that are ragged, `total` counts them all."""
 
     total: int | None = None
+    sliced: frozenset[str] = frozenset()  # the unmarked tensors that have a group's rows, by name
+    running: list[Any] = field(default_factory=list, compare=False)  # the arguments of each op that has not returned
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,12 @@ class ScoresSpec(TensorSpec):
 
 class PerGroup(NamedTuple):
     """What `evtc.per_group` gives: the function sees `tensor[g]` in group g."""
+
+    tensor: torch.Tensor
+
+
+class PerRow(NamedTuple):
+    """What `evtc.per_row` gives: the function sees its group's rows of `tensor`."""
 
     tensor: torch.Tensor
 

@@ -16,9 +16,9 @@ from evtc.plans.calls import check_arguments
 from evtc.plans.grouped import lists
 from evtc.plans.grouped.batch import Batch, naming
 from evtc.plans.grouped.list_training import ListTraining
-from evtc.plans.grouped.plan import naming_rows
 from evtc.plans.grouped.ragged import RaggedOperands, RaggedRunner, prepare
 from evtc.plans.grouped.ragged_training import RaggedTraining
+from evtc.plans.grouped.slicing import with_fewest_sliced
 from evtc.plans.memo import Memo
 from evtc.plans.operands import Operands
 from evtc.plans.runner import Runner
@@ -53,9 +53,12 @@ class RaggedRoutine(GemmRoutine, kind="ragged"):
         (options, has_out), (fn, args, kwargs) = settings, functions[0]
         check_arguments(fn, args, kwargs, has_out or None)
         lists.check_offs_keyword(fn, args)
-        with naming_rows():
-            captured = bind_layer(bind, 0, RaggedOperands(), operands, operands[0].device)
-        graph, placements = prepare(captured.parsed, captured.tensors)
+
+        def bind_sliced(index: int, accumulator: TensorSpec, device: Any) -> Any:
+            return with_fewest_sliced(lambda attempt: bind(index, attempt, device), accumulator)
+
+        captured = bind_layer(bind_sliced, 0, RaggedOperands(), operands, operands[0].device)
+        graph, placements = prepare(captured.parsed, [*operands, *captured.tensors])
         body = Layer.describe(replace(captured.parsed, graph=graph), fn, RaggedOperands(), options_of(options))
         return {**body, "placements": {node.attrs[0]: placement for node, placement in placements.items()}}
 

@@ -59,9 +59,12 @@ class Op:
         return f"<op {self.name}>"
 
     def __call__(self, tracer: Tracer, /, *args: Any, **kwargs: Any) -> Any:
-        token = _tracer.set(tracer)
+        token, running = _tracer.set(tracer), tracer.group.running if tracer.group else []
+        running.append((args, kwargs))
         try:
-            return self.run(args, kwargs)
+            result = self.run(args, kwargs)
+            running.pop()
+            return result
         except AliasError as error:
             raise fail(*error.args) from None
         except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evtc import private
 from evtc.errors import OperandError
 from evtc.frontend import function_key, parameter_names
 from evtc.frontend.spec import PerGroup
@@ -48,7 +49,7 @@ def spread(a: Any, b: Any, fn: Any, args: Args, kwargs: Kwargs, out: Any) -> tup
         if entries is not None and len(entries) != groups:
             raise _unequal(name, len(entries), lead, groups)
     operands = [*((a,) if sides[0] is None else a), *((b,) if sides[1] is None else b)]
-    if torch._C._is_any_autocast_enabled():
+    if private.any_autocast():
         operands = [autocast(operand) for operand in operands]
     shape = groups, 1 if sides[0] is None else groups, 1 if sides[1] is None else groups
     if lists[1][1] is None and all(entries is None for entries in values):
@@ -181,7 +182,7 @@ class ListPlanner:
         readings: list[Reading] = []
         for group in range(shape[0]):
             fn, args, kwargs = functions[min(group, len(functions) - 1)]
-            a, b = (operands[position] for position in operand_positions(shape, group))
+            a, b = (private.waited(operands[position]) for position in operand_positions(shape, group))
             with naming(group):
                 check_tensor("a", a)
                 check_tensor("b", b)

@@ -1,22 +1,21 @@
-"""`grouped_gemm`, the plan that it is the default form of, and `per_group`."""
+"""`grouped_gemm`, the plan that it is the default form of, and the marks of its arguments."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from evtc.errors import EvtcError, OperandError
+from evtc.errors import OperandError
 from evtc.frontend import Parsed, TensorSpec, epilogue
-from evtc.frontend.spec import PerGroup
-from evtc.ir.shapes import ROWS
+from evtc.frontend.spec import PerGroup, PerRow
 from evtc.plans.calls import Args, Kwargs, Planner
 from evtc.plans.gemm import Plan
 from evtc.plans.grouped.lists import LISTS, ListPlanner, check_offs_keyword, spread
 from evtc.plans.grouped.ragged import RaggedOperands, RaggedRunner, prepare
 from evtc.plans.grouped.ragged_training import RaggedTraining
+from evtc.plans.grouped.slicing import with_fewest_sliced
 from evtc.plans.operands import Operands, autocast
 from evtc.plans.report import Compiled, exportable
 from evtc.plans.runner import Runner
@@ -27,23 +26,20 @@ Tensors = Tensor | Sequence[Tensor]
 
 def per_group(tensor: Tensor) -> PerGroup:
     """Marks an argument of `grouped_gemm` whose first dimension counts groups: group g's function sees `tensor[g]`."""
-    if not isinstance(tensor, Tensor) or tensor.dim() == 0:
-        given = "has no dimensions" if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
-        raise OperandError(f"evtc.per_group takes a tensor whose first dimension counts groups, but this {given}")
+    _check_marked(tensor, "evtc.per_group", "groups")
     return PerGroup(tensor)
 
 
-@contextmanager
-def naming_rows() -> Iterator[None]:
-    """An error within speaks of a group's rows, and not of the number that stands for them."""
-    try:
-        yield
-    except EvtcError as error:
-        if str(ROWS) in error.reason:
-            error.reason = error.reason.replace(str(ROWS), "rows")
-            error.args = (error.reason,)
-            error.advice = "\n".join(filter(None, [error.advice, "Only a 2-D tensor of T rows is sliced with `a`."]))
-        raise
+def per_row(tensor: Tensor) -> PerRow:
+    """Marks an argument of `grouped_gemm` that has `a`'s rows: each group's function sees its own, in any use."""
+    _check_marked(tensor, "evtc.per_row", "rows")
+    return PerRow(tensor)
+
+
+def _check_marked(tensor: Any, mark: str, counted: str) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dim() == 0:
+        given = "has no dimensions" if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
+        raise OperandError(f"{mark} takes a tensor whose first dimension counts {counted}, but this {given}")
 
 
 class RaggedPlanner(Planner):
@@ -55,11 +51,11 @@ class RaggedPlanner(Planner):
 
     def parse(self, fn: Any, accumulator: TensorSpec, device: torch.device, args: Args, kwargs: Kwargs) -> Parsed:
         check_offs_keyword(fn, args)
-        with naming_rows():
-            return super().parse(fn, accumulator, device, args, kwargs)
+        parse = functools.partial(super().parse, fn, device=device, args=args, kwargs=kwargs)
+        return with_fewest_sliced(parse, accumulator)
 
     def runner(self, parsed: Parsed, operands: Any, tensors: Sequence[Tensor], name: str) -> Runner:
-        graph, placements = prepare(parsed, tensors[3:])
+        graph, placements = prepare(parsed, tensors)
         return RaggedRunner(graph, operands, self.options, name, placements, self.zeroed)
 
 
@@ -96,9 +92,9 @@ class GroupedGemm(Plan):
             _check_ragged(fn, a, b, offs)
             if not is_traced(a):
                 return self._ragged._run(fn, a, (b, offs), args, kwargs, out)
-            settings = self.options.constants(), out is not None
+            settings, a, b = (self.options.constants(), out is not None), autocast(a), autocast(b)
             eager = functools.partial(self._ragged._run, fn, a, (b, offs), args, kwargs, out)
-            return traced_call("ragged", settings, [autocast(a), autocast(b), offs], [(fn, args, kwargs)], out, eager)
+            return traced_call("ragged", settings, [a, b, offs], [(fn, args, kwargs)], out, eager)
         shape, operands, functions = spread(a, b, fn, args, kwargs, out)
         if not shape[0]:
             return []
@@ -137,9 +133,9 @@ def grouped_gemm(
 
     - Lists: `a` and `b` are lists, or `a` is one tensor for all. `fn` and each argument may be a list too, with an
       entry for each group. It returns a list.
-    - Ragged rows: `a (T, K)`, `b (G, K, N)`, and `offs (G,)` with each group's end row. A 2-D argument of T rows is
-      sliced with `a`, and `evtc.per_group(t)` gives `t[g]`. Results with rows are joined, and zero past `offs[-1]`.
-      Others are stacked as `(G, ...)`.
+    - Ragged rows: `a (T, K)`, `b (G, K, N)`, and `offs (G,)` with each group's end row. A tensor is sliced with `a` if
+      a use lines its rows up with the accumulator's, or as `evtc.per_row(t)`, and `evtc.per_group(t)` gives `t[g]`.
+      Results with rows are joined, and zero past `offs[-1]`. Others are stacked as `(G, ...)`.
     - Ragged K: `a (M, T)`, `b (T, N)` and `offs`. Results are stacked.
     """
     return _default._run(fn, a, b, args, kwargs, offs, out)

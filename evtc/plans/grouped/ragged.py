@@ -15,9 +15,10 @@ from evtc.ir.graph import Graph
 from evtc.ir.node import Node
 from evtc.ir.shapes import ROWS, Shape, Shapes
 from evtc.ir.stage import Buffer, Product, Program, Target
-from evtc.ir.symbols import example, sizes_of
+from evtc.ir.symbols import are_equal, example, sizes_of
 from evtc.passes.ragged import SHARED, STACKED, Split, lower_ragged
 from evtc.passes.ragged_graph import for_any_rows, rows_last
+from evtc.plans.grouped.slicing import for_single_row
 from evtc.plans.operands import Operands, as_buffer, check_tensor
 from evtc.plans.options import Options
 from evtc.plans.outputs import out_name
@@ -68,12 +69,13 @@ def placement_of(shape: Shape) -> int:
 
 
 def prepare(parsed: Parsed, tensors: Sequence[Any]) -> tuple[Graph, dict[Node, int]]:
-    """The graph for any rows, and the placement of each of its inputs. `tensors` are those that the function reads."""
-    placements = {}
-    for node, tensor in zip(parsed.binding.nodes, tensors, strict=True):
-        placement = placement_of(parsed.shapes[node])
-        placements[node] = SHARED if placement == STACKED and tensor.dim() == node.rank else placement
-    return for_any_rows(parsed.graph, parsed.shapes), placements
+    """The graph for any rows, and the placement of each of its inputs. `tensors` are the call's, from `a` on."""
+    graph, shapes, read = parsed.graph, parsed.shapes, dict(zip(parsed.binding.nodes, tensors[3:], strict=True))
+    stacked = {node for node, tensor in read.items() if tensor.dim() != node.rank}
+    if tensors[1].dim() == 3 and example(tensors[0].shape[0]) == 1:
+        shapes = for_single_row(graph, shapes, [node for node in read if node not in stacked])
+    placements = {node: STACKED if node in stacked else 0 if ROWS in shapes[node] else SHARED for node in read}
+    return for_any_rows(graph, shapes), placements
 
 
 class RaggedRunner(Runner):
@@ -107,7 +109,7 @@ class RaggedRunner(Runner):
             shape, placement = shapes[node], self.placements[node]
             if placement == STACKED and shape[0] != groups:
                 raise OperandError(f"`{node.attrs[0]}` has {shape[0]} groups, but `offs` has {groups}")
-            if placement >= 0 and shape[placement] != self.total(tensors):
+            if placement >= 0 and not are_equal(shape[placement], self.total(tensors)):
                 raise OperandError(f"`{node.attrs[0]}` has {shape[placement]} rows, not {self.total(tensors)}")
             if placement != SHARED:
                 shapes[node] = shape[1:] if placement == STACKED else _resized(shape, placement, ROWS)
