@@ -147,7 +147,7 @@ class TreeWriter:
             expression = "math." * (node in self.guessed) + (primitive.fast if fast else primitive.cuda).format(*args)
         origin = self.segment.origins.get(node)
         name = self.text[node] = self.names.fresh(origin.variable if origin else "")
-        lines.append(f"{kind} {name} = {expression};" + (f"  // line {origin.line}" if origin and origin.line else ""))
+        lines.append(f"{kind} {name} = {expression};")
 
 
 def _uncast(value: Node, sink: Visitor) -> Node:

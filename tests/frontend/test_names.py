@@ -116,3 +116,10 @@ def test_keys_stay_text(device):
     check(fn, a, b, table)
     source = "".join(generated(fn, a, b, table))
     assert source.isascii() and not re.search(r"asm\(|#error|\*/|\0", source)
+
+
+def test_a_function_that_moves_down_its_file_keeps_its_kernels():
+    a, b = operands(37, N, 16, "meta")
+    source = "def fn(x):\n    y = x.exp() + 1\n    return y.log(), y.amax(-1)"
+    first, moved = (generated(above + source, a.requires_grad_(), b) for above in ("", "\n\n"))
+    assert first == moved
