@@ -1,5 +1,6 @@
 """Types, literals and names in C++. Whatever a user wrote stays text."""
 
+import ctypes
 import math
 import re
 import struct
@@ -37,7 +38,7 @@ def literal(value: bool | int | float, dtype: torch.dtype) -> str:
     if not dtype.is_floating_point:
         whole = wrap_int64(int(value))
         return f"{held_type(dtype)}({whole})" if abs(whole) < 2**31 else f"{held_type(dtype)}({whole % 2**64:#x}ull)"
-    single = torch.tensor(float(value), dtype=torch.float32).item()
+    single = ctypes.c_float(float(value)).value
     if math.isfinite(single):
         return f"float({float(f'{single:.9g}')!r}f)"
     return f"float(__uint_as_float({struct.unpack('I', struct.pack('f', single))[0]:#x}))"
