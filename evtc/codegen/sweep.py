@@ -6,14 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from evtc.codegen import analysis
 from evtc.codegen.cpp import TYPES, indent, template
 from evtc.codegen.kernel import Generated, Machine, with_entry
 from evtc.codegen.mainloops import MMA_ATOMS, WGMMA_TYPES, shared_limit
 from evtc.codegen.nodes import Accessed, Chooser, Visitor
 from evtc.codegen.record import Record
+from evtc.codegen.scores import ScoreWriter
 from evtc.codegen.tiling import MMA_WIDTHS, Frame, Tiling, ceil_div, round_up
-from evtc.codegen.tree import TreeWriter
 from evtc.ir.node import Node
 from evtc.ir.stage import Access, Buffer, PartialReduce
 from evtc.ir.sweep import Sweep
@@ -70,8 +69,7 @@ class SweepWriter:
     def write(self, name: str) -> Generated:
         sweep, frame, record = self.sweep, self.frame, Record()
         tiles, fields = self._problem(record), self._fields(record)
-        exact = analysis.exact_nodes(sweep.segment, sweep.exact)
-        writer = TreeWriter(sweep.segment, self.visitors, exact, record)
+        writer = ScoreWriter(sweep, self.visitors, record)
         tree = writer.write(frame.chunks)
         maps = record.place_maps()
         pairs = [number for number, to in enumerate(sweep.sums) if to]

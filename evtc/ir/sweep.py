@@ -33,6 +33,8 @@ class Sweep:
     kind: str
     segment: Segment
     exact: tuple[Store | PartialReduce, ...]  # the writes that must do without approximations
+    score: Node  # in the segment's body: the modifier's result, whose bits all of a call's sweeps must agree on
+    exact_score: bool  # whether the forward does without approximations
     buffers: tuple[Buffer, ...]  # it runs on one tensor for each
     resident: tuple[Buffer, ...]
     streamed: tuple[Buffer, ...]

@@ -27,16 +27,17 @@ class Sweeper:
     arguments: Sequence[Buffer]  # in place of the modifier's
     causal: bool
     precise: bool
+    lse: bool  # whether the forward returns the logsumexp, which is a float32 output
     first_row: int = 0
 
     def forward(self, operands: Sequence[Buffer], outputs: Sequence[Buffer], statistics: Sequence[Buffer]) -> Sweep:
         """`outputs` is the output, and perhaps its residual."""
         (q, k, v), (out, residual, *_) = operands, (*outputs, None)
         value = convert(self.modifier.value, held(q.dtype))
-        segment = self._segment(q, self._reads(), [Store(value, self._handed())])
-        exact = segment.writes if self.precise or len(statistics) > 2 else ()  # the logsumexp is a float32 output
+        segment, score = self._segment(q, self._reads(), [Store(value, self._handed())])
+        exact = segment.writes if self.precise or self.lse else ()
         buffers = (*operands, *outputs, *statistics, *self.arguments)
-        sweep = partial(Sweep, "forward", segment, exact, buffers, (q,), (k, v), (None, out))
+        sweep = partial(Sweep, "forward", segment, exact, score, bool(exact), buffers, (q,), (k, v), (None, out))
         return sweep(self._shift(), SCALE, self.causal, statistics=tuple(statistics), residual=residual)
 
     def backward(
@@ -74,7 +75,7 @@ class Sweeper:
             else:
                 writes.append(PartialReduce(value, "sum", False, True, (Access(to, 0, (*to.strides, 0)),)))
 
-        segment = self._segment(q, reads, writes)
+        segment, score = self._segment(q, reads, writes)
         wide = [load.dtype.itemsize > 2 for load in shares]
         exact = [w for w, is_wide in zip(segment.writes[::-1], wide[::-1], strict=False) if is_wide]
         if keys:
@@ -87,6 +88,8 @@ class Sweeper:
             kind,
             segment,
             segment.writes if self.precise else tuple(exact),
+            score,
+            self.precise or self.lse,
             buffers,
             resident if sums[0] or shares else resident[:1],
             streamed,
@@ -114,7 +117,11 @@ class Sweeper:
             reads.append(replace(placed, offset=placed.offset + self.first_row * placed.strides[-2]))
         return reads
 
-    def _segment(self, q: Buffer, reads: Sequence[Access], writes: Sequence[Store | PartialReduce]) -> Segment:
-        graph = self.modifier.finish([write.value for write in writes], reads)
-        finished = tuple(replace(write, value=value) for write, value in zip(writes, graph.outputs, strict=True))
-        return Segment((*q.shape[:-1], self.modifier.sizes[-1]), tuple(reads), finished, origins=graph.origins)
+    def _segment(
+        self, q: Buffer, reads: Sequence[Access], writes: Sequence[Store | PartialReduce]
+    ) -> tuple[Segment, Node]:
+        """With the score in its body."""
+        graph = self.modifier.finish([*(w.value for w in writes), convert(self.modifier.value, held(q.dtype))], reads)
+        *values, score = graph.outputs
+        finished = tuple(replace(write, value=value) for write, value in zip(writes, values, strict=True))
+        return Segment((*q.shape[:-1], self.modifier.sizes[-1]), tuple(reads), finished, origins=graph.origins), score

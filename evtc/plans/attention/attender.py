@@ -144,9 +144,9 @@ class _Call:
         self, kind: Any, first_row: int, own: Sequence[Tensor], make: Callable[[Sweeper, Sequence[Buffer]], Sweep]
     ) -> None:
         """`make` is given a buffer for each of `own`. `kind` is whatever else it depends on."""
-        attender, numbers, causal = self.attender, self.inputs.numbers, self.inputs.setting.causal
+        attender, numbers, (causal, lse, _) = self.attender, self.inputs.numbers, self.inputs.setting
         tensors = [*own, *self.arguments]
-        key = kind, first_row, causal, self.modifier.sizes, signature(tensors)
+        key = kind, first_row, causal, lse, self.modifier.sizes, signature(tensors)
         launch = None if self.builder else attender.launches.get(key)
         if launch is None:
             options, device = attender.options, own[0].device
@@ -154,7 +154,7 @@ class _Call:
             has_kernel = machine is not None and not attender.has_float64
             named = zip(self.modifier.arguments, self.arguments, strict=True)
             arguments = [as_buffer(each.name, x, has_kernel and is_host_scalar(x)) for each, x in named]
-            sweeper = Sweeper(self.modifier, arguments, causal, options.precise, first_row)
+            sweeper = Sweeper(self.modifier, arguments, causal, options.precise, lse, first_row)
             names = ["q", "k", "v", *(["out"] if kind == "forward" else ["grad_out", "peak", "log_factor", "delta"])]
             sweep = make(sweeper, [as_buffer((names[i:] or ["result"])[0], x) for i, x in enumerate(own)])
             launch, lasting = functools.partial(sweep_interpreter.run, sweep), True

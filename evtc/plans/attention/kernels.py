@@ -11,6 +11,7 @@ from torch import Tensor
 
 from evtc.codegen import analysis
 from evtc.codegen.kernel import MAX_UNROLLED, Generated, Machine
+from evtc.codegen.scores import exact_in
 from evtc.codegen.sweep import SweepWriter, padded_widths
 from evtc.codegen.tiling import MMA_WIDTHS, Tiling
 from evtc.errors import OperandError
@@ -85,7 +86,7 @@ def _writers(sweep: Sweep, machine: Machine, choices: Mapping[str, Any]) -> list
 def _default(sweep: Sweep, machine: Machine, choices: Mapping[str, Any], name: str) -> tuple[Tiling, Generated, Kernel]:
     """The longest step whose code fits the instruction cache and does not spill."""
     writers = _writers(sweep, machine, choices)
-    weight = analysis.weight(sweep.segment, analysis.exact_nodes(sweep.segment, sweep.exact))
+    weight = analysis.weight(sweep.segment, exact_in(sweep))
     built = []
     for writer in [each for each in writers if each.tiling.tile_n // 2 * weight <= MAX_UNROLLED] or writers[-1:]:
         built.append((writer.tiling, *_compile(writer, name)))
