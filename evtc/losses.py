@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evtc import private
 from evtc.errors import OperandError
 from evtc.plans import chunked_loss
 from evtc.plans.cross_entropy import Loss, general_cross_entropy
@@ -59,6 +60,7 @@ def _class_loss(loss: Loss, x: Tensor, weight: Tensor, bias: Tensor | None, targ
         functions: Any = [(loss_numbers, (loss.ignore_index, loss.smoothing, loss.softcap), {})]
         eager = functools.partial(_class_loss, loss, x, weight, bias, target)
         return traced_call("cross_entropy", (loss.reduction, loss.dtype, may_chunk), tensors, functions, None, eager)
+    x, weight, bias, target = map(private.waited, (x, weight, bias, target))
     needs = x.requires_grad, weight.requires_grad, bias is not None and bias.requires_grad
     chunked = may_chunk and torch.is_grad_enabled() and chunked_loss.suits(loss.reduction, x, weight, needs)
     return EvtcCrossEntropy.apply(loss, chunked, x, weight, bias, target.long())
@@ -114,5 +116,5 @@ def _has_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     for given, wanted in zip(tensor.shape, shape, strict=True):
         if guard_or_false(given != wanted):
             return False
-        torch._check(given == wanted)
+        private.check(given == wanted)
     return True

@@ -88,6 +88,52 @@ struct LogSumExp {
   CUTLASS_DEVICE float output(int) const { return result(); }
 };
 
+// The sum of exp(x - peak), where the peak is the maximum, or the lowest float if that is more.
+struct SumExp {
+  using Value = float;
+  static constexpr int kOutputs = 2;
+  float peak, total;
+
+  static CUTLASS_DEVICE SumExp empty() { return {-kLargest, 0.f}; }
+  CUTLASS_DEVICE SumExp merge(SumExp other) const {
+    LogSumExp both = LogSumExp{peak, total}.merge({other.peak, other.total});
+    return {both.peak, both.total};
+  }
+  template <int N>
+  CUTLASS_DEVICE SumExp add(float const (&values)[N], bool const (&valid)[N]) const {
+    float top = Fold<float, Greatest>{peak}.add(values, valid).result(), sum = 0.f;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < N; ++i) sum += LogSumExp::exp(__fsub_rn(valid[i] ? values[i] : lowest<float>(), top));
+    return {top, fmaf(total, LogSumExp::exp(peak - top), sum)};
+  }
+  CUTLASS_DEVICE float result() const { return total; }
+  CUTLASS_DEVICE float output(int i) const { return i == 0 ? peak : total; }
+};
+
+// The sum of x - peak, with the same peak.
+struct SumGap {
+  using Value = float;
+  static constexpr int kOutputs = 3;
+  float count, peak, total;
+
+  static CUTLASS_DEVICE SumGap empty() { return {0.f, -kLargest, 0.f}; }
+  CUTLASS_DEVICE float from(float top) const { return count > 0.f ? fmaf(count, peak - top, total) : 0.f; }
+  CUTLASS_DEVICE SumGap merge(SumGap other) const {
+    float top = maximum(peak, other.peak);
+    return {count + other.count, top, from(top) + other.from(top)};
+  }
+  template <int N>
+  CUTLASS_DEVICE SumGap add(float const (&values)[N], bool const (&valid)[N]) const {
+    float top = Fold<float, Greatest>{peak}.add(values, valid).result();
+    SumGap both = {count, top, from(top)};
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < N; ++i) both.count += valid[i], both.total += valid[i] ? __fsub_rn(values[i], top) : 0.f;
+    return both;
+  }
+  CUTLASS_DEVICE float result() const { return total; }
+  CUTLASS_DEVICE float output(int i) const { return i == 0 ? count : i == 1 ? peak : total; }
+};
+
 // The sum of squared deviations from the mean, merged by Chan's formula.
 struct Deviations {
   using Value = float;

@@ -170,7 +170,8 @@ def _separately_rounded(segment: Segment) -> set[Node]:
         return 0 in segment.reads[node.attrs[0]].strides[rank - 2 : rank]
 
     floats = [node for node in nodes if node.dtype.is_floating_point]
-    products = {node for node in floats if node.op == "mul" and uses[node] > 1}
+    logits = set(analysis.logit_nodes(segment))
+    products = {node for node in floats if node.op == "mul" and (uses[node] > 1 or node in logits)}
     return products | {node for node in floats if node.op == "sub" and any(is_broadcast(source[x]) for x in node.args)}
 
 

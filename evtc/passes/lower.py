@@ -14,6 +14,7 @@ from evtc.passes.columns import Unmappable, group_by_columns
 from evtc.passes.groups import Group
 from evtc.passes.handover import choose_handover
 from evtc.passes.nests import Nest, copy, temporary
+from evtc.passes.one_pass import in_one_pass
 from evtc.passes.problem import Problem
 from evtc.passes.pull import Handover, Pull
 from evtc.passes.staging import Stager
@@ -35,6 +36,7 @@ def lower(
     `inputs` has each tensor input but the accumulator (the seed too), and `aliases` a pair (output's position, input)
     wherever an output is the very tensor of an input.
     """
+    graph = in_one_pass(graph)
     detours: dict[Buffer, Buffer] = {}  # outputs that are copied into place last, since their old values are read
     while True:
         problem = Problem(graph, product, inputs, [detours.get(output, output) for output in outputs])

@@ -12,13 +12,17 @@ import torch
 
 from evtc.ir import build
 from evtc.ir.node import Node
+from evtc.ir.peaks import finite_below
 from evtc.ir.shapes import ROWS, Shape
 from evtc.ir.stage import Access, Buffer
+from evtc.ir.terms import Term
 from evtc.passes import axes
 from evtc.passes.nests import Body, Nest, temporary
+from evtc.passes.one_pass import FROM_PEAK
 
 _COMBINE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
-_OF_NONE = {"sum": 0, "prod": 1, "logsumexp": -math.inf, "m2": 0}
+_OF_NONE = {"sum": 0, "prod": 1, "logsumexp": -math.inf, "m2": 0, "sumexp": 0, "sumgap": 0}
+_PARTIALS = {"m2": ("count", "mean"), "sumexp": ("peak",), "sumgap": ("count", "peak")}
 
 # One block of threads reduces a row, so a few very long rows would leave the device idle.
 _LONG_ROW, _ENOUGH_ROWS = 2**18, 128
@@ -33,7 +37,19 @@ def of_none(kind: str, dtype: torch.dtype) -> Node:
 
 
 def of_one(kind: str, x: Node) -> Node:
+    if kind in FROM_PEAK:
+        return _from_peak(kind, x, finite_below(x))
     return build.pointwise("sub", x, x) if kind == "m2" else x  # not 0, since an infinity gives NaN
+
+
+def partials_of(kind: str) -> tuple[str, ...]:
+    """What a tile leaves of a reduction. The last is its result over that tile."""
+    return *_PARTIALS.get(kind, ()), kind
+
+
+def partials_of_one(kind: str, x: Node) -> list[Node]:
+    values = {"count": build.scalar(1.0, x.dtype), "mean": x, kind: of_one(kind, x)}
+    return [finite_below(x) if name == "peak" else values[name] for name in partials_of(kind)]
 
 
 def suits_row_kernel(rows: int, cols: int) -> bool:
@@ -106,6 +122,9 @@ def _rows(kind: str, values: Sequence[Node], width: int) -> Node:
     if kind == "m2":
         mean = _divided(_rows("sum", values, width), width * len(values))
         return _rows("sum", [_square(build.pointwise("sub", x, mean)) for x in values], width)
+    if kind in FROM_PEAK:
+        peak = finite_below(_rows("amax", values, width))
+        return _rows("sum", [_from_peak(kind, x, peak) for x in values], width)
     if kind == "logsumexp":
         return _logsumexp([_row(kind, x, width) for x in values])
     return _row(kind, reduce(partial(build.pointwise, _COMBINE[kind]), values), width)
@@ -113,6 +132,11 @@ def _rows(kind: str, values: Sequence[Node], width: int) -> Node:
 
 def _row(kind: str, x: Node, width: int) -> Node:
     return Node("row_reduce", (x,), (kind,), x.dtype) if width > 1 else of_one(kind, x)
+
+
+def _from_peak(kind: str, x: Node, peak: Node) -> Node:
+    gap = build.pointwise("sub", x, peak)
+    return build.pointwise("exp", gap) if kind == "sumexp" else gap
 
 
 def _square(x: Node) -> Node:
@@ -164,8 +188,7 @@ def finish(result: Buffer, shares: Sequence[Share]) -> list[Nest]:
     kind, results, slots = shares[0].kind, math.prod(result.shape), max(totals.values())
     # A result's slots lie together, for the warp that merges them; but a few over rows lie as a tile writes them.
     result_step, slot_step = (slots, 1) if shares[0].reduced[-1] or slots >= _MANY_SLOTS else (1, results)
-    names = ["count", "mean", "m2"] if kind == "m2" else [kind]
-    buffers = [temporary(f"partial_{name}", result.dtype, (results * slots,)) for name in names]
+    buffers = [temporary(f"partial_{name}", result.dtype, (results * slots,)) for name in partials_of(kind)]
     if slots == 1:
         buffers[-1] = result
     for share in shares:
@@ -194,7 +217,7 @@ def _finisher(
     strides = (*(stride * result_step for _, stride in terms), slot_step)
     starts = [offset * result_step + slot * slot_step for slot in range(count // width)]
     partials = [[body.load(Access(buffer, start, strides)) for start in starts] for buffer in buffers]
-    value = _chan(partials, width) if kind == "m2" else _rows(kind, partials[0], width)
+    value = _MERGES[kind](partials, width) if kind in _MERGES else _rows(kind, partials[0], width)
     sizes, to = (*(size for size, _ in terms), width), Access(result, offset, (*(stride for _, stride in terms), 0))
     return body.nest(sizes, value, to, width=width if width > 1 else 0)
 
@@ -223,3 +246,23 @@ def _chan(partials: Sequence[Sequence[Node]], width: int) -> Node:
         for count, mean, m2 in zip(*partials, strict=True)
     ]
     return _rows("sum", terms, width)
+
+
+def _drops(peaks: Sequence[Node], width: int) -> list[Term]:
+    """From the peak of the whole to each of these."""
+    return [Term(peak) - Term(_rows("amax", peaks, width)) for peak in peaks]
+
+
+def _sumexp(partials: Sequence[Sequence[Node]], width: int) -> Node:
+    peaks, sums = partials
+    terms = zip(sums, _drops(peaks, width), strict=True)
+    return _rows("sum", [(Term(total) * drop.apply("exp")).node for total, drop in terms], width)
+
+
+def _sumgap(partials: Sequence[Sequence[Node]], width: int) -> Node:
+    counts, peaks, sums = partials
+    terms = zip(sums, counts, _drops(peaks, width), strict=True)
+    return _rows("sum", [(Term(total) + Term(count) * drop).node for total, count, drop in terms], width)
+
+
+_MERGES = {"m2": _chan, "sumexp": _sumexp, "sumgap": _sumgap}

@@ -5,7 +5,6 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from evtc.errors import Origin
-from evtc.ir import build
 from evtc.ir.node import Node, walk
 from evtc.ir.shapes import ROWS, Shape
 from evtc.ir.stage import Access, Buffer, PartialReduce, Segment, Store
@@ -67,13 +66,12 @@ class Draft:
 def _writes(value: Node, to: Access | Share) -> Sequence[Store | PartialReduce]:
     if isinstance(to, Access):
         return [Store(value, to)]
-    places = to.to or (to.result,) * (3 if to.kind == "m2" else 1)
+    places = to.to or (to.result,) * len(reductions.partials_of(to.kind))
     over_rows, over_cols = to.reduced[-2:]
     if over_rows or over_cols:
         return [PartialReduce(value, to.kind, over_rows, over_cols, places)]
     # Over batches alone, each element is a partial result.
-    values = [build.scalar(1.0, value.dtype), value, reductions.of_one("m2", value)] if to.kind == "m2" else [value]
-    return [Store(*pair) for pair in zip(values, places, strict=True)]
+    return [Store(*pair) for pair in zip(reductions.partials_of_one(to.kind, value), places, strict=True)]
 
 
 def _one_body(group: Group) -> tuple[list[tuple[Nest, Node]], Body]:

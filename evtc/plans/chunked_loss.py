@@ -123,16 +123,18 @@ def forward(loss: Loss, tensors: Tensors, needs: Needs) -> tuple[Tensor, Sums]:
         x, target, classes, smoothing = as_operand(x), target[:, None], len(weight), loss.smoothing or None
         index = target[:, 0].clamp(0, classes - 1)
         own = weight.index_select(0, index), None if bias is None else bias.index_select(0, index)[:, None]
-        target, logit, slope, counts, reference = tape.stream(
+        target, logit, slope, counts, reference, limit = tape.stream(
             kernels.targets, x, *own, target, loss.softcap, loss.ignore_index, classes
         )
         del own
         others = torch.empty_like(logit)
         sums = [x.new_empty(spec.shape, dtype=spec.dtype) for spec in sum_specs(x, weight, needs)[3:]]
-        _chunks(tape, (x, weight, bias, target), (others, reference, logit, counts), loss.softcap, sums, needs, height)
+        by_row = [others, reference, logit, counts, limit]
+        _chunks(tape, (x, weight, bias, target), by_row, loss.softcap, sums, needs, height)
         mean = None
         if smoothing:
-            mean = tape.stream(kernels.dot, x, _mean(tape, weight), None if bias is None else _mean(tape, bias))
+            mean = None if bias is None else tape.stream(kernels.mean_bias, bias)
+            mean = tape.stream(kernels.dot, x, _mean(tape, weight), mean)
         options = smoothing, loss.reduction, loss.dtype
         result, *by_row = tape.stream(kernels.finish, others, reference, logit, counts, slope, mean, *options)
         return result, Sums(*by_row, *sums)
@@ -155,13 +157,15 @@ def _chunks(
     odds, b = x.new_empty(min(height, len(x)), classes + -classes % PITCH)[:, :classes], weight.mT
     one_group, sizes = b[None], [min(height, len(x) - start) for start in range(0, len(x), height)]
     chunks = zip(*(each.split_with_sizes(sizes) for each in (x, target, *by_row)), strict=True)
-    for number, (part, wanted, *row) in enumerate(chunks):
+    for number, (part, wanted, *row, limit) in enumerate(chunks):
         (others, reference, logit, _), start, args = row, number * height, (bias, cap, wanted)
         odds = odds if sizes[number] == sizes[0] else odds[: sizes[number]]
-        *_, end = tape.product(kernels.cross_entropy_odds, part, b, *args, reference, logit, out=(odds, others, None))
+        *_, end = tape.product(
+            kernels.cross_entropy_odds, part, b, *args, reference, logit, limit, out=(odds, others, None)
+        )
         if number == 0 and len(sizes) > 1:
             later, targets, references, logits = (each[height:] for each in (x, target, *by_row[1:3]))
-            count = tape.stream(kernels.rows_to_search, others, len(later))
+            count = tape.stream(kernels.rows_to_search, others, limit, len(later))
             tape.spans(kernels.greatest, later, one_group, count, bias, cap, targets, logits, out=(references,))
         tape.spans(kernels.greatest, part, one_group, end, *args, logit, out=(reference,))
         tape.spans(kernels.odds_again, part, one_group, end, *args, reference, out=(odds, others))

@@ -1,8 +1,8 @@
 """A linear layer and its cross-entropy in four GEMMs, for the calls that `chunked_loss` does not suit.
 
 The forward is one GEMM whose epilogue only reduces. The backward computes the logits again, a slice of the classes at
-a time, under the epilogue that gives their gradient. Both keep the target's logit apart from the logsumexp of the other
-classes, so nothing cancels when a prediction is confident.
+a time, under the epilogue that gives their gradient. Both keep the target's logit apart from the other classes,
+so nothing cancels when a prediction is confident. Those classes' peak stays apart from their sum, which it could hide.
 """
 
 import functools
@@ -24,13 +24,13 @@ _ALIGNMENT = 256  # of slices, in classes: a whole number of any kernel's tiles
 PITCH = 64  # of a slice's rows, in classes
 _SHARE = 0.24  # of the logits' bytes, for all that the backward holds beside its results
 _SMALL = 2**25  # bytes, under which a slice is not worth cutting
-_ROUNDING = 2**-4  # a greater gap between two sums of probabilities comes from underflow
 TILE = 128, 256  # of a GEMM that runs at full speed
 
 Tensors = tuple[Tensor, Tensor, Tensor | None, Tensor]  # x, the weight, the bias and the target
 Needs = tuple[bool, bool, bool]  # which of the first three get a gradient
 
-_planner = Planner(Options(), ("input", "linear_weight"), transposed=True)
+# K is never split, so that a logit has the same bits in a slice of the backward as it had in the forward.
+_planner = Planner(Options(config={"splits": 1}), ("input", "linear_weight"), transposed=True)
 _multiplier = Multiplier(Options())
 
 
@@ -45,7 +45,7 @@ class Loss:
     dtype: torch.dtype  # the result's
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss; and for each row its logsumexp and the probability of the wrong classes, in float32 or float64."""
+        """The loss; the peak of each row's wrong classes; and stacked, its probability and that of them all."""
         with torch.no_grad():
             return _planner.run(cross_entropy, x, weight, self.arguments(bias, target), {}, None)
 
@@ -62,7 +62,8 @@ class Loss:
         """The gradients that are needed of `x`, `weight` and `bias`, from the tensors and results of `forward`."""
         x, weight, bias, target = tensors
         with torch.no_grad(), torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            rows = (*statistics, self._scale(g.to(statistics[0].dtype), target, len(weight)), target)
+            peak, probabilities = statistics
+            rows = peak, *probabilities.unbind(), self._scale(g.to(peak.dtype), target, len(weight)), target
             return self._slices(as_operand(x), weight, bias, [each[:, None] for each in rows], needs)
 
     def _scale(self, g: Tensor, target: Tensor, classes: int) -> Tensor:
@@ -75,8 +76,7 @@ class Loss:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: list[Tensor], needs: Needs
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         classes, width = len(weight), slice_width(x, len(weight), needs[0])
-        grad_x, found = None, []
-        balances = needs[0] and x.dtype == torch.float32 and self.softcap is None
+        grad_x = None
         grad_weight = torch.empty_like(weight) if needs[1] else None
         grad_bias = torch.empty_like(bias) if needs[2] and bias is not None else None
         for start in range(0, classes, width):
@@ -84,11 +84,8 @@ class Loss:
             count = part.stop - start
             g = x.new_empty(len(x), count + -count % PITCH)[:, :count]
             smoothing = (self.smoothing, self.smoothing / classes) if self.smoothing else None
-            args = (None if bias is None else bias[part], *rows, start, self.softcap, smoothing, needs[2], balances)
+            args = (None if bias is None else bias[part], *rows, start, self.softcap, smoothing, needs[2])
             out: tuple[Tensor, ...] = (g,) if grad_bias is None else (g, grad_bias[part])
-            if balances:
-                found.append(x.new_empty(len(x), 1))
-                out += (found[-1],)
             _planner.run(cross_entropy_backward, x, weight[part], args, {}, out)
             if grad_weight is not None:
                 _multiplier.product(g.mT, x, is_column_major(grad_weight), out=grad_weight[part])
@@ -99,24 +96,7 @@ class Loss:
             elif needs[0]:
                 grad_x = _multiplier.product(g, weight)
             del g, out  # the next slice takes its place
-        if found and grad_x is not None:
-            self._balance(grad_x, weight, torch.stack(found).sum(0), *rows[1:])
         return grad_x, grad_weight, grad_bias
-
-    def _balance(
-        self, grad_x: Tensor, weight: Tensor, found: Tensor, wrong: Tensor, scale: Tensor, target: Tensor
-    ) -> None:
-        """Rescales the wrong classes' share of `grad_x`, whose probabilities added up to `found` and not to `wrong`.
-
-        The gap is the rounding of the logsumexp. It multiplies all that the classes' weights have in common, which
-        otherwise cancels.
-        """
-        gap = (found - wrong) / found
-        gap = torch.where(gap.abs() < _ROUNDING, gap, 0)
-        share = weight.index_select(0, target[:, 0].clamp(0, len(weight) - 1)).mul_(wrong - self.smoothing)
-        if self.smoothing:
-            share.add_(weight.mean(0), alpha=self.smoothing)
-        grad_x.addcmul_(share.mul_(scale).add_(grad_x), gap, value=-1)
 
 
 def slice_width(x: Tensor, classes: int, sums: bool) -> int:
@@ -165,6 +145,11 @@ def logits_of(accum: Tensor, bias: Tensor | None, softcap: float | None) -> tupl
     return softcap * squashed, 1 - squashed * squashed
 
 
+def _peak(x: Tensor) -> Tensor:
+    """As in `ir.peaks`, so that sums from it take no second pass."""
+    return x.amax(-1, keepdim=True).clamp_min(torch.finfo(x.dtype).min)
+
+
 def cross_entropy(
     accum: Tensor,
     bias: Tensor | None,
@@ -177,22 +162,27 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor, Tensor]:
     logits, _ = logits_of(accum, bias, softcap)
     is_target = cols(accum).int() == target.int()[:, None]
-    others = torch.where(is_target, -math.inf, logits).logsumexp(-1)
-    chosen = torch.where(is_target, logits, 0).sum(-1)
-    loss, total = -F.logsigmoid(chosen - others), torch.logaddexp(others, chosen)
+    others, chosen = torch.where(is_target, -math.inf, logits), torch.where(is_target, logits, 0).sum(-1)
+    peak = _peak(others)
+    total, peak = (others - peak).exp().sum(-1), peak[:, 0]
+    lead = torch.where(chosen == math.inf, math.nan, chosen - peak)
+    loss, share = -F.logsigmoid(lead - total.log()), 1 / (total + lead.exp())
     if smoothing is not None:
-        loss = (1 - smoothing) * loss + smoothing * (total - logits.mean(-1))
+        top = _peak(logits)
+        spread = torch.logaddexp(peak - top[:, 0] + total.log(), chosen - top[:, 0]) - (logits - top).mean(-1)
+        loss = (1 - smoothing) * loss + smoothing * spread
     counted, is_class = target != ignore_index, (target >= 0) & (target < accum.shape[-1])
     loss = torch.where(counted, torch.where(is_class, loss, math.nan), 0)
     if reduction != "none":
         loss = loss.sum() / counted.sum() if reduction == "mean" else loss.sum()
-    return loss.to(dtype), total, torch.sigmoid(others - chosen)
+    return loss.to(dtype), peak, torch.stack([share, total * share])
 
 
 def cross_entropy_backward(
     accum: Tensor,
     bias: Tensor | None,
-    total: Tensor,
+    peak: Tensor,
+    share: Tensor,
     wrong: Tensor,
     scale: Tensor,
     target: Tensor,
@@ -200,18 +190,19 @@ def cross_entropy_backward(
     softcap: float | None,
     smoothing: tuple[float, float] | None,
     sums: bool,
-    balances: bool,
 ) -> tuple[Tensor, ...]:
     logits, slope = logits_of(accum, bias, softcap)
     is_target = cols(accum).int() == target.int() - start
-    probability = torch.exp(logits - total)
-    excess = torch.where(is_target, -wrong if smoothing is None else smoothing[0] - wrong, probability)
-    grad = (excess if smoothing is None else excess - smoothing[1]) * scale
+    odds = torch.exp(logits - peak)
+    grad = torch.where(
+        is_target, (-wrong if smoothing is None else smoothing[0] - wrong) * scale, odds * (share * scale)
+    )
+    if smoothing is not None:
+        grad = grad - smoothing[1] * scale
     if slope is not None:
         grad = grad * slope
     of_bias = (grad.sum(0).to(bias.dtype),) if sums and bias is not None else ()
-    found = (torch.where(is_target, 0, probability).sum(1, keepdim=True),) if balances else ()
-    return grad.to(accum.dtype), *of_bias, *found
+    return grad.to(accum.dtype), *of_bias
 
 
 def general_cross_entropy(

@@ -12,6 +12,9 @@ from evtc.plans.grouped.ragged import MAX_GROUPS
 
 BLOCK = 128  # classes, whose targets' terms one group of a ragged product adds up
 _LIMIT = 2.0**80  # of a row's odds, which leaves room on either side for their products
+_REACH = 2.0**100  # of the odds over the row's smallest feature, so that a share of that stays a normal number
+_ZERO = 2.0**-70  # the size for which a feature of 0 counts, since any weight may stand opposite it
+_FAR = 2.0**12  # of a reference, past which the rounding of its product with log2(e) would show
 _LOG2E = math.log2(math.e)
 
 
@@ -23,6 +26,12 @@ def column_means(x: Tensor) -> Tensor:
     return _wide(x).mean(0)
 
 
+def mean_bias(bias: Tensor) -> Tensor:
+    """Exact where all classes are masked with one large number."""
+    peak = _wide(bias).amax()
+    return peak + (bias - peak).mean()
+
+
 def dot(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     product = (_wide(x) * _wide(weight)).sum(-1, keepdim=True)
     return product if bias is None else product + bias
@@ -30,15 +39,16 @@ def dot(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def targets(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, cap: float | None, ignore_index: int, classes: int
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]:
-    """The target in fewer registers; its logit and that logit's slope; `counts`; and the reference.
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor]:
+    """The target in fewer registers; its logit and that logit's slope; `counts`; the reference; and the most odds.
 
     `counts` is 1 for a row that counts, 0 for one that is ignored, and NaN for one with no class.
     """
     logit, slope = logits_of(dot(x, weight, None), bias, cap)
     is_class = (target >= 0) & (target < classes)
     counts = torch.where(target == ignore_index, 0, torch.where(is_class, torch.ones_like(logit), math.nan))
-    return target.int(), logit, slope, counts, torch.where(counts == 1, logit, math.inf)
+    limit = (torch.where(x == 0, _ZERO, _wide(x).abs()).amin(-1, keepdim=True) * _REACH).clamp_max(_LIMIT)
+    return target.int(), logit, slope, counts, torch.where(counts == 1, logit, math.inf), limit
 
 
 def _without_target(values: Tensor, target: Tensor) -> Tensor:
@@ -51,19 +61,27 @@ def _stored(accum: Tensor, exponent: Tensor, slope: Tensor | None, target: Tenso
 
 
 def cross_entropy_odds(
-    accum: Tensor, bias: Tensor | None, cap: float | None, target: Tensor, reference: Tensor, logit: Tensor
+    accum: Tensor,
+    bias: Tensor | None,
+    cap: float | None,
+    target: Tensor,
+    reference: Tensor,
+    logit: Tensor,
+    limit: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The odds, their sums, and the end of the last row whose odds are out of range."""
     logits, slope = logits_of(accum, bias, cap)
-    odds, others = _stored(accum, logits * _LOG2E - reference * _LOG2E, slope, target)
-    total = others + torch.exp(logit - reference)  # at least 1, unless logits are so large that the exponent is noise
-    in_range = ((total >= 0.5) & (total <= _LIMIT)) | (reference == math.inf)
+    is_narrow = accum.dtype == torch.bfloat16  # which hides the error of taking one instruction for two
+    exponent = logits * _LOG2E - reference * _LOG2E if is_narrow else (logits - reference) * _LOG2E
+    odds, others = _stored(accum, exponent, slope, target)
+    total = others + torch.exp(logit - reference)
+    in_range = ((total <= limit) & (reference.abs() <= _FAR)) | (reference == math.inf)
     return odds, others, torch.where(in_range, 0, rows(accum).int() + 1).amax(0)
 
 
-def rows_to_search(others: Tensor, count: int) -> Tensor:
+def rows_to_search(others: Tensor, limit: Tensor, count: int) -> Tensor:
     """All `count` of the later rows, if odds are so often too large that each chunk would be computed again."""
-    return torch.where((others > _LIMIT).sum(0) > 2, count, 0)
+    return torch.where((others > limit).sum(0) > 2, count, 0)
 
 
 def greatest(accum: Tensor, bias: Tensor | None, cap: float | None, target: Tensor, logit: Tensor) -> Tensor:
@@ -110,8 +128,8 @@ def finish(
     share, rest = _share(others, reference, logit, counts), torch.log(others)
     loss, chosen = -F.logsigmoid(logit - reference - rest), -others * share
     if smoothing is not None and mean is not None:
-        total = reference + torch.logaddexp(rest, logit - reference)
-        loss, chosen = (1 - smoothing) * loss + smoothing * (total - mean), chosen + smoothing
+        spread = reference - mean + torch.logaddexp(rest, logit - reference)
+        loss, chosen = (1 - smoothing) * loss + smoothing * spread, chosen + smoothing
     loss = torch.where(counts == 1, loss, counts)
     chosen = torch.where(counts == 1, chosen if slope is None else chosen * slope, counts)
     count = (counts != 0).sum()

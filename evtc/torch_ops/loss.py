@@ -8,6 +8,7 @@ from torch import Tensor
 
 from evtc.frontend import TensorSpec
 from evtc.ir.node import held
+from evtc.ir.primitives import FaultError
 from evtc.plans import chunked_loss
 from evtc.plans.cross_entropy import Loss, Needs, Tensors
 from evtc.plans.operands import common_device
@@ -17,10 +18,20 @@ from evtc.torch_ops.routine import Bind, Gradients, Inputs, Recipe, Routine
 
 def _forward(loss: Loss, chunked: bool, tensors: Tensors, needs: Needs) -> list[Tensor]:
     """The loss, and then what its backward needs."""
-    if not chunked:
-        return list(loss.forward(*tensors))
-    result, sums = chunked_loss.forward(loss, tensors, needs)
-    return [result, *sums]
+    if chunked:
+        result, saved = chunked_loss.forward(loss, tensors, needs)
+        results = [result, *saved]
+    else:
+        results = list(loss.forward(*tensors))
+    _check_targets(loss, tensors[3], len(tensors[1]))  # after the operands, whose faults say more
+    return results
+
+
+def _check_targets(loss: Loss, target: Tensor, classes: int) -> None:
+    """A GPU is not made to wait: there, such a row puts NaN in the loss and in each gradient that it reaches."""
+    if target.is_cpu:
+        for wrong in target[(target != loss.ignore_index) & ((target < 0) | (target >= classes))][:1]:
+            raise FaultError(f"the target {int(wrong)} is out of range for {classes} classes")
 
 
 def _backward(loss: Loss, chunked: bool, g: Tensor, tensors: Tensors, saved: Any, needs: Needs) -> Gradients:
@@ -73,7 +84,7 @@ class LossRoutine(Routine, kind="cross_entropy"):
         chunked, needs = _form(details)
         if chunked:
             return [loss, *chunked_loss.sum_specs(tensors[0], tensors[1], needs)]
-        return [loss, *[TensorSpec(rows, held(tensors[0].dtype))] * 2]
+        return [loss, *(TensorSpec(shape, held(tensors[0].dtype)) for shape in (rows, (2, *rows)))]
 
     def plan(self, examples: Sequence[Tensor], requires_grad: Sequence[bool]) -> Recipe | None:
         chunked = self.may_chunk and chunked_loss.suits(

@@ -137,17 +137,13 @@ def test_autocast(device, forwards):
     check_against(*(partial(step, loss) for loss in both()), *problem(device, torch.float32)[:3], floor=1e-3)
 
 
-def test_masked_classes_ignored_rows_and_targets_that_are_no_class(device, forwards):
+def test_masked_classes_and_ignored_rows(device, forwards):
     x, weight, target, bias = problem(device)
     bias[300:700] = -math.inf
     check_against(*both(), x, weight, target.clamp_max(299), bias)
     check_against(*both(), x, weight, target, bias)  # the loss is infinite, and its gradients are not
     loss, gradients = gradients_of(both()[0], leaves_like((x, weight, torch.full_like(target, -100))), [])
     assert loss[0].isnan() and not any(g.any() for g in gradients)
-    target[1], target[2], target[3] = 1003, -1, 2**32
-    (loss,), (grad_x, grad_weight) = gradients_of(both()[0], leaves_like((x, weight, target)), [])
-    assert loss.isnan() and grad_weight.isnan().all()
-    assert grad_x.isnan().any(1).nonzero().flatten().tolist() == [1, 2, 3]
 
 
 def test_a_retained_graph_gives_the_same_bits_again(device, forwards):

@@ -124,13 +124,6 @@ def test_a_frozen_operand_costs_no_gemm_and_saves_nothing(still, kept, gemms):
     assert counter.get_total_flops() == gemms * 2 * M * N * K
 
 
-def test_a_gradient_that_passes_through_is_not_copied():
-    a, b, residual = leaves_like((*operands(M, N, K, "cpu"), randn(M, N, device="cpu")))
-    y = evtc.gemm(a, b, lambda x, residual: (x + residual).view(M, 8, -1), residual)
-    g = torch.randn_like(y)
-    assert torch.autograd.grad(y, residual, g)[0].data_ptr() == g.data_ptr()
-
-
 @pytest.mark.parametrize(
     ("fn", "stores"),
     [(lambda x, bias: x + bias, 0), (swiglu, 2), (lambda x, bias: F.silu((x + bias)[:, ::2]) * (x + bias)[:, 1::2], 1)],

@@ -1,6 +1,5 @@
 """Selecting by position. Subscripts are here too."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,12 +7,11 @@ import torch
 from evtc.frontend.limits import MAX_GATHERED
 from evtc.frontend.ops.casts import copy
 from evtc.frontend.ops.creation import iota, positions
-from evtc.frontend.ops.norms import logits_of
+from evtc.frontend.ops.norms import against_others, logits_of
 from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, extent, peek, representable, select
 from evtc.frontend.ops.pieces import cat, narrow, select_index, sliced
 from evtc.frontend.ops.table import assign, fail, op
 from evtc.frontend.values import Value, check_overlap, static
-from evtc.ir.node import held
 
 
 def _entries(x: Value, index: Any) -> list[Any]:
@@ -112,15 +110,8 @@ def at_target(x: Value, dim: int, target: Value) -> Value:
 
 
 def surprise(x: Value, dim: int, target: Value) -> tuple[Value, Value]:
-    """-log_softmax at the target, and the logsumexp, from one pass over the logits.
-
-    The target is set against the logsumexp of the other classes, so nothing cancels when the prediction is confident.
-    """
-    chosen, lowest = at_target(x, dim, target), torch.finfo(held(x.dtype)).min
-    # With -inf in the target's place, a row whose other classes are all masked would have NaN for a gradient.
-    others = select(positions(x, dim) == target.unsqueeze(dim), lowest, x).logsumexp(dim)
-    undefined = (others.maximum(chosen) == math.inf) | ((chosen == -math.inf) & (others == lowest))
-    return select(undefined, math.nan, apply("softplus", others - chosen)), others.logaddexp(chosen)
+    """-log_softmax at the target, and its mean over the classes, from one pass over the logits."""
+    return against_others(x, dim, at_target(x, dim, target), positions(x, dim) == target.unsqueeze(dim))
 
 
 @op("gather")

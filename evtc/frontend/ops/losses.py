@@ -1,9 +1,8 @@
 """Loss functions."""
 
-import math
 from typing import Any
 
-from evtc.frontend.ops.indexing import at_target, surprise, within
+from evtc.frontend.ops.indexing import at_target, in_range, integer_index, surprise
 from evtc.frontend.ops.norms import logits_of
 from evtc.frontend.ops.operands import Scalar, apply, floating, select, typed, wrap
 from evtc.frontend.ops.table import current, fail, op
@@ -32,14 +31,15 @@ def _classes(x: Value, weight: Value | None) -> tuple[int, Value | None]:
     return dim, wrap(typed(weight, x.dtype))[(..., *[None] * (x.ndim - 1 - dim))]
 
 
-def _counted(loss: Value, target: Value, classes: Scalar, ignore_index: Scalar) -> Value:
-    """0 for an ignored target. A kernel cannot raise, so one that is no class gives NaN."""
-    return select(target == ignore_index, 0, select(within(target, classes), loss, math.nan))
+def _targets(x: Value, dim: int, target: Value, ignore_index: Scalar) -> tuple[Value, Value]:
+    """Each target as a class, and whether it is ignored."""
+    ignored = integer_index(target) == ignore_index
+    return in_range(select(ignored, 0, target), x.shape[dim]), ignored
 
 
-def _target_weights(x: Value, dim: int, target: Value, weight: Value | None, ignore_index: Scalar) -> Value:
+def _target_weights(x: Value, dim: int, target: Value, weight: Value | None, ignored: Value) -> Value:
     each = 1 if weight is None else at_target(weight.expand(x.shape), dim, target)
-    return select(target == ignore_index, 0, each, x.dtype)
+    return select(ignored, 0, each, x.dtype)
 
 
 @op("F.nll_loss")
@@ -53,10 +53,11 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Value:
     dim, weight = _classes(x, weight)
+    target, ignored = _targets(x, dim, target, ignore_index)
     logits = logits_of(x, dim)
     loss = -at_target(x, dim, target) if logits is None else surprise(logits, dim, target)[0]
-    weights = _target_weights(x, dim, target, weight, ignore_index)
-    loss = _counted(loss if weight is None else loss * weights, target, x.shape[dim], ignore_index)
+    weights = _target_weights(x, dim, target, weight, ignored)
+    loss = select(ignored, 0, loss if weight is None else loss * weights)
     return _reduced(loss, reduction, size_average, reduce, total_weight=weights)
 
 
@@ -78,13 +79,14 @@ def cross_entropy(
             raise fail(f"probabilities of shape {target.sizes} do not match an input of shape {x.sizes}")
         terms = x.log_softmax(dim) * (target * (1 - smoothing) + smoothing / x.shape[dim])
         return _reduced(-(terms if weight is None else terms * weight).sum(dim), reduction, size_average, reduce)
-    loss, total = surprise(x, dim, target)
-    weights = _target_weights(x, dim, target, weight, ignore_index)
+    target, ignored = _targets(x, dim, target, ignore_index)
+    loss, spread = surprise(x, dim, target)
+    weights = _target_weights(x, dim, target, weight, ignored)
     loss = loss if weight is None else loss * weights
     if label_smoothing:
-        spread = total - x.mean(dim) if weight is None else total * weight.mean() - (x * weight).mean(dim)
+        spread = spread if weight is None else -(x.log_softmax(dim) * weight).mean(dim)
         loss = (1 - smoothing) * loss + smoothing * spread
-    loss = _counted(loss, target, x.shape[dim], ignore_index)
+    loss = select(ignored, 0, loss)
     return _reduced(loss, reduction, size_average, reduce, total_weight=weights)
 
 

@@ -1,14 +1,16 @@
 """Softmax and the normalisations. They use a reduction's result again elementwise."""
 
+import math
 from typing import Any
 
 import torch
 
-from evtc.frontend.ops.operands import Dims, Scalar, axis, floating, listed, typed, wrap
+from evtc.frontend.ops.operands import Dims, Scalar, apply, axis, floating, listed, select, typed, wrap
 from evtc.frontend.ops.reductions import count, in_dtype, norm, reduce
-from evtc.frontend.ops.table import fail, op
+from evtc.frontend.ops.table import current, fail, op
 from evtc.frontend.values import Value, static
 from evtc.ir.node import held
+from evtc.ir.peaks import peak_of
 
 
 def _shifted(x: Value, dim: int | None, dtype: Any) -> tuple[Value, int]:
@@ -37,6 +39,23 @@ def logits_of(x: Value, dim: int) -> Value | None:
         return None
     logits = wrap(x.node.args[0].args[0])
     return logits if logits.ndim == x.ndim and log_softmax(logits, dim).node is x.node else None
+
+
+def against_others(x: Value, dim: int, chosen: Value, is_target: Value) -> tuple[Value, Value]:
+    """-log_softmax at the target, whose logit is `chosen`, and its mean over the classes.
+
+    The target is set against the other classes, so nothing cancels when the prediction is confident. Their peak and
+    their sum stay apart, since a large peak would swallow the sum's logarithm. `passes.one_pass` finds both at once.
+    """
+    if not x.sizes[dim]:
+        return chosen, chosen
+    others = select(is_target, -math.inf, x)
+    peak, top = (wrap(peak_of(each.node, [dim])).detach() for each in (others, x))
+    total = reduce("sum", (others - peak).exp(), dim, keepdim=False)
+    alone = total == 0  # all other classes are masked, and the logarithm's gradient would be 0 / 0
+    rest = (total + alone).log() + select(chosen == math.inf, math.nan, select(alone, -math.inf, 0, x.dtype))
+    gap, peak, top = (x - top).mean(dim), peak.squeeze(dim), top.squeeze(dim)
+    return apply("softplus", peak - chosen + rest), (peak - top + rest).logaddexp(chosen - top) - gap
 
 
 @op("F.softmax")
@@ -78,6 +97,8 @@ def rms_norm(x: Value, normalized_shape: Any, weight: Value | None = None, eps: 
 
 
 def _standardized(x: Value, dims: list[int], eps: Scalar) -> Value:
+    if x.dtype == torch.float32 and current().inputs[0].dtype.itemsize != 2:  # or else eager's product is far coarser
+        x = x - x.mean(dims, keepdim=True).detach()  # a mean far from 0 is rounded, and the next finds what that left
     variance = reduce("m2", x, dims, keepdim=True) / count(x, dims)
     return (x - x.mean(dims, keepdim=True)) * (variance + eps).rsqrt()
 

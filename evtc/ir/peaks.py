@@ -1,0 +1,17 @@
+"""What a softmax subtracts from its logits: their maximum, or the lowest float if they are all -inf."""
+
+from collections.abc import Sequence
+
+import torch
+
+from evtc.ir import build
+from evtc.ir.node import Node, held
+from evtc.ir.terms import Term
+
+
+def finite_below(x: Node) -> Node:
+    return Term(x).apply("clamp_min", torch.finfo(held(x.dtype)).min).node
+
+
+def peak_of(x: Node, dims: Sequence[int]) -> Node:
+    return finite_below(build.reduce("amax", x, dims))
