@@ -1,6 +1,7 @@
 """The benchmark's logic, on the CPU at small sizes."""
 
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -29,6 +30,10 @@ def bench(*words):
     return status, results.load([Path("evtc-bench.json")])
 
 
+def labels(svg):
+    return [element.text for element in ElementTree.fromstring(svg).findall(".//{*}text")]
+
+
 def with_w1(monkeypatch, **changes):
     monkeypatch.setitem(workloads.WORKLOADS, "W1", replace(workloads.WORKLOADS["W1"], **changes))
 
@@ -50,8 +55,15 @@ def test_a_run_writes_its_machine_and_a_chart():
     assert found["commit"] == "abc123" and found["versions"]["torch"] == torch.__version__
     assert found["rows"]["W1"]["floor"]["flops"] == 2 * 48 * 768 * 32
     assert found["rows"]["W1"]["floor"]["bytes"] == 2 * (48 * 32 + 768 * 32 + 768 + 48 * 768)
-    labels = [element.text for element in ElementTree.parse("evtc-bench.svg").iter()]
-    assert "bias + tanh GELU" in labels and "autotuned" in labels
+    assert {"W1: bias + tanh GELU", "evtc"} < set(labels(Path("evtc-bench.svg").read_text(encoding="utf-8")))
+
+
+def test_without_matplotlib_only_the_chart_is_missing(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    status, found = bench("W1", *SMALL)
+    assert status == 0 and found["rows"]["W1"]["microseconds"] and not Path("evtc-bench.svg").exists()
+    assert "pip install matplotlib" in capsys.readouterr().err
+    assert main(["bench", "W1", *SMALL, "--chart", "asked.svg"]) == 1 and "needs matplotlib" in capsys.readouterr().err
 
 
 def test_a_wrong_result_is_not_timed_and_the_other_rows_go_on(monkeypatch):
@@ -87,7 +99,11 @@ def test_a_step_is_checked_in_runs_of_rows(monkeypatch):
 
 def test_costs(monkeypatch, capsys):
     monkeypatch.setattr(costs, "_first_call_in_new_process", lambda device, *_, **__: costs._first_call(device, False))
-    assert bench("costs", *SMALL)[0] == 0 and capsys.readouterr().out.count("first call") == 3
+    status, found = bench("costs", *SMALL)
+    printed = capsys.readouterr().out
+    assert status == 0 and printed.count("first call") == 3 and "import evtc" in printed
+    del found["costs"]["import_seconds"]  # stored results may lack it
+    assert tables.costs(found).count("first call") == 3 and "import" not in tables.costs(found)
 
 
 def test_the_sweep_covers_five_models_and_every_size_of_m():
@@ -161,6 +177,25 @@ def test_a_row_is_held_to_its_own_rival_and_shows_a_peers_best():
     assert tables.verdict(made_up("W3", compile=200, evtc=130)) == "0.70 of compile"
 
 
+def test_the_chart_and_the_summary_show_every_row_and_each_loss():
+    found = run_of(
+        rows={
+            "W1": made_up("W1", bare=100, eager=200, evtc=90),
+            "W9-skew": made_up("W9-skew", bare=100, eager=200, evtc=110, **{"quack 1": 120, "quack 2": 100}),
+            "portable": made_up("portable", bare=100, evtc=175),
+            "M1": made_up("M1", bare=100),
+            "$mine$ <&>": made_up("W2", eager=100, evtc=50) | {"title": "$mine$ <&>"},
+        }
+    )
+    svg = chart.draw(found)
+    assert all(any(label.startswith(key) for label in labels(svg)) for key in found["rows"])
+    assert {"0.45 of eager", "1.10 of quack", "1.75 of bare", "failed", "0.50 of eager"} < set(labels(svg))
+    assert svg == chart.draw(found)
+    assert tables.summary(found).endswith(
+        "on 2 of 5 rows. It takes longer than quack on W9-skew (1.10); bare on portable (1.75)."
+    )
+
+
 def test_memory_is_held_to_its_bound():
     peaks = {"peak_bytes": {"evtc": (5e8, 1e8), "compile": (4e8, 1e8)}}
     text = tables.memory(run_of(rows={key: made_up(key, evtc=1, compile=1) | peaks for key in ("T1", "T3")}))
@@ -201,7 +236,8 @@ def test_the_docs_agree_with_the_committed_run():
     pages = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "<!-- bench: " in page.read_text()]
     assert ROOT / "docs/speed.md" in pages
     assert all(tables.updated(page, found) == page.read_text() for page in pages)
-    assert chart.draw(found) == (ROOT / "docs/speed.svg").read_text()
+    # Versions of matplotlib write the same chart differently.
+    assert sorted(labels(chart.draw(found))) == sorted(labels((ROOT / "docs/speed.svg").read_text(encoding="utf-8")))
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 from evtc.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 TESTED_ELSEWHERE = {"adam", "huggingface", "lora", "moe"}
 
 

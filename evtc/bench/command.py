@@ -1,6 +1,7 @@
 """`evtc bench`: checks each entrant's result against float64, then times them all on the same tensors."""
 
 import argparse
+import importlib.util
 import json
 import sys
 from collections.abc import Mapping
@@ -53,6 +54,12 @@ def run(args: argparse.Namespace) -> int:
     picture = args.chart or (path and path.with_suffix(".svg"))
     if path and path == picture:
         raise EvtcError(f"the chart would overwrite the results in {path}", advice="Give --chart another name.")
+    if picture and not importlib.util.find_spec("matplotlib"):
+        advice = "Install it: pip install matplotlib"
+        if args.chart:
+            raise EvtcError("the chart needs matplotlib", advice=advice)
+        print(f"{picture} will not be drawn, since it needs matplotlib. {advice}", file=sys.stderr)
+        picture = None
     found = results.load(args.stored) if args.stored else _measure(args, path or _DEFAULT_JSON)
     if path:
         results.save(found, path)

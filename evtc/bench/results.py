@@ -15,6 +15,7 @@ from evtc.errors import EvtcError
 FORMAT = 1
 Results = dict[str, Any]
 Row = Mapping[str, Any]
+_RIVALS = ("eager", "compile", "max-autotune", "cublaslt", "quack")  # which compute what evtc does, unlike bare
 _SECTIONS = ("rows", "sweep", "costs")
 
 
@@ -73,6 +74,15 @@ def fastest(row: Row, entrant: str) -> str | None:
 def ratio(row: Row, entrant: str, over: str = "bare") -> float | None:
     first, second = fastest(row, entrant), fastest(row, over)
     return row["microseconds"][first] / row["microseconds"][second] if first and second else None
+
+
+def against_fastest_rival(row: Row) -> tuple[float, str] | None:
+    """evtc's time over that rival's, to two places, and its name. Where no other ran, the rival is bare."""
+    for names in (_RIVALS, ("bare",)):
+        if found := [(times, name) for name in names if (times := ratio(row, "evtc", name))]:
+            times, name = max(found)
+            return round(times, 2), name
+    return None
 
 
 def geometric_mean(values: Sequence[float]) -> float:

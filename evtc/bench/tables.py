@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from evtc.bench.results import Results, Row, fastest, geometric_mean, ratio
+from evtc.bench.results import Results, Row, against_fastest_rival, fastest, geometric_mean, ratio
 from evtc.errors import EvtcError
 
 LABELS = {"eager": "eager", "compile": "compile", "max-autotune": "max-autotune", "cublaslt": "cuBLASLt",
           "quack": "quack", "evtc": "evtc", "autotune": "autotuned"}  # fmt: skip
-_COLD_SECONDS, _WARM_SECONDS, _TUNING_SECONDS = 2.0, 0.1, 20.0
+_IMPORT_SECONDS, _COLD_SECONDS, _WARM_SECONDS, _TUNING_SECONDS = 0.2, 2.0, 0.1, 20.0
 _SWEEP_MEAN, _SWEEP_WORST = 1.03, 1.10  # of the default config's time over the autotuned one's
 _MARKED = re.compile(r"(<!-- bench: (\S+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
 
@@ -20,6 +20,19 @@ def machine(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     commit = f" at commit {results['commit']}" if results["commit"] else ""
     return f"Measured on {results['card']}{commit}, {results['date']}, with {versions}."
+
+
+def summary(results: Results) -> str:
+    """How many rows evtc wins, and each one that it loses."""
+    found = {key: each for key, row in results["rows"].items() if (each := against_fastest_rival(row))}
+    lost: dict[str, list[str]] = {}
+    for key, (times, rival) in found.items():
+        if times > 1:
+            lost.setdefault(rival, []).append(f"{key} ({times:.2f})")
+    won, total = len(found) - sum(map(len, lost.values())), len(results["rows"])
+    text = f"On {results['card']}, evtc is at least as fast as every rival that ran on {won} of {total} rows."
+    losses = "; ".join(f"{LABELS.get(rival, rival)} on {', '.join(keys)}" for rival, keys in lost.items())
+    return text + f" It takes longer than {losses}." * bool(lost) if found else ""
 
 
 def times(results: Results, aligned: bool = False) -> str:
@@ -69,11 +82,13 @@ def costs(results: Results, aligned: bool = False) -> str:
     found, table = results["costs"], [["cost", "evtc", "target"]]
     if "evtc" in found:
         for title, seconds, limit in [
+            ("`import evtc`, after torch", found.get("import_seconds"), _IMPORT_SECONDS),
             ("first call, compiling", found["cold_seconds"], _COLD_SECONDS),
             ("first call, from a warm disk cache", found["warm_seconds"], _WARM_SECONDS),
             (f"first call, autotuning on {found['cores']} cores", found["tuning_seconds"], _TUNING_SECONDS),
         ]:
-            table.append([title, f"{seconds:.2f} s", f"{limit:g} s{_missed(round(seconds, 2), limit)}"])
+            if seconds is not None:
+                table.append([title, f"{seconds:.2f} s", f"{limit:g} s{_missed(round(seconds, 2), limit)}"])
         target = f"`F.linear`'s {found['F.linear']:.1f} µs{_missed(found['evtc'], found['F.linear'])}"
         table.append([f"host time of a later call (eager: {found['eager']:.1f} µs)", f"{found['evtc']:.1f} µs", target])
     return _markdown(table, aligned)
@@ -104,6 +119,7 @@ def sweep_summary(results: Results, aligned: bool = False) -> str:
 
 BLOCKS: Mapping[str, Callable[[Results], str]] = {
     "machine": machine,
+    "summary": summary,
     "times": times,
     "errors": errors,
     "memory": memory,

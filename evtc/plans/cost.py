@@ -1,7 +1,7 @@
 """A model of the cycles that a tiling takes. It only has to rank tilings of one kernel.
 
-Hopper's constants were fitted to the likeliest tilings' times on 220 products on an H100. Those of L2 and memory were
-then raised, towards an H200's. The portable kernel's are estimates.
+Hopper's constants are a fit to measured times, and the portable kernel's are estimates. `evtc bench sweep` judges a
+change: it races the model's choice against the autotuned one.
 """
 
 import math
