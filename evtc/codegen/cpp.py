@@ -15,6 +15,7 @@ TYPES = {
     torch.bfloat16: "bf16",
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
+    torch.float8_e8m0fnu: "e8m0",
     torch.bool: "bool",
     torch.uint8: "uint8_t",
     torch.int8: "int8_t",

@@ -80,7 +80,7 @@ class Objects:
             return self.reader.class_of(thing)
         if isinstance(thing, Size):
             return torch.Size
-        return thing.node.dtype if isinstance(thing, Number) else type(thing)
+        return thing.settled().node.dtype if isinstance(thing, Number) else type(thing)
 
     def item(self, owner: Any, key: Any) -> Any:
         if isinstance(owner, Value):

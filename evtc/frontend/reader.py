@@ -19,7 +19,7 @@ from evtc.frontend import ops
 from evtc.frontend.binding import Binding, Guard, Read, Same
 from evtc.frontend.spec import PerGroup, PerRow, TensorSpec
 from evtc.frontend.tracer import Tracer
-from evtc.frontend.values import Value, static
+from evtc.frontend.values import Value, as_pairs, static
 from evtc.ir.shapes import ROWS
 
 CONSTANTS = (
@@ -199,6 +199,9 @@ class Reader:
 
     def _tensor(self, index: int, found: Any, mark: type | None = None) -> Value:
         self.guard("tensor", index, None)
+        if isinstance(found, torch.Tensor) and found.is_complex():
+            index = self.record("apply", index, as_pairs, as_pairs(found))
+            return ops.SPELLINGS["torch.view_as_complex"](self.tracer, self._tensor(index, self._found[index], mark))
         name, shape, group = self._name(index), self._shape(found), self.tracer.group
         if mark is PerGroup:
             shape = shape[1:]

@@ -4,6 +4,7 @@ from evtc.frontend.ops import (  # noqa: F401
     activations,
     arithmetic,
     casts,
+    complex,
     creation,
     elementary,
     indexing,

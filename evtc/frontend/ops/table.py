@@ -16,7 +16,7 @@ from evtc.errors import EpilogueError, Origin
 from evtc.frontend.aliases import AliasError
 from evtc.frontend.autocast import autocasting
 from evtc.frontend.tracer import Tracer
-from evtc.frontend.values import Number, Value, plain, static
+from evtc.frontend.values import Number, Value, check_overlap, plain, static
 from evtc.ir import build
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -90,6 +90,7 @@ class Op:
             raise fail(f"{self.name} is given too many arguments")
         if self.in_place or bound.arguments.get("inplace"):
             out = bound.args[0]
+        check_overlap(out, bound.args)
         return result if out is None or out is result else assign(out, result)
 
     def _checked(self, parameter: inspect.Parameter, value: Any) -> Any:
