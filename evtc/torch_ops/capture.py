@@ -87,7 +87,7 @@ class Capture:
         for name, read in binding.tensors:
             _check_tensor(name, reader.found(read))
             self.tensors.append(self.argument(reader, read))
-            self.is_leaf.append(reader.found(read).is_leaf)
+            self.is_leaf.append(reader.found(read).is_leaf and reader.found(read).requires_grad)
         self.numbers.append({name: self._number(reader, read) for name, read in binding.numbers})
         self.packs.append((captured.parsed.pack, len(captured.parsed.graph.outputs)))
         return captured

@@ -99,7 +99,8 @@ class Routine:
 
 
 def dump(kind: str, body: Any, leaves: Sequence[int]) -> str:
-    return json.dumps({"format": FORMAT, "build": _build(), "kind": kind, "body": body, "leaves": leaves})
+    program = {"format": FORMAT, "build": _build(), "kind": kind, "body": body}
+    return json.dumps(program | {"leaves": leaves} if leaves else program)
 
 
 @functools.lru_cache(maxsize=1024)

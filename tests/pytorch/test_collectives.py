@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 import evtc
 from tests.pytorch.kinds import KINDS, K, M, N, add, bend, results
+from tests.training.test_chunked_loss import forwards  # noqa: F401
+from tests.training.test_cross_entropy import problem
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +91,19 @@ def test_a_kernel_reads_and_writes_one(device):
         out = pending(total)
         evtc.linear(x, w, add, out, out=out)
         assert torch.equal(out, want) and out._version > 0
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_the_kernels_of_the_loss(chunked, device, request):
+    def loss(x, weight, target):
+        return evtc.linear_cross_entropy(x, weight, target)
+
+    if chunked:
+        request.getfixturevalue("forwards")
+    x, weight, target = problem(device)[:3]
+    tensors = x.requires_grad_(), weight.requires_grad_(), target
+    found = results(lambda *given: loss(*map(Pending.apply, given)), tensors)
+    assert_close(found, results(loss, tensors), rtol=0, atol=0)
 
 
 def test_it_is_saved_as_it_is_and_a_later_write_is_noticed(device):

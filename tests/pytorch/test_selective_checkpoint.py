@@ -13,6 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import evtc
 from tests.pytorch.kinds import KINDS, K, M, N, bend, drop, results
+from tests.training.test_chunked_loss import forwards  # noqa: F401
+from tests.training.test_cross_entropy import problem
 
 aten = torch.ops.aten
 
@@ -89,6 +91,13 @@ def test_one_region_inside_another(device):
     tensors = KINDS["gemm"].tensors(device)
     nested = under(POLICIES["everything"], partial(region, under(POLICIES["nothing"], inner)))
     assert_close(results(nested, tensors), results(partial(region, inner), tensors))
+
+
+@pytest.mark.usefixtures("forwards")
+def test_the_loss_in_chunks(device):
+    x, weight, target = problem(device)[:3]
+    tensors, loss = (x.requires_grad_(), weight.requires_grad_(), target), evtc.linear_cross_entropy
+    assert_close(results(under(POLICIES["everything"], loss), tensors), results(loss, tensors), rtol=0, atol=0)
 
 
 def test_modules_under_autocast(device):

@@ -131,6 +131,25 @@ def test_ragged_and_attention_arguments_with_one_gradient(device, prepare):
     )
 
 
+@pytest.mark.slow
+def test_inductor_keeps_the_copies(device):
+    def fn(z, p, q):
+        return z + p + q
+
+    fused = torch.compile(lambda x, w, p, q: evtc.linear(x, w, fn, p, q), fullgraph=True)
+    assert_owned(fused, lambda x, w, p, q: fn(x @ w.mT, p, q), leaves((1, K), (N, K), (N,), (1, N), device=device))
+
+
+def test_an_exported_program(device):
+    class Residual(torch.nn.Module):
+        def forward(self, *tensors):
+            return KINDS["gemm"].fused(add, *tensors)
+
+    tensors = KINDS["gemm"].tensors(device)
+    program = torch.export.export(Residual(), tuple(x.detach() for x in tensors))
+    assert_owned(program.module(), partial(KINDS["gemm"].stock, add), tensors)
+
+
 def test_an_expanded_gradient_can_be_scaled(device):
     x, w, residual = leaves((M, K), (N, K), (M, N), device=device)
     (found,) = torch.autograd.grad(evtc.linear(x, w, add, residual).sum(), residual)
