@@ -3,6 +3,7 @@
     python examples/huggingface.py [--model gpt2] [--variants eager evtc compile evtc+compile] [--toy]
 
 The weights are random, so nothing is downloaded. `fuse_mlps` and `fused_loss` work on a pretrained model too.
+Where a layer has an adapter, a hook or quantised weights, the model's own code runs in place of the fused call.
 """
 
 import argparse
@@ -15,37 +16,52 @@ import time
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers.activations import ACT2FN
+from transformers.models.gpt2 import modeling_gpt2
+from transformers.models.llama import modeling_llama
 
 import evtc
 
 VARIANTS = ("eager", "evtc", "compile", "evtc+compile")
 TOLERANCE = 0.02  # of each step's loss, beside the first variant's
+GELU, SILU = type(ACT2FN["gelu_new"]), type(ACT2FN["silu"])
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def is_plain(kinds, *modules):
+    """Whether calling each would only run that class's `forward` on ordinary tensors, so that a fused call can skip it.
+
+    It is asked on each call, since adapters and hooks come and go.
+    """
+    return not any(getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS) and all(
+        type(module) in kinds
+        and "forward" not in module.__dict__
+        and not any(getattr(module, name) for name in HOOKS)
+        and type(getattr(module, "weight", None)) in (type(None), torch.Tensor, torch.nn.Parameter)
+        for module in modules
+    )
 
 
 def biased_dropout(accum, bias, dropout):
     return dropout(accum + bias.to(accum.dtype))  # under autocast the bias is float32, and the result should not be
 
 
-class GPT2MLP(torch.nn.Module):
-    """Takes over the stock module's parameters under the same names, so checkpoints load either way."""
-
-    def __init__(self, stock):
-        super().__init__()
-        self.c_fc, self.c_proj, self.dropout = stock.c_fc, stock.c_proj, stock.dropout
-
+class GPT2MLP(modeling_gpt2.GPT2MLP):
     def forward(self, x):
+        layers = self.c_fc, self.act, self.c_proj, self.dropout
+        if not is_plain((transformers.Conv1D, GELU, torch.nn.Dropout), *layers):
+            return super().forward(x)
         w1, w2 = self.c_fc.weight.mT, self.c_proj.weight.mT  # GPT-2 holds them as (in, out); these are views
         then = functools.partial(biased_dropout, bias=self.c_proj.bias, dropout=self.dropout)
         return evtc.mlp(x, w1, w2, lambda y: F.gelu(y + self.c_fc.bias.to(y.dtype), approximate="tanh"), then=then)
 
 
-class LlamaMLP(torch.nn.Module):
-    def __init__(self, stock):
-        super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = stock.gate_proj, stock.up_proj, stock.down_proj
-
+class LlamaMLP(modeling_llama.LlamaMLP):
     def forward(self, x):
-        return evtc.mlp(x, (self.gate_proj.weight, self.up_proj.weight), self.down_proj.weight, evtc.epilogues.swiglu)
+        gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
+        if not is_plain((torch.nn.Linear, SILU), *layers, self.act_fn) or any(y.bias is not None for y in layers):
+            return super().forward(x)
+        return evtc.mlp(x, (gate.weight, up.weight), down.weight, evtc.epilogues.swiglu)
 
 
 def blocks(model):
@@ -53,12 +69,14 @@ def blocks(model):
 
 
 def fuse_mlps(model):
+    """Changes each MLP's class, so it keeps its parameters, hooks and wrappers, and checkpoints load either way."""
     config = model.config
     is_gpt2 = config.model_type == "gpt2" and config.activation_function == "gelu_new"
     if not is_gpt2 and not (config.model_type == "llama" and config.hidden_act == "silu" and not config.mlp_bias):
         raise ValueError("this example knows GPT-2 with its usual GELU, and Llama with SiLU and no biases")
-    for block in blocks(model):
-        block.mlp = (GPT2MLP if is_gpt2 else LlamaMLP)(block.mlp).train(block.training)
+    for module in model.modules():
+        if type(module) in (modeling_gpt2.GPT2MLP, modeling_llama.LlamaMLP):
+            module.__class__ = GPT2MLP if is_gpt2 else LlamaMLP
     return model
 
 
@@ -72,6 +90,9 @@ def fused_loss(hidden, weight, labels):
 
 
 def next_token_loss(model, tokens, loss=fused_loss):
+    stock = transformers.GPT2LMHeadModel, transformers.LlamaForCausalLM
+    if not (is_plain(stock, model) and is_plain((torch.nn.Linear,), model.lm_head) and model.lm_head.bias is None):
+        return model(input_ids=tokens, labels=tokens, use_cache=False).loss
     hidden = model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
     return loss(hidden, model.lm_head.weight, F.pad(tokens[:, 1:], (0, 1), value=-100))
 

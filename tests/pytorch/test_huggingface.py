@@ -1,6 +1,7 @@
 """examples/huggingface.py, against the stock models."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -18,8 +19,8 @@ def example():
     return huggingface
 
 
-def assert_like_stock(example, stock, tokens, tolerance):
-    fused = example.fuse_mlps(copy.deepcopy(stock))
+def assert_like_stock(example, stock, tokens, tolerance, fused=None):
+    fused = fused or example.fuse_mlps(copy.deepcopy(stock))
     assert list(fused.state_dict()) == list(stock.state_dict())
     want, loss = stock(tokens, labels=tokens), example.next_token_loss(fused, tokens)
     with torch.no_grad():
@@ -29,7 +30,8 @@ def assert_like_stock(example, stock, tokens, tolerance):
     loss.backward()
     want.loss.backward()
     for (name, got), expected in zip(fused.named_parameters(), stock.parameters(), strict=True):
-        assert (got.grad - expected.grad).norm() <= tolerance * expected.grad.norm(), name
+        assert (got.grad is None) == (expected.grad is None), name
+        assert got.grad is None or (got.grad - expected.grad).norm() <= tolerance * expected.grad.norm(), name
 
 
 @pytest.mark.timeout(400)
@@ -47,6 +49,64 @@ def test_pretrained_distilgpt2(example):
 def test_llama(example):
     model = example.transformers.AutoModelForCausalLM.from_config(example.make_config("llama", 2, toy=True))
     assert_like_stock(example, model, torch.randint(203, (3, 17)), 1e-5)
+
+
+def toy(example, name):
+    return example.transformers.AutoModelForCausalLM.from_config(example.make_config(name, 2, toy=True))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("fused_first", [False, True])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_lora_on_every_linear(example, name, fused_first):
+    import peft
+
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=r".*(_proj|c_fc|c_attn|lm_head)", init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    model, tokens = toy(example, name), torch.randint(203, (3, 17))
+    fused = adapted(example.fuse_mlps(copy.deepcopy(model))) if fused_first else None
+    stock = adapted(model)
+    assert_like_stock(example, stock, tokens, 1e-5, fused)
+    assert all(p.grad.any() for key, p in stock.named_parameters() if "lora_" in key)
+    stock.zero_grad()
+    assert_like_stock(example, stock.get_base_model(), tokens, 1e-5)
+
+
+def negated(forward, x):
+    return -forward(x)
+
+
+WRAPPERS = {
+    "hook": lambda layer: layer.register_forward_hook(lambda module, args, y: y * 1.5),
+    "pre_hook": lambda layer: layer.register_forward_pre_hook(lambda module, args: (args[0] + 0.5,)),
+    "backward_hook": lambda layer: layer.register_full_backward_hook(lambda module, xs, ys: (xs[0] * 3,)),
+    "forward": lambda layer: setattr(layer, "forward", functools.partial(negated, layer.forward)),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("part", ["mlp", "c_fc up_proj", "act act_fn", "lm_head"])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_wrapped_layer_is_called(example, name, part, wrapper):
+    stock = toy(example, name)
+    for path, layer in stock.named_modules():
+        if path.rpartition(".")[2] in part.split():
+            WRAPPERS[wrapper](layer)
+    assert_like_stock(example, stock, torch.randint(203, (3, 17)), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_plain_layers_are_fused_in_one_graph(example, name):
+    def backend(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    targets, mlp, x = [], example.blocks(example.fuse_mlps(toy(example, name)))[0].mlp, torch.randn(5, 32)
+    assert_close(torch.compile(mlp, backend=backend, fullgraph=True)(x), super(type(mlp), mlp).forward(x))
+    assert "evtc.call.default" in targets
 
 
 def test_training_follows_the_stock_loss(example, capsys):
