@@ -33,7 +33,7 @@ struct GroupWalk {
   unsigned passed_tiles = 0;
 
   // Finds the group of tile `index`, which becomes an index into that group. `tiles(size)` counts a group's.
-  template <class Count>
+  template <bool Checks = false, class Count>
   CUTLASS_DEVICE bool find(Offsets const& offsets, unsigned& index, Count tiles) {
     int lane = threadIdx.x % 32;
     for (; passed_groups < offsets.groups; passed_groups += 32) {
@@ -41,6 +41,10 @@ struct GroupWalk {
       int64_t offset = exists ? offsets[passed_groups + lane] : 0;
       int last = offset < passed_end ? passed_end : offset > offsets.total ? offsets.total : int(offset);
       last = scan_lanes(last, [](int a, int b) { return max(a, b); });
+      if constexpr (Checks) {
+        if (exists && offset != last)
+          __assertfail("offs never decreases, and is between 0 and the total", "evtc", 0, "grouped_gemm", 1);
+      }
       int first = __shfl_up_sync(0xffffffff, last, 1);
       if (lane == 0) first = passed_end;
       unsigned count = exists ? tiles(last - first) : 0;
@@ -56,10 +60,11 @@ struct GroupWalk {
     return false;
   }
 
-  // The same for the rows past the last group, which count as group 0.
+  // The same for the rows past the last group, which count as group 0. This walk passes every offset, in a kernel with
+  // no product, so it is the one that stops at a bad one.
   template <class Count>
   CUTLASS_DEVICE bool find_in_rest(Offsets const& offsets, unsigned index, Count tiles) {
-    find(offsets, index, [](int) { return 0u; });
+    find<true>(offsets, index, [](int) { return 0u; });
     begin = passed_end, end = offsets.total, passed_tiles = tiles(end - begin);
     return index < passed_tiles;
   }

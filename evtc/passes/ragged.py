@@ -9,6 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from evtc.ir import build
 from evtc.ir.accesses import with_accesses
 from evtc.ir.graph import Graph
@@ -30,6 +32,7 @@ class Split:
     offs: Buffer
     total: int
     depth: bool
+    is_checked: bool = False  # whether a kernel must stop at a bad `offs`
 
 
 def one_group(buffer: Buffer, placement: int) -> Buffer:
@@ -75,8 +78,12 @@ def lower_ragged(
         if (segments := tuple(grouper.segment(each) for each in stage.segments if grouper.has_points(each)))
     ]
     joined = [each for each in outputs[:zeroed] if placements[each] >= 0 and 0 not in each.shape]
-    _add_to(stages, [_rest(each, placements[each], split) for each in joined], target)
+    rests = [_rest(each, placements[each], split) for each in joined]
     temporaries = tuple(grouper.whole(each)[0] for each in program.temporaries if grouper.groups)
+    if split.is_checked and grouper.groups and not rests:  # it is the search for those rows that checks `offs`
+        temporaries += (Buffer("<unused>", torch.float32, (grouper.rows,), (1,)),)
+        rests.append(_rest(temporaries[-1], 0, split))
+    _add_to(stages, rests, target)
     return Program((*operands, split.offs, *inputs.values(), *outputs), temporaries, tuple(stages))
 
 
@@ -153,7 +160,7 @@ def _rest(output: Buffer, dim: int, split: Split) -> Segment:
     row = order(Access(output, 0, output.strides))
     merged = axes.merge(order.sizes, [row])
     *batch, cols = zip(merged.sizes, merged(row).strides, strict=True) if merged.sizes else [(1, 0)]
-    sizes, strides = zip((1, 0), *batch, (split.total, output.strides[dim]), cols, strict=True)
+    sizes, strides = zip((1, 0), *batch, (output.shape[dim], output.strides[dim]), cols, strict=True)
     zero = Store(build.scalar(0.0 if output.dtype.is_floating_point else 0, output.dtype), Access(output, 0, strides))
     return Segment(sizes, (), (zero,), groups=Groups(split.offs, split.total, "rest") if split.offs.shape[0] else None)
 

@@ -36,7 +36,7 @@ class _RaggedLayer(Layer):
         placed = body["placements"]
         placements = {node: placed[node.attrs[0]] for node in graph.inputs if node.attrs[0] in placed}
         self.stacked = {node for node, placement in placements.items() if placement == STACKED}
-        return RaggedRunner(graph, RaggedOperands(), stored_options(body), body["name"], placements)
+        return RaggedRunner(graph, RaggedOperands(), stored_options(body), body["name"], placements, checks=True)
 
     def check(self, tensors: Sequence[Any]) -> None:
         given = zip(self.runner.inputs, tensors[3:], strict=True)

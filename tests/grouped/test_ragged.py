@@ -1,4 +1,7 @@
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -239,25 +242,41 @@ def test_a_cuda_graph_follows_new_routing():
         assert_accurate(captured[0], by_rows(swiglu, a.double(), b.double(), offs, (), ""))
 
 
-@pytest.mark.odd
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize(
-    ("given", "clamped"),
-    [([90, 20, 150], [90, 90, 150]), ([-7, 60, 2**31 - 1], [0, 60, 173]), ([999, -(2**31), 5], [173, 173, 173])],
-)
-def test_bad_offs_are_clamped_on_the_device(device, given, clamped, dtype, monkeypatch):
-    # On the CPU they are refused first; past that check, the interpreter does as the kernels do.
-    monkeypatch.setattr("evtc.plans.grouped.ragged._check_offs", lambda offs, total: None)
-    a, b, _ = ragged_operands([90, 0, 83], 48, 64, device)
-    g = randn(len(a), 24, device=device)
+BAD_OFFS = {"decreasing": [90, 20, 150], "negative": [-7, 60, 173], "past_the_end": [90, 90, 2**32 + 100]}
 
-    def step(offs):
-        with poisoned():
-            offs = torch.tensor(offs, dtype=dtype, device=device)
-            y = evtc.grouped_gemm(a.requires_grad_(), b.requires_grad_(), swiglu, offs=offs)
-            return y, *torch.autograd.grad(y, (a, b), g)
 
-    assert all(map(torch.equal, step(given), step(clamped)))
+def call_with(case, device, dtype=torch.bfloat16):
+    """With good ends, and then with bad ones. The last case is of ragged K."""
+    a, b, _ = ragged_operands([90, 0, 83], 48, 64, device, dtype)
+    for offs in ([90, 90, 173], BAD_OFFS[case]):
+        arguments = (a.mT, a) if case == "past_the_end" else (a, b, swiglu)
+        evtc.grouped_gemm(*arguments, offs=torch.tensor(offs, device=device)).cpu()
+        print("finished", flush=True)
+
+
+@pytest.mark.parametrize("case", BAD_OFFS)
+def test_the_interpreter_refuses_bad_offs(device, case):
+    with pytest.raises(evtc.OperandError, match="`offs` has group"):
+        call_with(case, device, torch.float64)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", ["decreasing", "past_the_end"])
+def test_the_gpu_stops_at_bad_offs(case):
+    command = [sys.executable, "-c", f"from tests.grouped.test_ragged import call_with; call_with({case!r}, 'cuda')"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=False)
+    assert done.stdout.count("finished") == 1 and "device-side assert" in done.stderr, done.stderr
+    assert "offs never decreases" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("total", [0, 173])
+@pytest.mark.parametrize("form", ["rows", "stacked", "depth"])
+def test_each_forward_has_a_kernel_that_checks_offs_and_no_product_does(form, total):
+    a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in [(total, 64), (3, 64, 48)])
+    plan = evtc.GroupedGemm((lambda accum: accum.sum(0)) if form == "stacked" else None, arch="sm_90a")
+    offs = torch.empty(3, dtype=torch.int32, device="meta")
+    kernels = plan.compile(*((a.mT, a) if form == "depth" else (a, b)), offs=offs).kernels
+    assert [each.name.split("_")[-2] for each in kernels if b"offs never decreases" in each.cubin] == ["stream"]
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])

@@ -56,7 +56,7 @@ class RaggedPlanner(Planner):
 
     def runner(self, parsed: Parsed, operands: Any, tensors: Sequence[Tensor], name: str) -> Runner:
         graph, placements = prepare(parsed, tensors)
-        return RaggedRunner(graph, operands, self.options, name, placements, self.zeroed)
+        return RaggedRunner(graph, operands, self.options, name, placements, self.zeroed, checks=self.zeroed is None)
 
 
 class GroupedGemm(Plan):

@@ -79,7 +79,10 @@ def prepare(parsed: Parsed, tensors: Sequence[Any]) -> tuple[Graph, dict[Node, i
 
 
 class RaggedRunner(Runner):
-    """Its first `zeroed` outputs, by default all, are zero past the last group. With no product, it needs `total`."""
+    """Its first `zeroed` outputs, by default all, are zero past the last group. With no product, it needs `total`.
+
+    It `checks` an `offs` that comes from the user.
+    """
 
     def __init__(
         self,
@@ -90,14 +93,16 @@ class RaggedRunner(Runner):
         placements: Mapping[Node, int],
         zeroed: int | None = None,
         total: int = 0,
+        checks: bool = False,
     ) -> None:
         super().__init__(graph, operands, options, name)
         self.placements, self.zeroed = placements, len(graph.outputs) if zeroed is None else zeroed
-        self._total = total
+        self._total, self._checks = total, checks
 
     def with_graph(self, graph: Graph) -> Runner:
         assert self.operands is not None
-        return RaggedRunner(graph, self.operands, self.options, self.name, self.placements, self.zeroed)
+        settings = self.options, self.name, self.placements, self.zeroed
+        return RaggedRunner(graph, self.operands, *settings, checks=self._checks)
 
     def total(self, tensors: Sequence[Any]) -> Any:
         """The length that `offs` cuts."""
@@ -136,7 +141,7 @@ class RaggedRunner(Runner):
         depth = plain.product is not None and len(plain.product.b[0].shape) == 2
         if plain.product is not None:
             placements[plain.product.a], placements[plain.product.b[0]] = (SHARED, SHARED) if depth else (0, STACKED)
-        split = Split(as_buffer("offs", tensors[self.first_input - 1]), self.total(tensors), depth)
+        split = Split(as_buffer("offs", tensors[self.first_input - 1]), self.total(tensors), depth, self._checks)
         graph = rows_last(self.graph, {node: shapes[node] for node in self.graph.inputs if not node.is_host})
         return _RaggedLowering(
             **{**vars(plain), "graph": graph}, split=split, placements=placements, zeroed=self.zeroed
@@ -146,7 +151,8 @@ class RaggedRunner(Runner):
         self, tensors: Sequence[Tensor], outs: Outs = (), aliases: Aliases = (), running: bool = True
     ) -> Executable:
         executable = super().build(tensors, outs, aliases, running)
-        if executable.device.type != "cpu" or self.first_input == 1:
+        is_interpreted = executable.device.type == "cpu" or (executable.device.type == "cuda" and self.has_float64)
+        if not (self._checks and is_interpreted):
             return executable
         return replace(executable, launch=functools.partial(_checked, executable.launch, self.total(tensors)))
 
@@ -172,7 +178,7 @@ def _checked(launch: Any, total: int, tensors: Sequence[Tensor], numbers: Mappin
 
 
 def _check_offs(offs: Tensor, total: int) -> None:
-    """On the CPU, where reading `offs` waits for nothing."""
+    """For the interpreter, which reads `offs` on the host anyway."""
     start = 0
     for group, end in enumerate(offs.tolist()):
         if not start <= end <= total:
