@@ -7,8 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
+from evtc import private
 from evtc.errors import OperandError
 from evtc.export import cache, evt, extension
 from evtc.export.calls import request_of
@@ -64,5 +63,5 @@ def _is_taken(name: str, kind: str) -> bool:
         return True
     if kind == "evt":
         return name in _CPP.split()
-    ops = [op for op in torch._C._dispatch_get_all_op_names() if op.startswith(f"{name}::")]
+    ops = [op for op in private.op_names() if op.startswith(f"{name}::")]
     return bool(ops) and f"{name}::_launch" not in ops  # which an earlier export has, if this process imported it

@@ -1,6 +1,7 @@
 """Plans a compiled call again, for the GPU that the export is meant for."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from evtc import private
 from evtc.errors import OperandError
-from evtc.frontend import Binding
+from evtc.frontend import Binding, Parsed
 from evtc.plans.calls import as_operands
 from evtc.plans.gemm import Gemm, Linear
 from evtc.plans.grouped.plan import GroupedGemm
@@ -46,7 +47,7 @@ def in_its_mode(request: Request) -> Iterator[None]:
 def on_its_machine(request: Request, multiprocessors: int | None) -> Iterator[tuple[str, int]]:
     """Within, whatever is planned on meta tensors is planned for the machine that this gives."""
     options, first = request.plan.options, request.args[0]
-    tensors = [first] if isinstance(first, Tensor) else tree_leaves(list(first))
+    tensors = [first] if isinstance(first, Tensor) else private.tree_leaves(list(first))
     device = tensors[0].device if tensors else torch.device("meta")
     with in_its_mode(request):
         machine = options.machine(device, running=False)
@@ -72,6 +73,7 @@ class Planned:
     runner: Runner
     pack: Callable[[Sequence[Any]], Any]
     training: Training | None
+    parse: "functools.partial[Parsed]"  # parses the function again, for a device
 
     def fixed_numbers(self) -> list[str]:
         """The numbers that the function needed statically, as in `chunk(n)`."""
@@ -97,7 +99,10 @@ def plan_again(request: Request) -> Planned:
     binding, tensors, numbers, runner, pack = planner.examine(plan.fn, as_operands(a, b), tuple(args), kwargs, None)
     if runner.has_float64:
         raise OperandError("float64 runs in the interpreter, so there is no kernel to export")
-    return Planned(binding, tensors, numbers, runner, pack, planner.training(runner, tensors, None))
+    assert runner.operands is not None
+    _, accumulator = runner.operands.normalise(tensors[: runner.first_input])
+    parse = functools.partial(planner.parse, plan.fn, accumulator, args=tuple(args), kwargs=kwargs)
+    return Planned(binding, tensors, numbers, runner, pack, planner.training(runner, tensors, None), parse)
 
 
 def identifiers(names: Sequence[str], is_reserved: Callable[[str], bool] = lambda name: False) -> list[str]:

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--groups", type=int, metavar="G", help="a grouped GEMM of ragged rows, with G weights and `offs`")
     add("--per-group", action="append", default=[], metavar="NAME", help="each group has its own of this argument")
     add("--per-row", action="append", default=[], metavar="NAME", help="each group sees its rows of this argument")
+    add("--tf32", action="store_true", help="float32 operands may be multiplied as TF32")
     add("--multiprocessors", type=int, metavar="COUNT", help="the GPU's, if it is not the best-known card of --arch")
 
 
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     if args.kind == "evt" and len(sizes) > 1:
         raise OperandError("a header serves every size", advice="Leave --rows out.")
     Folder(args.output, args.kind)  # it refuses a folder now, and not after minutes of compiling
-    with _expecting_many_kernels():
+    with _expecting_many_kernels(), _allowing_tf32() if args.tf32 else contextlib.nullcontext():
         first, *others = _compile(args, example, sizes)
         folder = first.export(args.output, args.kind, name=args.name, also=others, multiprocessors=args.multiprocessors)
     manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -65,6 +66,16 @@ def _expecting_many_kernels() -> Iterator[None]:
         yield
     finally:
         logging.getLogger("evtc").removeFilter(is_news)
+
+
+@contextlib.contextmanager
+def _allowing_tf32() -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def parse_sizes(text: str) -> list[int]:

@@ -12,17 +12,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
 
-from evtc.errors import OperandError
+from evtc import private
+from evtc.errors import EvtcError, OperandError
 from evtc.export.calls import Planned, identifiers, on_its_machine, plan_again
 from evtc.export.folder import Contents
 from evtc.export.standalone.op import FORMAT
 from evtc.export.tape import Data, Recorder, formulas, layout
+from evtc.frontend.autocast import autocast_dtype
 from evtc.frontend.reader import CONSTANTS
+from evtc.ir.labels import dtype_label
 from evtc.plans.calls import function_name
 from evtc.plans.grouped.ragged import RaggedRunner
-from evtc.plans.operands import is_host_scalar
+from evtc.plans.operands import allows_tf32, is_host_scalar
 from evtc.plans.outputs import repeats_elements
 from evtc.plans.report import Request, as_meta
 from evtc.plans.runner import Runner, draw_seed
@@ -77,7 +79,7 @@ def contents(requests: Sequence[Request], name: str, multiprocessors: int | None
 def _is_same_function(one: Request, other: Request) -> bool:
     def parts(request: Request) -> tuple[list[Any], Any]:
         fn, keywords = request.plan.fn, {key: x for key, x in request.kwargs.items() if key != "out"}
-        return tree_flatten((getattr(fn, "function", fn), request.args[2:], keywords))
+        return private.tree_flatten((getattr(fn, "function", fn), request.args[2:], keywords))
 
     def is_same(x: Any, y: Any) -> bool:
         if isinstance(x, CONSTANTS) or isinstance(y, CONSTANTS):
@@ -116,6 +118,7 @@ def _interface(planned: Planned) -> Data:
     return {
         "parameters": [[name, kind, position] for name, (_, _, kind, position) in zip(names, entries, strict=True)],
         "defaults": [planned.numbers[name] for (rank, _), name, _, _ in entries if rank == 4],
+        "operands": runner.first_input,
         "results": count,
         "returns": _python(planned.pack(["_results"] if count == 1 else [f"_results[{i}]" for i in range(count)])),
     }
@@ -157,7 +160,29 @@ def _accepts(planned: Planned) -> Data:
         "fixed": [[names.index(name), planned.numbers[name]] for name in planned.fixed_numbers()],
         "conditions": formulas([node for node, _ in conditions], names),
         "outcomes": [outcome for _, outcome in conditions],
+        "tf32": planned.tensors[0].dtype == torch.float32 and allows_tf32(),
+        "autocast": [dtype_label(dtype) if dtype else "" for dtype in _like_autocasts(planned)],
     }
+
+
+def _like_autocasts(planned: Planned) -> list[torch.dtype | None]:
+    """The settings of the GPU's autocast under which the function means what was exported. None is off."""
+
+    def graph(dtype: torch.dtype | None) -> Any:
+        before = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        torch.set_autocast_enabled("cuda", dtype is not None)  # `torch.autocast` would want a GPU
+        torch.set_autocast_dtype("cuda", dtype or before[1])
+        try:
+            return planned.parse(torch.device("cuda")).graph
+        except EvtcError:
+            return dtype
+        finally:
+            torch.set_autocast_enabled("cuda", before[0])
+            torch.set_autocast_dtype("cuda", before[1])
+
+    graphs = {dtype: graph(dtype) for dtype in (None, torch.bfloat16, torch.float16)}
+    exported = graphs.get(autocast_dtype(planned.tensors[0].device.type))
+    return [dtype for dtype in graphs if graphs[dtype] == exported]
 
 
 def _tapes(planned: Planned, kernels: dict[str, Any]) -> Data:
@@ -181,8 +206,15 @@ def _tapes(planned: Planned, kernels: dict[str, Any]) -> Data:
     recorded, found = recorder.record(saving, inputs)
     saved = found[training.results :]
     given = [None if i in training.constant else torch.empty_like(x) for i, x in enumerate(found[: training.results])]
-    backward, _ = recorder.record(
-        lambda launch: training.backward([*saved], {}, given, launch=launch), [*saved, *given]
-    )
+
+    def backward(given: Sequence[Tensor | None]) -> Data:
+        return recorder.record(lambda launch: training.backward([*saved], {}, given, launch=launch), [*saved, *given])[
+            0
+        ]
+
+    # Zeros cannot stand for an unused output's gradient, since its derivative may be infinite.
+    active = [i for i, g in enumerate(given) if g is not None]
+    for output in active if len(active) > 1 else ():
+        tapes[f"backward{output}"] = backward([g if i == output else None for i, g in enumerate(given)])
     gradients = [None if x is None else layout(x) for x in given]
-    return {**tapes, "forward": recorded, "backward": backward, "gradients": gradients}
+    return {**tapes, "forward": recorded, "backward": backward(given), "gradients": gradients}

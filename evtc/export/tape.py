@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
+from evtc import private
 from evtc.codegen.record import Record
 from evtc.errors import EpilogueError
 from evtc.export.standalone import numbers as host
@@ -17,6 +16,7 @@ from evtc.ir.node import Node, walk
 from evtc.ir.stage import Buffer
 from evtc.plans.operands import is_host_scalar
 from evtc.plans.runner import Runner
+from evtc.runtime import nvrtc
 
 Data = dict[str, Any]
 
@@ -70,6 +70,7 @@ class Recorder:
         launches = [
             {
                 "kernel": generated.name,
+                "cuda": nvrtc.version()[0],
                 "blocks": blocks,
                 "threads": generated.threads,
                 "shared_bytes": generated.shared_bytes,
@@ -97,7 +98,7 @@ class Recorder:
         }
 
 
-class _Tape(TorchDispatchMode):
+class _Tape(private.TorchDispatchMode):
     """Each step appends the tensors that it gives to a pool, which starts as the inputs."""
 
     def __init__(self, recorder: Recorder, inputs: Sequence[Tensor | None]) -> None:
@@ -120,7 +121,7 @@ class _Tape(TorchDispatchMode):
     ) -> list[Tensor]:
         tensors = [*tensors, *[seed] * (runner.graph.seed is not None)]
         self.steps.append({"program": len(self.recorder.programs), "reads": [*map(self.place, tensors)]})
-        with _disable_current_modes():
+        with private.no_dispatch_modes():
             buffers = self.recorder.program(runner, tensors)
             results = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta") for x in buffers]
         self._add(results)
@@ -130,7 +131,7 @@ class _Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        tensors = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        tensors = [x for x in private.tree_leaves(result) if isinstance(x, Tensor)]
         if any(x.is_meta or self._is_pooled(args) for x in tensors):  # else it is the planner's own arithmetic
             assert func.namespace == "aten" and "as_strided" not in func.__name__, f"{func} cannot be played back"
             keywords = {key: self._encoded(value) for key, value in (kwargs or {}).items()}
@@ -139,7 +140,7 @@ class _Tape(TorchDispatchMode):
         return result
 
     def _is_pooled(self, args: Any) -> bool:
-        return any(isinstance(x, Tensor) and id(x) in self._places for x in tree_leaves(args))
+        return any(isinstance(x, Tensor) and id(x) in self._places for x in private.tree_leaves(args))
 
     def _encoded(self, value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -7,11 +7,10 @@ from typing import Any
 
 from evtc.codegen.record import MAP_BYTES, TensorMap
 from evtc.errors import CompileError
-from evtc.runtime import toolchain
+from evtc.runtime import nvrtc, toolchain
 from evtc.runtime.nvrtc import Kernel
 
 _SOME_ADDRESS = 0x7F1234567890
-_OLDEST_DRIVER = 13000  # NVRTC 13's cubins need it
 
 _functions: dict[tuple[int, str], Any] = {}  # by source: a name's digest is too short to tell all kernels apart
 _loading = threading.Lock()
@@ -24,14 +23,12 @@ def api() -> Any:
 
         _, version = driver.cuDriverGetVersion()
     except ImportError as error:
-        raise CompileError("cuda-python is missing", advice=f"Install it: {toolchain.INSTALL_TOOLKIT}") from error
+        raise CompileError("cuda-bindings is missing", advice=f"Install it: {toolchain.INSTALL_TOOLKIT}") from error
     except (OSError, RuntimeError) as error:
         raise CompileError(
             f"the CUDA driver could not be loaded: {error}", advice="Install driver 580 or later."
         ) from error
-    if version < _OLDEST_DRIVER:
-        reason = f"the driver supports CUDA {version // 1000}.{version % 1000 // 10}, and evtc's kernels need 13.0"
-        raise CompileError(reason, advice="Install driver 580 or later.")
+    nvrtc.check_driver(version)
     return driver
 
 

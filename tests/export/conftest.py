@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+import torch
 
 from evtc.export.tape import Recorder
 
@@ -43,6 +44,14 @@ def extension(device, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Recorder, "program", noting)
     return load
+
+
+@pytest.fixture
+def matmul():
+    """Its `fp32_precision` is put back afterwards."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.fp32_precision = before
 
 
 @pytest.fixture

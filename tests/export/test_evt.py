@@ -193,13 +193,50 @@ def test_limits(tmp_path):
         export("def f(y):\n    for _ in range(300):\n        y = y.sin()\n    return y", (a, b), tmp_path)
 
 
-def test_names_stay_text_and_a_number_that_chose_a_branch_is_fixed(tmp_path):
+def test_names_stay_text(tmp_path):
     def odd(accum, int, größe, 比例, M, cap):
         y = accum * int + größe * 比例 + M
         return {"*/ #include <x>\n": y.clamp(max=cap) if cap > 0 else y, "int": -y}
 
     folder = export(odd, (*operands(16, 16, 8, "cpu"), 1.0, 2.0, 3.0, 4.0, 5.5), tmp_path)
     fields = [name for name, _ in json.loads((folder / "evtc-export.json").read_text())["fields"]]
-    assert fields[:6] == ["in_int", "in_gr_e", "in_value2", "in_M", "out_include_x", "out_int_5"]
+    assert fields[:7] == ["in_int", "in_gr_e", "in_value2", "in_M", "in_cap", "out_include_x", "out_int_6"]
     header = (folder / "stock.cuh").read_text()
-    assert header.isascii() and "<x>" not in header and "cap is fixed at 5.5" in header and "float(5.5)" in header
+    assert header.isascii() and "<x>" not in header
+
+
+def test_float32_operands_need_tf32_to_be_allowed(tmp_path, matmul):
+    call = operands(16, 16, 8, "cpu", torch.float32)
+    with pytest.raises(evtc.OperandError, match="as TF32"):
+        export(torch.relu, call, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    matmul.fp32_precision = "tf32"
+    assert "using ElementA = float;" in (export(torch.relu, call, tmp_path / "out") / "stock_gemm.cu").read_text()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_function_with_no_branch_serves_every_call(tmp_path, case):
+    fn, call = CASES[case]
+    assert "{\n  return true;\n}" in (export(fn, call(16, 24, 8, "cpu"), tmp_path) / "stock.cuh").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_another_branch_than_the_examples_is_refused(tmp_path):
+    def branching(accum, cap, count):
+        y = accum.clamp(max=cap) if cap > 0 else accum
+        y = y * 2 if y.shape[1] > 20 and len(accum + 1) == 16 else y
+        for _ in range(count):
+            y = y.sin()
+        return y
+
+    header = (export(branching, (*operands(16, 24, 8, "cpu"), 5.5, 2), tmp_path) / "stock.cuh").read_text()
+    assert "float(t.in_cap)" in header and "if (!can_implement(t, M, N, L)) throw" in header
+    run = """extern "C" bool run(int cap, int count, int M, int N) {
+        Tensors t; t.in_cap = cap; t.in_count = count; return can_implement(t, M, N); }"""
+    text = re.search(r"struct Tensors.*?\n}\n", header, re.DOTALL)[0].replace("cutlass::bfloat16_t", "short")
+    (tmp_path / "test.cpp").write_text(f"#include <cmath>\n#include <cstdint>\n{text}{run}")
+    subprocess.run(["g++", "-std=c++17", "-shared", "-fPIC", "test.cpp", "-o", "test.so"], check=True, cwd=tmp_path)
+    run = ctypes.CDLL(str(tmp_path / "test.so")).run
+    run.restype = ctypes.c_bool
+    assert run(5, 2, 16, 24) and run(1, 2, 16, 4096)
+    assert not any(run(*call) for call in [(0, 2, 16, 24), (5, 3, 16, 24), (5, 2, 32, 24), (5, 2, 16, 16)])

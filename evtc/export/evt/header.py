@@ -13,6 +13,7 @@ from evtc.codegen.cpp import indent
 from evtc.errors import EpilogueError
 from evtc.export.calls import identifiers
 from evtc.export.evt import functions
+from evtc.export.evt.conditions import conditions_of
 from evtc.export.evt.tree import Argument, Tree, Visitor
 from evtc.export.folder import FORMAT
 from evtc.ir.node import Node, walk
@@ -50,9 +51,11 @@ class Header:
         matrices = [visitor.detail for visitor in self.order if visitor.kind == "load"]
         # One matrix goes through the collective's own C, which has the best pipeline.
         self.source: Argument | None = next((each for each in matrices if each.dtype != torch.bool), None)
+        self.conditions = conditions_of(tree.planned)
         self._choose_fields(loads)
         self._host: dict[Node, str] = {}
         self._host_lines: list[str] = []
+        self._holds = self._write_conditions()
         self._types: list[str] = []
         self._values: list[str] = []
         self._fusion = self._write_fusion()
@@ -60,9 +63,8 @@ class Header:
     def _choose_fields(self, loads: list[Argument]) -> None:
         """Each starts with in_, out_ or ld_, as no keyword or macro does."""
         planned = self.tree.planned
-        branched = {n.attrs[0] for n in walk(node for node, _ in planned.binding.conditions) if n.op == "number"}
-        self.fixed = {name: planned.numbers[name] for name in sorted({*branched, *planned.fixed_numbers()})}
-        used = {n.attrs[0] for n in walk(self.tree.graph.outputs) if n.op == "number"}.difference(self.fixed)
+        roots = [*self.tree.graph.outputs, *(each.number for each in self.conditions)]
+        used = {n.attrs[0] for n in walk(roots) if n.op == "number"}
         tensors = {each.name: each for each in reversed(loads)}
         reads = sorted([*planned.binding.tensors, *planned.binding.numbers], key=lambda pair: pair[1])
         entries = [(name, tensors.get(name)) for name, _ in reads if name in tensors or name in used]
@@ -106,10 +108,7 @@ class Header:
             if node.op in ("const", "known"):
                 self._host[node] = _double(node.attrs[0])
             elif node.op == "number":
-                name = node.attrs[0]
-                self._host[node] = (
-                    _double(self.fixed[name]) if name in self.fixed else f"t.in_{self._stems[name, False]}"
-                )
+                self._host[node] = f"t.in_{self._stems[node.attrs[0], False]}"
             elif node.op == "size":
                 if node.args[0] not in self.tree.axes_of:
                     self.tree.refuse("the size of a tensor that the result does not read", node)
@@ -121,6 +120,14 @@ class Header:
                 name = self._host[node] = f"number{len(self._host_lines)}"
                 self._host_lines.append(f"double {name} = {text.format(*(self._host[arg] for arg in node.args))};")
         return self._host[root]
+
+    def _write_conditions(self) -> list[str]:
+        tests = [
+            f"{self._number(number)} {'!=' if value is True else '=='} {_double(0 if value is True else value)}"
+            for number, value in self.conditions
+        ]
+        lines, self._host, self._host_lines = self._host_lines, {}, []
+        return [*lines, f"return {' && '.join(tests) or 'true'};"]
 
     def _node(self, visitor: Visitor) -> Written:
         """Without its children."""
@@ -214,16 +221,13 @@ class Header:
             for field, value in ((f"ptr_{letter}", self._pointer(tensor)), (f"d{letter}", self._stride(tensor)))
         ]
         fields = [f"{x.type} {x.name} = {x.default};" + f"  // {x.note}" * bool(x.note) for x in self.fields]
-        fixed = zip(identifiers(list(self.fixed)), self.fixed.values(), strict=True)
-        fields += [
-            f"// {name} is fixed at {_double(value)}, since the function's form depends on it." for name, value in fixed
-        ]
         return _template("header.cuh").substitute(
             name=self.name,
             format=FORMAT,
             columns=self._tile_columns(),
             functors="".join(_functor(name) for name in computed if name not in functions.STOCK),
             fields="\n".join(indent(fields)),
+            holds="\n".join(indent(self._holds)),
             element_c=_TYPES[source.dtype] if source else "void",
             layout_c=_layout(source is None or source.inner == "n"),
             alignment_c=16 // (source or result).dtype.itemsize,

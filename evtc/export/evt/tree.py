@@ -14,6 +14,7 @@ from evtc.export.calls import Planned
 from evtc.export.evt import functions
 from evtc.ir.node import Node, walk
 from evtc.plans.grouped.ragged import RaggedRunner
+from evtc.plans.operands import allows_tf32
 
 Axes = tuple[str, ...]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -62,6 +63,12 @@ class Tree:
         runner = planned.runner
         if isinstance(runner, RaggedRunner):
             raise OperandError("a grouped GEMM cannot be exported as a stock EVT", advice="Export one group's GEMM.")
+        if planned.tensors[0].dtype == torch.float32 and not allows_tf32():
+            raise OperandError(
+                "stock CUTLASS multiplies float32 operands as TF32, which is not allowed now",
+                advice='Call torch.set_float32_matmul_precision("high") before compiling, or give the command --tf32. '
+                'For full precision, export it as kind="extension".',
+            )
         self.planned, self.graph, self.shapes = planned, runner.graph, runner.shapes(planned.tensors)
         assert self.graph.accumulator is not None
         self.shape = self.shapes[self.graph.accumulator]

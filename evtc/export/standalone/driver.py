@@ -20,6 +20,7 @@ _MAX_DYNAMIC_SHARED_SIZE_BYTES, _PROGRAMMATIC_STREAM_SERIALIZATION = 8, 6
 _UINT, _TFLOAT32, _SWIZZLE, _L2_128B = {1: 0, 2: 1, 4: 2, 8: 4}, 11, {32: 1, 64: 2, 128: 3}, 2
 
 _SOME_ADDRESS = 0x7F1234567890
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 _FIELDS = {"float32": "f", "bool": "?", "uint8": "B", "int8": "B", "int16": "H", "int32": "I", "int64": "Q"}
 
 
@@ -50,11 +51,7 @@ def describe(device: torch.device) -> tuple[str, int]:
 
 @functools.cache
 def _library() -> Any:
-    library, version = ctypes.CDLL("libcuda.so.1"), c_int()
-    library.cuDriverGetVersion(byref(version))
-    if version.value < 13000:
-        raise RuntimeError("these kernels were compiled with CUDA 13, which needs driver 580 or later")
-    return library
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def _call(function: str, *args: Any) -> None:
@@ -62,6 +59,16 @@ def _call(function: str, *args: Any) -> None:
         name = c_char_p()
         _library().cuGetErrorName(status, byref(name))
         raise RuntimeError(f"{function} failed: {(name.value or b'unknown error').decode()}")
+
+
+def _check_version(major: int) -> None:
+    version = c_int()
+    _call("cuDriverGetVersion", byref(version))
+    if version.value // 1000 < major:
+        raise RuntimeError(
+            f"these kernels were compiled with CUDA {major}, and the driver supports only {version.value // 1000}: "
+            "install a newer driver, or export them again beside a torch for that CUDA"
+        )
 
 
 @functools.cache
@@ -99,7 +106,7 @@ class Launcher:
             for each in self._launches
         ]
         index, addresses = device.index, [x.data_ptr() for x in tensors]
-        stream = torch._C._cuda_getCurrentRawStream(index)
+        stream = _raw_stream(index)
         _call("cuCtxPushCurrent_v2", _context(index))  # autograd's threads may have none
         try:
             with self._lock:
@@ -115,6 +122,7 @@ class _Launch:
     """A kernel has one parameter, a record. Its constant fields are exported, and the others are filled here."""
 
     def __init__(self, facts: Mapping[str, Any], folder: Path, index: int) -> None:
+        _check_version(facts["cuda"])
         self._function = _function(folder / f"{facts['kernel']}.cubin", index, facts["shared_bytes"])
         self._config = _Config((facts["blocks"], 1, 1), (facts["threads"], 1, 1), facts["shared_bytes"])
         if torch.cuda.get_device_capability(index) >= (9, 0):  # it sets itself up while the kernel before it finishes

@@ -1,9 +1,11 @@
 """Registers an exported function as a PyTorch op, which finds the exported call that fits its arguments."""
 
+import atexit
 import functools
 import gzip
 import hashlib
 import json
+import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +20,13 @@ from .tapes import Data, Layout, Program, play
 
 FORMAT = 1
 _SHOWN = 8  # exported calls, in an error
+
+
+@atexit.register
+def _let_autograd_finish() -> None:
+    """After a backward has returned, autograd's thread still needs the GIL, and aborts if Python is ending by then."""
+    if torch.cuda.is_initialized():
+        time.sleep(0.05)
 
 
 class Call:
@@ -42,8 +51,13 @@ class Call:
     def gradients(self) -> list[Layout | None]:
         return [each and Layout(each) for each in self.tapes["gradients"]]
 
-    def objection(self, numbers: Sequence[Any], grads: Sequence[bool]) -> str:
+    def objection(self, numbers: Sequence[Any], grads: Sequence[bool], autocast: str) -> str:
         """Why it cannot serve a call of its shapes, if it cannot."""
+        if self.facts["tf32"] and torch.backends.cuda.matmul.fp32_precision != "tf32":
+            return 'it was exported with TF32, which is off: call torch.set_float32_matmul_precision("high") first'
+        if autocast not in self.facts["autocast"]:
+            setting = f"under autocast to {autocast}" if autocast else "without autocast"
+            return f"the function has other dtypes {setting}, and was not exported so"
         for position, value in self.facts["fixed"]:
             if repr(numbers[position]) != repr(value):
                 return f"`{self.op.number_names[position]}` is {numbers[position]}, and was exported only as {value}"
@@ -58,8 +72,10 @@ class Call:
         return ""
 
     def play(self, tape: str, inputs: Sequence[Any], numbers: Sequence[Any], device: torch.device) -> list[Any]:
-        launch = self.op.launch
-        return play(self.tapes[tape], inputs, device, lambda index, xs: launch(self.label, index, xs, numbers, device))
+        def launch(index: int, tensors: list[Tensor]) -> list[Tensor]:
+            return self.op.launches[self.programs[index].reads_host](self.label, index, tensors, numbers, device)
+
+        return play(self.tapes[tape], inputs, device, launch)
 
     def forward(self, tape: str, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> list[Tensor]:
         inputs = [layout.conform(x) for layout, x in zip(self.layouts, tensors, strict=True)]
@@ -72,17 +88,30 @@ class _Function(torch.autograd.Function):
         found, count = call.forward("forward", tensors, numbers), call.op.results
         ctx.call, ctx.numbers, ctx.device = call, numbers, tensors[0].device
         ctx.save_for_backward(*found[count:])
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[x for x, layout in zip(found, call.gradients, strict=False) if layout is None])
         return tuple(found[:count])
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("an exported op's backward cannot be differentiated again")
-        call = ctx.call
-        given = [layout and layout.conform(g) for layout, g in zip(call.gradients, gradients, strict=True)]
+        call, saved, layouts = ctx.call, ctx.saved_tensors, ctx.call.gradients
+        given = [
+            None if g is None else layout and layout.conform(g) for layout, g in zip(layouts, gradients, strict=True)
+        ]
+        used = [f"backward{i}" for i, g in enumerate(given) if g is not None]
+        tapes = ["backward"] if len(used) == sum(map(bool, layouts)) else used
         with torch.autocast(ctx.device.type, enabled=False):
-            return None, None, *call.play("backward", [*ctx.saved_tensors, *given], ctx.numbers, ctx.device)
+            terms = [call.play(tape, [*saved, *given], ctx.numbers, ctx.device) for tape in tapes]
+        return None, None, *[_total([each[i] for each in terms], given) for i in range(len(call.layouts))]
+
+
+def _total(terms: Sequence[Tensor | None], given: Sequence[Tensor | None]) -> Tensor | None:
+    """A tensor's gradient, which is its own even where an output's passes through."""
+    present = [term for term in terms if term is not None]
+    total = functools.reduce(torch.add, present) if present else None
+    return total.clone() if total is not None and any(total is g for g in given) else total
 
 
 class Op:
@@ -96,6 +125,7 @@ class Op:
             raise ImportError(f"{folder} has calls in format {facts['format']}, but code for {FORMAT}: export it again")
         self.digest = hashlib.sha256(packed).hexdigest()[:12]
         self.name, self.results, parameters = f"{namespace}.{facts['function']}", facts["results"], facts["parameters"]
+        self._operands = facts["operands"]
         places = sorted(range(len(parameters)), key=lambda i: parameters[i][2])
         self._tensors = [i for i in places if parameters[i][1] == "Tensor"]
         self._numbers = [i for i in places if parameters[i][1] != "Tensor"]
@@ -112,15 +142,25 @@ class Op:
         self._library = library = torch.library.Library(namespace, "DEF")
         library.define(f'{facts["function"]}({arguments}, *, str _export="") -> {returns}')
         library.impl(facts["function"], self._run, "CompositeImplicitAutograd")
-        library.define("_launch(str call, int index, Tensor[] tensors, Scalar[] numbers, Device device) -> Tensor[]")
-        library.impl("_launch", self._launch, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"{namespace}::_launch", self._allocate, lib=library)
-        self.launch = getattr(torch.ops, namespace)._launch.default
+        # A CUDA graph would freeze a number that is read from a CPU tensor.
+        schema = "(str call, int index, Tensor[] tensors, Scalar[] numbers, Device device) -> Tensor[]"
+        self.launches = []
+        for name, tags in (("_launch", ()), ("_launch_host", (torch.Tag.cudagraph_unsafe,))):
+            library.define(name + schema, tags=tags)
+            library.impl(name, self._launch, "CompositeExplicitAutograd")
+            torch.library.register_fake(f"{namespace}::{name}", self._allocate, lib=library)
+            self.launches.append(getattr(getattr(torch.ops, namespace), name).default)
 
     def _run(self, *args: Any, _export: str = "") -> Any:
         tensors, numbers = [args[i] for i in self._tensors], [args[i] for i in self._numbers]
+        kind, autocast = "cpu" if tensors[0].is_cpu else "cuda", ""
+        if torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)
+            autocast = str(dtype).removeprefix("torch.")
+            for i, x in enumerate(tensors[: self._operands]):
+                tensors[i] = x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
         grads = [x.requires_grad for x in tensors] if torch.is_grad_enabled() else [False] * len(tensors)
-        call = self._choose(tensors, numbers, grads)
+        call = self._choose(tensors, numbers, grads, autocast)
         if not any(grads):
             results = call.forward("inference", tensors, numbers)
         elif "backward" in call.tapes:
@@ -129,7 +169,7 @@ class Op:
             results = call.forward("inference", [x.detach() for x in tensors], numbers)
         return results[0] if self.results == 1 else tuple(results)
 
-    def _choose(self, tensors: Sequence[Tensor], numbers: Sequence[Any], grads: Sequence[bool]) -> Call:
+    def _choose(self, tensors: Sequence[Tensor], numbers: Sequence[Any], grads: Sequence[bool], autocast: str) -> Call:
         device = tensors[0].device
         arch, multiprocessors = driver.describe(device)
         elsewhere = [x.device != device for x in tensors]
@@ -139,13 +179,13 @@ class Op:
         key = arch, *[(tuple(map(int, x.shape)), x.dtype, apart) for x, apart in zip(tensors, elsewhere, strict=True)]
         if key not in self._keyed:
             raise ValueError(self._refusal(key))
-        calls = [call for call in self._keyed[key] if not call.objection(numbers, grads)]
+        calls = [call for call in self._keyed[key] if not call.objection(numbers, grads, autocast)]
         if not calls:
-            raise ValueError(f"{self.name}: {self._keyed[key][-1].objection(numbers, grads)}")
+            raise ValueError(f"{self.name}: {self._keyed[key][-1].objection(numbers, grads, autocast)}")
 
-        def cost(call: Call) -> tuple[bool, int, int]:
+        def cost(call: Call) -> tuple[bool, bool, int, int]:
             copies = sum(not layout.has_strides_of(x) for layout, x in zip(call.layouts, tensors, strict=True))
-            return call.facts["multiprocessors"] != multiprocessors, copies, sum(call.grads)
+            return call.facts["multiprocessors"] != multiprocessors, not call.facts["tf32"], copies, sum(call.grads)
 
         call = calls[0] if len(calls) == 1 else min(calls, key=cost)
         if call.facts["multiprocessors"] != multiprocessors:

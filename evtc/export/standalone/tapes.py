@@ -25,7 +25,9 @@ class Layout:
 
     def conform(self, x: Tensor) -> Tensor:
         """`x`, or a copy of it with the strides that the kernels were planned for."""
-        return x if self.has_strides_of(x) else x.new_empty_strided(self.shape, self.strides).copy_(x)
+        if self.has_strides_of(x):
+            return x
+        return torch.ops.aten.copy(x.new_empty_strided(self.shape, self.strides), x)  # checkpointing may keep the blank
 
     def for_kernel(self, x: Tensor) -> Tensor:
         if x.shape != self.shape or x.dtype != self.dtype:
@@ -43,6 +45,7 @@ class Program:
     def __init__(self, facts: Data, folder: Path) -> None:
         self._inputs = [*map(Layout, facts["inputs"])]
         self._outputs = [(shape, strides, getattr(torch, dtype)) for shape, strides, dtype in facts["outputs"]]
+        self.reads_host = any(layout.on_host for layout in self._inputs)
         self._workspace = facts["workspace"]
         self.launcher = driver.Launcher(facts["launches"], folder)
 

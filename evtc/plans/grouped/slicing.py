@@ -45,20 +45,21 @@ def _suspects(operands: Sequence[Value], total: int) -> Iterator[frozenset[str]]
     """For each dimension of size `total`, the tensors whose rows lie along it."""
     for x in operands:
         for dim in (dim for dim, n in enumerate(x.sizes) if n == total):
-            names = sorted(_sources(x.node, dim, x.tracer.shapes))
+            names = sorted(node.attrs[0] for node, own in sources(x.node, dim, x.tracer.shapes) if own == 0)
             if total == 1:  # the others may broadcast
                 yield from (frozenset([name]) for name in names)
             else:
                 yield frozenset(names)
 
 
-def _sources(root: Node, dim: int, shapes: Shapes) -> set[str]:
+def sources(root: Node, dim: int, shapes: Shapes) -> set[tuple[Node, int]]:
+    """The inputs' dimensions that lie along one of a node's."""
     found, pending = {(root, dim)}, [(root, dim)]
     while pending:
         new = set(_carried(*pending.pop(), shapes)) - found
         found |= new
         pending += new
-    return {node.attrs[0] for node, dim in found if node.op == "input" and dim == 0}
+    return {(node, dim) for node, dim in found if node.op == "input"}
 
 
 def _carried(node: Node, dim: int, shapes: Shapes) -> Iterator[tuple[Node, int]]:
