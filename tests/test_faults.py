@@ -22,12 +22,14 @@ FAULTS = [
     ("x.log_softmax(1).gather(1, t[:, None])", 19),
     ("x.take_along_dim(t[:, None], 1)", 19),
     ("x[torch.arange(37, device=x.device), t]", -20),
+    ("F.cross_entropy(x, t)", -1),
+    ("F.nll_loss(x, t, reduction='none')", 19),
     ("x * torch.bernoulli(t[:, None] / 19)", 20),
     ("x + 7 // t[:, None]", 0),
     ("x + 7 % t[:, None]", 0),
     ("(x > 0).long().fmod(t[:, None]).sum(1)", 0),
     ("evtc.cols(x).div(t[:, None], rounding_mode='trunc') > 2", 0),
-    ("x * (99 // (evtc.cols(x) - 18 + t[:, None])).amax(1, keepdim=True).gt(0)", 0),
+    ("x * (99 // (evtc.cols(x) - 18 - t[:, None])).amax(1, keepdim=True).gt(0)", 0),
 ]
 
 
@@ -41,7 +43,9 @@ def inputs(device, value=None):
 
 @pytest.mark.parametrize(("case", "value"), FAULTS)
 def test_the_cpu_raises(case, value):
-    a, b, t = inputs("cpu", value)
+    a, b, t = inputs("cpu")
+    evtc.gemm(a, b, function([case], "x, t"), t)
+    t[-1] = value
     with pytest.raises(evtc.EvtcError, match=r"(?s)(out of range|between 0 and 1|divided by zero).*in case") as caught:
         evtc.gemm(a, b, function([case], "x, t"), t)
     assert isinstance(caught.value, IndexError) and isinstance(caught.value, RuntimeError)
@@ -88,7 +92,7 @@ def stop(number):
 def test_the_gpu_stops(number):
     command = [sys.executable, "-c", f"from tests.test_faults import stop; stop({number})"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1], check=False)
-    assert done.stdout.count("finished") == 1 and "CUDA error" in done.stderr, done.stderr
+    assert done.stdout.count("finished") == 1 and done.returncode and "CUDA" in done.stderr, done.stderr
 
 
 def test_a_number_is_checked_on_each_call(device):

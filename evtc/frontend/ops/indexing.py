@@ -79,10 +79,6 @@ def pick(x: Value, dim: int, index: Value) -> Value:
     return select(positions(x, dim) == index, x, 0, x.dtype).sum(dim, keepdim=True, dtype=x.dtype)
 
 
-def within(index: Value, size: Any) -> Value:
-    return (index >= 0) & (index < size)
-
-
 def in_range(index: Value, size: Any) -> Value:
     """`index`. Where a result depends on an element of it that is out of range, the call raises or asserts."""
     return apply("in_range", integer_index(index), size)
