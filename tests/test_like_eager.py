@@ -71,8 +71,8 @@ def test_ties_follow_the_installed_torch(case):
     cases("""
         x.lerp(h, 0.5); x.lerp(x, h); x.isclose(h); x.isclose(x, rtol=-1); torch.maximum(x, 1); x.hypot(1); x.atan2(1)
         x.heaviside(h); F.prelu(x, h[0]); F.rrelu(x, 0.5, 0.1); x.addcdiv(c, c); x * 2**64; F.one_hot(c.int(), 3)
-        h.masked_fill(x > 0, -1e9); torch.full_like(h, n); c.masked_fill(x > 0, n); c.clamp(max=300)
-        torch.where(x > 0, c, 300); c.clone().fill_(n); x.__setitem__(slice(1, None), x[:-1]); x.add_(x.T)
+        h.masked_fill(x > 0, -1e9); torch.full_like(h, n); c.masked_fill(x > 0, n); c.clamp(min=300)
+        torch.where(x > 0, c, 300); c.int().fill_(n * n); x.__setitem__(slice(1, None), x[:-1]); x.add_(x.T)
         torch.fmod(2, x); torch.pow(2, 3); c.hypot(c); c.round(decimals=0); (x > 0).floor(); +(x > 0)
         x.tril(0.5); x.relu(True); x.clamp(0, x); x.repeat_interleave(2, 0, output_size=7)
     """),
@@ -90,3 +90,9 @@ def test_ranges_of_integers():
     agree(["torch.linspace(4.3, -3, 50, dtype=torch.int64)", "torch.arange(0.0, 9, 2.0, dtype=torch.int32)"], "x", x)
     with pytest.raises(evtc.EpilogueError, match="whole numbers"):
         agree(["torch.arange(0, 3.1, dtype=torch.int64)"], "x", x)
+
+
+def test_a_bound_past_an_integer_dtype_does_not_wrap():
+    x, c = torch.ones(3, 4), torch.tensor([-128, 0, 100, 127], dtype=torch.int8)
+    for got in evtc.gemm(*factors(x), lambda x, c, n: (c.clamp(-300, 300), c.clamp(-n, n)), c, 300):
+        assert torch.equal(got, c)

@@ -14,7 +14,15 @@ from tests.op_cases import KINKS, ORDINARY, grid
 ON_FLOATS = [
     name for name, p in PRIMITIVES.items() if "f" in p.takes and not (p.gives or p.fault) and "_slope" not in name
 ]
-EAGER = {"floordiv": lambda a, b: torch.div(a, b, rounding_mode="floor"), "detach": lambda x: x.detach() + 0 * x}
+EAGER = {
+    "floordiv": lambda a, b: torch.div(a, b, rounding_mode="floor"),
+    "detach": lambda x: x.detach() + 0 * x,
+    # At a tie, torch's own depend on its version.
+    "clamp_min": lambda x, low: torch.where(x >= low, x, low),
+    "clamp_max": lambda x, high: torch.where(x <= high, x, high),
+    "clamp_min_open": lambda x, low: torch.where(x > low, x, low.detach()),
+    "clamp_max_open": lambda x, high: torch.where(x < high, x, high.detach()),
+}
 
 
 @pytest.mark.parametrize("name", ON_FLOATS)

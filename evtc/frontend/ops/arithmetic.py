@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 
@@ -29,12 +29,13 @@ from evtc.frontend.ops.operands import (
     wrap,
 )
 from evtc.frontend.ops.table import fail, op
-from evtc.frontend.values import Number, Value
+from evtc.frontend.values import Number, Value, on_host
+from evtc.ir.host import FUNCTIONS
 from evtc.ir.terms import POWERS, Term
 
 # From this version on, two tensors that tie in a clamp, `fmax` or `fmin` share the gradient, and a tensor that ties
 # with a number gets none. Before it, the first operand got all.
-_SHARES_TIES = torch.__version__ >= (2, 14)
+_SHARES_TIES = torch.__version__ >= "2.14.0.dev0"
 
 
 def _scaled(x: Operand, other: Operand, alpha: Scalar) -> Operand:
@@ -186,6 +187,15 @@ def frac(x: Value) -> Value:
     return floating(x) - x.trunc()
 
 
+def _limited(name: str, bound: Operand, dtype: torch.dtype) -> Operand:
+    """A number past the end of an integer dtype clamps nothing, and must not wrap around."""
+    if isinstance(bound, Value) or dtype in (torch.bool, torch.int64):
+        return bound
+    function, end = ("max", torch.iinfo(dtype).min) if name == "clamp_min" else ("min", torch.iinfo(dtype).max)
+    choose = partial(on_host, bound.tracer, function) if isinstance(bound, Number) else FUNCTIONS[function]
+    return representable(choose(bound, end), dtype)
+
+
 @op("clamp clip")
 def clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
     bounds = {name: bound for name, bound in (("clamp_min", min), ("clamp_max", max)) if bound is not None}
@@ -194,7 +204,7 @@ def clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> V
     dtype, by_tensors = result_type(x, *bounds.values()), all(isinstance(each, Value) for each in bounds.values())
     if not by_tensors and any(isinstance(each, Value) and each.ndim for each in bounds.values()):
         raise fail("clamp's bounds must both be numbers, or both be tensors", "Write x.clamp(min=a).clamp(max=b).")
-    given = (narrow_bound(x, b) if dtype.is_floating_point else representable(b, dtype) for b in bounds.values())
+    given = (narrow_bound(x, b) if dtype.is_floating_point else _limited(name, b, dtype) for name, b in bounds.items())
     x, *limits = (wrap(typed(each, dtype)) for each in (x, *given))
 
     def clamped(names: Iterable[str]) -> Value:

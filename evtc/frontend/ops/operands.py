@@ -116,12 +116,17 @@ def representable(x: Operand, dtype: torch.dtype) -> Operand:
     """`x`, for an op in which PyTorch refuses a number that overflows `dtype`."""
     if isinstance(x, Value) or dtype == torch.bool:
         return x
-    if isinstance(x, Number) and (x.node.op != "number" or dtype == torch.bfloat16 or dtype.itemsize > 2):
-        return x  # not worth a test on every call
-    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-    if current().holds(((x > info.max) | (x < min(info.min, -info.max))) & (abs(x) != math.inf)):
+    info, holds = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype), current().holds
+    if isinstance(x, Number) and (info.max > 2**32 or _counts(x)):  # not worth a test on every call
+        return x
+    if holds((x > info.max) | (x < min(info.min, -info.max))) and holds((x != math.inf) & (x != -math.inf)):
         raise fail(f"{peek(x)} overflows {dtype}", f"Keep it within ±{info.max}, or cast the tensor first.")
     return x
+
+
+def _counts(n: Number) -> bool:
+    """Whether it is made from a size."""
+    return any(node.op == "size" for node in walk([n.node]))
 
 
 def some_tensor(*operands: Operand) -> None:
@@ -221,8 +226,7 @@ def apply(name: str, *operands: Operand) -> Value:
 
 def _divisor(x: Operand, node: Node) -> Node:
     """A number is checked on the host, unless it may count a group's rows, which only the device knows."""
-    is_ragged = isinstance(x, Number) and current().group and any(each.op == "size" for each in walk([x.node]))
-    if isinstance(x, Value) or is_ragged:
+    if isinstance(x, Value) or (isinstance(x, Number) and current().group and _counts(x)):
         return wrap(build.pointwise("divisor", node)).node
     if current().holds(x == 0 if node.dtype == torch.int64 else x % 2 ** (8 * node.dtype.itemsize) == 0):
         raise fail("ZeroDivisionError: an integer is divided by zero")
