@@ -135,7 +135,7 @@ def _cache() -> str:
 def _operands(device: str) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     shapes = (264, 136), (200, 136), (200,)
-    return [torch.randn(shape, generator=generator).div(3).bfloat16().to(device) for shape in shapes]
+    return [torch.randn(shape, generator=generator, device="cpu").div(3).bfloat16().to(device) for shape in shapes]
 
 
 def _compile() -> str:
