@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from evtc import private
 from evtc.frontend.tracer import Tracer
 from evtc.frontend.values import Value
 from evtc.ir import build
@@ -56,6 +57,4 @@ def _convert(tracer: Tracer, arguments: dict[str, Any], dtype: torch.dtype) -> N
             arguments[key] = tracer.value(build.convert(x.node, dtype))
 
 
-@cache
-def _has_policy(op: str, device: str) -> bool:
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", f"Autocast{device.upper()}"))
+_has_policy = cache(private.has_autocast_policy)

@@ -51,6 +51,18 @@ class Same:
         return isinstance(other, Same) and self._id == other._id and self.get() is other.get()
 
 
+@dataclass(frozen=True)
+class Applied:
+    """The key of a read that gives `function(parent, *args, **keywords)`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...] = ()
+
+    def __call__(self, parent: Any) -> Any:
+        return self.function(parent, *self.args, **dict(self.keywords))
+
+
 _STEPS = {
     "call": "{key}",  # the key is "fn", "args" or "kwargs"
     "constant": "{key}.get()",

@@ -1,30 +1,32 @@
 """The functions of Python and its libraries that are run at parse time, since they change nothing outside."""
 
+import abc
 import contextlib
 import enum
 import functools
 import itertools
 import numbers
 import operator
+import typing
 from collections import OrderedDict
-from collections.abc import Callable
-from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, ModuleType
+from collections.abc import Callable, Iterable, Mapping
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, ModuleType, UnionType
 from typing import Any
 
 import torch
 
-from evtc.frontend import contexts
-from evtc.frontend.objects import Objects
-from evtc.frontend.reader import package_of
+from evtc import private
+from evtc.frontend import contexts, ops
+from evtc.frontend.binding import Applied
+from evtc.frontend.kinds import ARITHMETIC, is_literal, own_members, own_operators, package_of
+from evtc.frontend.objects import Inner, Objects
+from evtc.frontend.spec import TensorSpec
 from evtc.frontend.values import Number, Value, static
 
 Handler = Callable[..., Any]  # takes the `Objects`, then the function's own arguments
 
-# These work on symbolic values as they stand.
-_GENERIC = (
-    *(all, any, dict, divmod, enumerate, frozenset, list, next, reversed, set, slice, sum, tuple, zip),
-    *(OrderedDict, itertools.chain, itertools.islice, itertools.pairwise, itertools.zip_longest),
-)
+# These only move items about, so the items may be anything.
+_MOVERS = (enumerate, list, reversed, tuple, zip, itertools.chain, itertools.islice, itertools.pairwise)
 # These need the values of numbers.
 _STATIC = (
     *(ascii, chr, format, issubclass, ord, repr, str),
@@ -36,15 +38,17 @@ _OPERATORS = """
 _SETTINGS = (
     *(torch.get_default_dtype, torch.is_inference_mode_enabled),
     *(torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling),
+    *(torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting),
 )
 _SEARCHES = frozenset({"count", "get", "index", "pop", "remove", "setdefault", "add", "discard"})
 _MISSING = object()
+# The tests of `isinstance` that look only at a class.
+_BY_CLASS = tuple(meta.__instancecheck__ for meta in (type, abc.ABCMeta, type(torch.nn.Parameter)))
+_LEGACY_TYPE = type(torch.BoolTensor)
 
 
 def find(function: Any) -> Handler | None:
-    """How to evaluate a call of `function`, where this module knows."""
-    if id(function) in _HANDLERS:
-        return _HANDLERS[id(function)]
+    """How to evaluate a call of a class, a method or a function of numbers, where this module knows."""
     if isinstance(function, type):
         return _constructor(function)
     if isinstance(function, MethodDescriptorType) and function.__objclass__ in (str, list, tuple, dict):
@@ -62,28 +66,46 @@ def find(function: Any) -> Handler | None:
 
 
 def _constructor(cls: type) -> Handler | None:
-    if issubclass(cls, BaseException) or (tuple in cls.__mro__ and hasattr(cls, "_fields")):
+    if issubclass(cls, BaseException):
         return lambda objects, *args, **kwargs: cls(*args, **kwargs)
+    if tuple in cls.__mro__ and hasattr(cls, "_fields"):
+        is_plain = own_operators(cls) <= ARITHMETIC and not own_members(cls) & {"__new__", "__init__"}
+        return functools.partial(_record, cls) if is_plain else None
     if package_of(cls) == "numpy" and issubclass(cls, numbers.Real):
         return functools.partial(_numpy, cls)
     if issubclass(cls, enum.Enum):
-        return functools.partial(_static, cls)
+        return lambda objects, value: objects.reader.given(_static(cls, objects, value))
     if issubclass(cls, torch.nn.Module) and cls.__module__.startswith("torch.nn.modules"):
         return functools.partial(_module, cls)
     return None
 
 
-def _generic(function: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*map(objects.plain, args), **kwargs)
+def _record(cls: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
+    passed = {*cls._fields[: len(args)], *kwargs}
+    items = zip(cls._fields, cls(*args, **kwargs), strict=True)
+    return cls._make(item if name in passed else objects.reader.given(item) for name, item in items)
+
+
+def _plainly(function: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*map(objects.plain, args), **objects.plain(kwargs))
+
+
+def _mover(function: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*map(objects.contents, args), **objects.plain(kwargs))
+
+
+def _iterables(objects: Objects, args: Iterable[Any]) -> list[Any]:
+    return [objects.contents(arg) if isinstance(arg, Iterable) else arg for arg in args]
 
 
 def _math(function: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
     objects.tracer.check_bits(function.__name__, [arg.value if isinstance(arg, Number) else arg for arg in args])
-    return _generic(function, objects, *args, **kwargs)
+    return _plainly(function, objects, *_iterables(objects, args), **kwargs)
 
 
 def _static(function: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*(static(objects.plain(arg)) for arg in args), **{k: static(v) for k, v in kwargs.items()})
+    keywords = {name: static(value) for name, value in objects.plain(kwargs).items()}
+    return function(*(static(objects.plain(arg)) for arg in args), **keywords)
 
 
 def _method(method: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,11 +115,19 @@ def _method(method: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
         raise cannot_call(objects, method)
     if isinstance(owner, list):
         objects.tracer.check_length(len(owner))
+    if isinstance(owner, dict) and name == "update":
+        return method(_dict(dict, objects, *args, **kwargs))
+    if isinstance(owner, list) and name == "sort":
+        return method(**_ordering(objects, **kwargs))
+    if not isinstance(owner, list | tuple | dict | set):
+        return _plainly(method, objects, *(map(objects.contents, args) if name == "join" else args), **kwargs)
     if name in _SEARCHES:
         objects.identify([*args[:1], *owner])
+    elif name == "extend":
+        args = tuple(map(objects.contents, args))
     elif name not in ("append", "insert"):
-        args = tuple(map(objects.plain, args))
-    return method(*args, **_with_key(objects, kwargs))
+        args = tuple(map(objects.plain, _iterables(objects, args)))
+    return method(*args, **kwargs)
 
 
 def _numpy(function: Any, objects: Objects, /, *args: Any) -> Any:
@@ -109,7 +139,10 @@ def _numpy(function: Any, objects: Objects, /, *args: Any) -> Any:
 
 
 def _module(cls: type, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
-    module = cls(*static(args), **{name: static(value) for name, value in kwargs.items()})
+    if cls.__module__.endswith(".container"):  # it only holds other modules
+        module = cls(*(args if cls is torch.nn.Sequential else map(objects.contents, args)), **objects.plain(kwargs))
+    else:
+        module = _static(cls, objects, *args, **kwargs)
     if list(module.parameters(recurse=False)) or list(module.buffers(recurse=False)):
         raise objects.tracer.error(
             f"a new {cls.__name__} would have new parameters on each call", "Make it outside the function."
@@ -125,21 +158,75 @@ def _callback(objects: Objects, function: Any) -> Callable[..., Any]:
     return lambda *args: objects.call(function, args, {})
 
 
-def _with_key(objects: Objects, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {**kwargs, "key": _callback(objects, kwargs["key"])} if callable(kwargs.get("key")) else kwargs
-
-
-def _higher_order(function: Any, objects: Objects, callback: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return function(_callback(objects, callback or bool), *map(objects.plain, args), **kwargs)
-
-
-def _partial(objects: Objects, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # Given a partial, Python would copy that one's arguments, unseen by the reader.
-    return functools.partial(_forwarded, function, *args, **kwargs)
+def _ordering(objects: Objects, key: Any = None, **options: Any) -> dict[str, Any]:
+    """The keywords of a function that compares items."""
+    return {"key": lambda x: objects.plain(x if key is None else objects.call(key, [x], {})), **objects.plain(options)}
 
 
 def _sorted(objects: Objects, items: Any, /, **kwargs: Any) -> Any:
-    return sorted(objects.contents(items), **_with_key(objects, kwargs))
+    return sorted(objects.contents(items), **_ordering(objects, **kwargs))
+
+
+def _choose(function: Any, objects: Objects, /, *args: Any, default: Any = _MISSING, **kwargs: Any) -> Any:
+    """`min` and `max`."""
+    items = list(objects.contents(args[0]) if len(args) == 1 else args)
+    if not items and default is not _MISSING:
+        return default
+    return function(items, **_ordering(objects, **kwargs)) if kwargs else _op(function, objects, items)
+
+
+def _op(function: Any, objects: Objects, *args: Any) -> Any:
+    """The form of a built-in function that leaves numbers to be read at run time."""
+    return objects.call(ops.lookup(function), [objects.tracer, *args], {})
+
+
+def _conversion(function: Any, objects: Objects, /, *args: Any) -> Any:
+    """`float` and `int`. An outside object is asked again on each call."""
+    if len(args) == 1 and objects.reader.is_outside(args[0]):
+        return objects.reader.take("apply", args[0], function, function(args[0]))
+    return _op(function, objects, *args)
+
+
+def _sum(objects: Objects, items: Any, /, start: Any = 0) -> Any:
+    terms = list(objects.contents(items))
+    if all(type(term) in (int, float) for term in (start, *terms)):
+        return sum(terms, start)
+    return functools.reduce(functools.partial(objects.operate, operator.add), terms, start)
+
+
+def _set(kind: Any, objects: Objects, items: Any = (), /) -> Any:
+    items = list(objects.contents(items))
+    objects.identify(items)
+    return kind(items)
+
+
+def _dict(kind: Any, objects: Objects, source: Any = (), /, **kwargs: Any) -> Any:
+    pairs = objects.mapping(source).items() if isinstance(source, Mapping) else objects.contents(source)
+    result = kind(map(objects.contents, pairs), **kwargs)
+    objects.identify(list(result))
+    return result
+
+
+def _map(objects: Objects, function: Any, /, *sources: Any, **kwargs: Any) -> Any:
+    return _mover(functools.partial(map, _callback(objects, function)), objects, *sources, **kwargs)
+
+
+def _filter(objects: Objects, test: Any, items: Any, /) -> Any:
+    return (x for x in objects.contents(items) if objects.truth(x if test is None else objects.call(test, [x], {})))
+
+
+def _starmap(objects: Objects, function: Any, rows: Any, /) -> Any:
+    return itertools.starmap(_callback(objects, function), map(objects.contents, objects.contents(rows)))
+
+
+def _reduce(objects: Objects, function: Any, items: Any, /, *initial: Any) -> Any:
+    return functools.reduce(_callback(objects, function), objects.contents(items), *initial)
+
+
+def _partial(objects: Objects, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(function, functools.partial):  # Python would copy that one's arguments, unseen by the reader
+        return functools.partial(_forwarded, function, *args, **kwargs)
+    return functools.partial(function, *args, **kwargs)
 
 
 def _accumulate(objects: Objects, items: Any, func: Any = operator.add, **kwargs: Any) -> Any:
@@ -152,19 +239,52 @@ def _product(objects: Objects, *factors: Any, repeat: Any = 1) -> Any:
 
 def _iter(objects: Objects, source: Any, *sentinel: Any) -> Any:
     """With a sentinel it may never end."""
-    return objects.iterate(iter(_callback(objects, source), *sentinel)) if sentinel else iter(objects.plain(source))
+    if not sentinel:
+        return iter(objects.contents(source))
+    return objects.iterate(iter(lambda: objects.plain(objects.call(source, [], {})), *objects.plain(sentinel)))
 
 
 def _range(objects: Objects, *args: Any) -> range:
-    return objects.tracer.short(range(*args))
+    return objects.tracer.short(_plainly(range, objects, *args))
 
 
 def _isinstance(objects: Objects, thing: Any, classes: Any) -> bool:
-    if isinstance(thing, Value) and issubclass(torch.Tensor, classes):
-        return True
-    if isinstance(thing, Value | Number | tuple):
-        return issubclass(objects.type_of(thing), classes)
-    return isinstance(thing, classes)
+    if isinstance(classes, tuple):
+        return any(_isinstance(objects, thing, each) for each in classes)
+    reader = objects.reader
+    if origin := typing.get_origin(classes):
+        reader.pin(classes) if reader.is_outside(classes) else None
+        return _isinstance(objects, thing, typing.get_args(classes) if origin in (typing.Union, UnionType) else origin)
+    is_symbol = isinstance(thing, Value | Number | Inner)
+    if type(classes).__instancecheck__ in _BY_CLASS if isinstance(classes, type) else True:
+        if isinstance(thing, Value) and issubclass(torch.Tensor, classes):
+            return True
+        return issubclass(objects.type_of(thing), classes) or (not is_symbol and isinstance(thing, classes))
+    found = reader.original(thing)
+    if isinstance(classes, _LEGACY_TYPE):  # such as torch.BoolTensor, which stands for a dtype and a device
+        if not isinstance(thing, Value):
+            return False
+        device = found.device if isinstance(found, torch.Tensor) else thing.device
+        return (thing.dtype, device.type, torch.strided) == (
+            classes.dtype,
+            "cuda" if classes.is_cuda else "cpu",
+            classes.layout,
+        )
+    if reader.is_outside(thing) or (found is not thing and not isinstance(found, TensorSpec)):
+        return bool(reader.fact(Applied(_passes, (type(classes).__instancecheck__, classes)), thing))
+    if isinstance(thing, Value) and package_of(classes) == "torch":
+        return isinstance(torch.empty(0, device="meta"), classes)
+    if isinstance(thing, Number) or is_literal(thing):
+        return isinstance(static(thing), classes)
+    raise objects.tracer.error(
+        f"{classes.__name__} has its own test for instances, which cannot be run on a value that the function makes",
+        "Test the value's type, dtype or shape instead.",
+    )
+
+
+def _passes(thing: Any, check: Callable[[type, Any], bool], cls: type) -> bool:
+    """Dynamo follows this call, and guards what it reads. Given `isinstance`, it would only run it once."""
+    return type(thing) is cls or check(cls, thing)
 
 
 def _getattr(objects: Objects, owner: Any, name: str, default: Any = _MISSING) -> Any:
@@ -204,13 +324,19 @@ def _handlers() -> dict[int, Handler]:
     handlers: dict[Any, Handler] = {
         abs: functools.partial(_operator, operator.abs),
         pow: functools.partial(_operator, pow),
-        bool: Objects.truth,
+        all: lambda objects, items: all(map(objects.truth, objects.contents(items))),
+        any: lambda objects, items: any(map(objects.truth, objects.contents(items))),
+        bool: lambda objects, x=False: _op(bool, objects, x) if isinstance(x, Number) else objects.truth(x),
+        filter: _filter,
+        map: _map,
+        next: lambda objects, items, *default: next(objects.contents(items), *default),
+        sum: _sum,
         callable: lambda objects, thing: callable(thing),
         getattr: _getattr,
         hasattr: Objects.has,
         isinstance: _isinstance,
         iter: _iter,
-        len: Objects.length,
+        len: lambda objects, x: _op(len, objects, x) if isinstance(x, Value) else objects.length(x),
         print: _print,
         range: _range,
         sorted: _sorted,
@@ -220,10 +346,15 @@ def _handlers() -> dict[int, Handler]:
         _forwarded: lambda objects, function, /, *args, **kwargs: objects.call(function, args, kwargs),
         itertools.accumulate: _accumulate,
         itertools.product: _product,
+        itertools.starmap: _starmap,
+        itertools.zip_longest: lambda objects, *sources, **fill: itertools.zip_longest(
+            *map(objects.contents, sources), **fill
+        ),
+        functools.reduce: _reduce,
         operator.getitem: Objects.item,
         operator.not_: lambda objects, thing: not objects.truth(thing),
         torch.is_tensor: lambda objects, thing: isinstance(thing, Value),
-        torch._check: _check,
+        private.check: _check,
         torch.is_grad_enabled: lambda objects: (
             objects.tracer.untracked is None and _setting(torch.is_grad_enabled, objects)
         ),
@@ -237,9 +368,13 @@ def _handlers() -> dict[int, Handler]:
         torch.Size: lambda objects, sizes=(): tuple(objects.contents(sizes)),
     }
     groups: list[tuple[Handler, Any]] = [
-        (_generic, _GENERIC),
+        (_mover, _MOVERS),
+        (_plainly, (divmod, slice)),
         (_static, _STATIC),
-        (_higher_order, (filter, map, functools.reduce, itertools.starmap)),
+        (_choose, (min, max)),
+        (_conversion, (float, int)),
+        (_set, (set, frozenset)),
+        (_dict, (dict, OrderedDict)),
         (_operator, [getattr(operator, name) for name in _OPERATORS.split()]),
         (_setting, _SETTINGS),
     ]
@@ -248,4 +383,4 @@ def _handlers() -> dict[int, Handler]:
     return {id(function): handler for function, handler in handlers.items()}
 
 
-_HANDLERS = _handlers()
+HANDLERS = _handlers()  # by id of the function

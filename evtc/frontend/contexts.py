@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from evtc import private
 from evtc.errors import EpilogueError
 from evtc.frontend.objects import Objects
 from evtc.frontend.values import Value
@@ -82,7 +83,7 @@ def autocast(
     def manager() -> Iterator[None]:
         before = tracer.autocast
         if device_type == tracer.device.type != "meta":
-            tracer.autocast = (dtype or torch.get_autocast_dtype(device_type)) if is_on else None
+            tracer.autocast = (dtype or before or torch.get_autocast_dtype(device_type)) if is_on else None
         yield
         tracer.autocast = before
 
@@ -94,13 +95,14 @@ def no_effect(objects: Objects, *args: Any) -> Block:
 
 
 def decorator_of(objects: Objects, function: FunctionType) -> Block | None:
-    """The block that a decorator of torch's made `function` with. The reader ties the graph to that very function."""
+    """The block that a decorator of torch's made `function` with."""
     if function.__code__.co_name not in ("decorate_context", "decorate_autocast"):
         return None
+    objects.reader.pin(function)
     cells = inspect.getclosurevars(function).nonlocals
     manager = cells.get("autocast_instance") or getattr(cells.get("ctx_factory"), "__self__", None)
     if isinstance(manager, torch.autocast):
-        return autocast(objects, manager.device, manager.fast_dtype, manager._enabled)
+        return autocast(objects, manager.device, manager.fast_dtype, private.is_autocast_on(manager))
     if isinstance(manager, torch.no_grad):
         return no_grad(objects)
     raise objects.tracer.error(

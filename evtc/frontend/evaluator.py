@@ -10,24 +10,26 @@ from typing import Any
 
 import torch
 
-from evtc.errors import OperandError
-from evtc.frontend import builtins, contexts, limits, ops
+from evtc import private
+from evtc.errors import EpilogueError, OperandError
+from evtc.frontend import builtins, contexts, cutlass, limits, ops
+from evtc.frontend.binding import Applied
 from evtc.frontend.expressions import Closure, Place, Scope
+from evtc.frontend.kinds import is_literal, is_record, package_of
 from evtc.frontend.native import Native
 from evtc.frontend.objects import Objects
 from evtc.frontend.parameters import BindError, Parameters, binding_advice
-from evtc.frontend.reader import Reader, package_of
+from evtc.frontend.reader import Reader
 from evtc.frontend.source import Definition, find_definition
 from evtc.frontend.statements import Frame, can_evaluate
-from evtc.frontend.values import Value
+from evtc.frontend.values import Number, Value, static
 from evtc.frontend.wrappers import FromSource, Traced
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS)
-# Of torch's and evtc's own Python, only these parts are written in the language of epilogues.
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_RECORD_METHODS = ("_make", "_replace", "_asdict")
+# Of evtc's own Python, only these parts are written in the language of epilogues.
 _INLINED = (
-    "torch.nn.modules.",
     "evtc.epilogues",
     "evtc.bench.functions",
     "evtc.nn",
@@ -57,8 +59,9 @@ class Evaluator(Objects):
                 "an autograd.Function cannot be inlined, since its backward would be lost",
                 "Write its forward as plain PyTorch: the backward is derived from that.",
             )
-        looks_outside = (function is len or function is bool) and any(map(self.reader.is_outside, args))
-        if (op := ops.lookup(function)) is not None and not looks_outside:
+        if handler := builtins.HANDLERS.get(id(function)):
+            return handler(self, *args, **kwargs)
+        if op := ops.lookup(function) or cutlass.helper(function):
             return self._apply(functools.partial(op, self.tracer), args, kwargs)
         if handler := builtins.find(function):
             return handler(self, *args, **kwargs)
@@ -69,10 +72,7 @@ class Evaluator(Objects):
         return self._call_object(function, args, kwargs)
 
     def _apply(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        def prepared(name: str, value: Any) -> Any:  # `key` is `min`'s or `max`'s
-            return (lambda x: self.call(value, [x], {})) if name == "key" and value else self.plain(value)
-
-        return op(*map(self.plain, args), **{name: prepared(name, value) for name, value in kwargs.items()})
+        return op(*map(self.plain, args), **{name: self.plain(value) for name, value in kwargs.items()})
 
     def _call_object(self, thing: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         get = functools.partial(self.attribute, thing)
@@ -86,9 +86,9 @@ class Evaluator(Objects):
             casts = self.reader.fact(_casts_of, thing)
             return casts.after(self.call(get("function"), [casts.before(args[0]), *args[1:]], kwargs))
         if isinstance(thing, functools._lru_cache_wrapper):
-            return self.call(get("__wrapped__"), args, kwargs)
-        if isinstance(thing, torch.nn.Module) and "_orig_mod" in thing._modules:  # made by torch.compile
-            return self.call(get("_orig_mod"), args, kwargs)
+            return self._call_cached(thing, args, kwargs)
+        if isinstance(thing, torch.nn.Module) and private.is_compiled_module(thing):
+            return self.call(get(private.COMPILED_MODULE), args, kwargs)
         if not callable(thing):
             raise TypeError(f"{self.type_of(thing).__name__!r} object is not callable")
         is_python = not isinstance(thing, type) and isinstance(type(thing).__call__, FunctionType)
@@ -98,26 +98,51 @@ class Evaluator(Objects):
             raise ops.unsupported(thing, self.tracer.origin)
         raise builtins.cannot_call(self, thing)
 
+    def _call_cached(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """With static arguments it is the cache that knows the answer, so that is asked on each call."""
+        if not all(map(_is_static, (*args, *kwargs.values()))):
+            return self.call(self.attribute(function, "__wrapped__"), args, kwargs)
+        step = Applied(_called, static(tuple(args)), static(tuple(kwargs.items())))
+        return self.reader.take("apply", function, step, step(function), function.__name__)
+
     def _call_function(self, function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         module = str(dict.get(function.__globals__, "__name__"))
         if function is torch.nn.Module.__call__:
             return self._call_module(args[0], args[1:], kwargs)
         if self._native.owns(function):
             return self._native.call(function, args, kwargs)
-        if module.startswith("evtc.frontend.") or module == "collections":  # a method of a value or a named tuple
+        if module.startswith("evtc.frontend."):  # a method of a value
             return function(*args, **kwargs)
-        if "_torchdynamo_orig_callable" in vars(function) and package_of(function) == "torch":
-            return self.call(self.attribute(function, "_torchdynamo_orig_callable"), args, kwargs)
-        if package_of(function) == "torch" and not module.startswith(_INLINED):
-            if block := contexts.decorator_of(self, function):
-                return block(self.attribute(function, "__wrapped__"))(*args, **kwargs)
-            raise ops.unsupported(function, self.tracer.origin)
+        if module == "collections" and function.__code__.co_name in _RECORD_METHODS:
+            if is_record(args[0]) and self.reader.is_outside(args[0]):
+                raise builtins.cannot_call(self, function)
+            return function(args[0], *map(self.contents, args[1:]), **kwargs)
+        if package_of(function) == "torch" and not module.startswith("torch.nn.modules."):
+            return self._call_torch(function, args, kwargs)
         if package_of(function) == "evtc" and not module.startswith(_INLINED):
             raise builtins.cannot_call(self, function)
         return self._inline(function, args, kwargs)
 
+    def _call_torch(self, function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A function of torch's that is no op. It may be plain Python, as FlexAttention's `and_masks` is."""
+        if private.COMPILED_FUNCTION in vars(function):
+            return self.call(self.attribute(function, private.COMPILED_FUNCTION), args, kwargs)
+        if block := contexts.decorator_of(self, function):
+            return block(self.attribute(function, "__wrapped__"))(*args, **kwargs)
+        origin = self.tracer.origin
+        if ops.is_public(function):
+            raise ops.unsupported(function, origin)
+        try:
+            return self._inline(function, args, kwargs)
+        except EpilogueError as error:
+            if error.origin and error.origin != origin and not error.origin.file.startswith(_TORCH):
+                raise  # from a function of the user's that it called
+            reason = f"torch's {function.__name__} cannot be compiled: {error.reason}"
+            raise EpilogueError(reason, origin, ops.GENERAL_ADVICE) from error
+
     def _call_module(self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self.reader.fact(_has_hooks, module) if self.reader.is_outside(module) else _has_hooks(module):
+        reader = self.reader
+        if reader.fact(_has_hooks, module) if reader.is_outside(module) else reader.fact(_any_hooks, type(module)):
             raise self.tracer.error(
                 f"this {type(module).__name__} has hooks, which a compiled epilogue would not run",
                 "Remove the hooks, or call its `forward` to leave them out.",
@@ -230,13 +255,21 @@ def _is_custom_apply(function: Any) -> bool:
     return isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and function.__name__ == "apply"
 
 
-def has_own_hooks(module: torch.nn.Module) -> bool:
-    forward = module._forward_pre_hooks or module._forward_hooks
-    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
-
-
 def _has_hooks(module: torch.nn.Module) -> bool:
-    return has_own_hooks(module) or any(_GLOBAL_HOOKS)
+    return private.has_own_hooks(module) or any(private.GLOBAL_HOOKS)
+
+
+def _any_hooks(cls: type) -> bool:
+    """For a module that the function has just made."""
+    return any(private.GLOBAL_HOOKS)
+
+
+def _is_static(thing: Any) -> bool:
+    return all(map(_is_static, thing)) if isinstance(thing, tuple) else isinstance(thing, Number) or is_literal(thing)
+
+
+def _called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def _casts_of(traced: Traced) -> Any:

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from evtc.errors import Origin
+from evtc.frontend.objects import Inner
 from evtc.frontend.parameters import Parameters
 from evtc.frontend.source import Function, name_of
 from evtc.frontend.values import static
@@ -57,14 +58,16 @@ class Scope:
 
 
 @dataclass(frozen=True, eq=False)
-class Closure:
-    """A function that is defined inside the epilogue."""
-
+class Closure(Inner):
     node: Function
     place: Place
     scope: Scope
     defaults: dict[str, Any]
     evaluator: "Evaluator"
+
+    @property
+    def __name__(self) -> str:
+        return self.place.name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.evaluator.call(self, args, kwargs)
@@ -248,6 +251,7 @@ class Expressions:
                 result.update(self.at(value).mapping(other))
             else:
                 name = static(self.value(key))
+                self.at(key).identify(name)
                 result[name] = self.value(value)
         return result
 
@@ -267,16 +271,19 @@ class Expressions:
     def GeneratorExp(self, node: ast.GeneratorExp | ast.ListComp | ast.SetComp) -> Iterator[Any]:
         return (inner.value(node.elt) for inner in self._comprehension(node.generators))
 
-    def ListComp(self, node: ast.ListComp) -> Any:
+    def ListComp(self, node: ast.ListComp | ast.SetComp) -> Any:
         return list(self.GeneratorExp(node))
 
     def SetComp(self, node: ast.SetComp) -> Any:
-        return set(self.GeneratorExp(node))
+        items = self.ListComp(node)
+        self.at(node).identify(items)
+        return set(items)
 
     def DictComp(self, node: ast.DictComp) -> Any:
-        return {
-            static(inner.value(node.key)): inner.value(node.value) for inner in self._comprehension(node.generators)
-        }
+        loop = self._comprehension(node.generators)
+        pairs = [(static(inner.value(node.key)), inner.value(node.value)) for inner in loop]
+        self.at(node).identify([key for key, _ in pairs])
+        return dict(pairs)
 
     def _comprehension(self, loops: Sequence[ast.comprehension]) -> Iterator["Expressions"]:
         inner = Expressions(self.evaluator, self.place, Scope({}, None, self.scope))

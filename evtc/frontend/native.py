@@ -9,18 +9,21 @@ import itertools
 import operator
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
 from types import CellType, CodeType, FrameType, FunctionType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from evtc.errors import EpilogueError, EvtcError
 from evtc.frontend.contexts import as_block
 from evtc.frontend.expressions import Place
+from evtc.frontend.kinds import BINARY, CONSTANTS, UNARY, is_record, own_members
 from evtc.frontend.parameters import Parameters
-from evtc.frontend.reader import CONSTANTS, is_record, members
+from evtc.frontend.reader import members
 from evtc.frontend.source import nested_code
 from evtc.frontend.values import Number, Size, Value
 
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 
 Done = dict[int, Any]  # what containers have been converted to, by id
 _UNCHANGED = (Value, Number, Size, int, float, complex, slice, BaseException, *CONSTANTS)
+_SYMBOLS_OWN = frozenset({"alias", "is_run_time", "node", "settle", "sizes", "tracer", "value"})
 
 
 class Native:
@@ -71,11 +75,14 @@ class Native:
 
     def shown(self, thing: Any, done: Done | None = None) -> Any:
         """What the running code gets in `thing`'s place."""
-        if isinstance(thing, _UNCHANGED) or (isinstance(thing, type) and issubclass(thing, BaseException)):
+        is_outside = self.evaluator.reader.is_outside(thing)
+        if isinstance(thing, type) and issubclass(thing, BaseException):
+            return thing
+        if isinstance(thing, _UNCHANGED) and not is_outside:
             return thing
         if isinstance(thing, Proxy) or (isinstance(thing, FunctionType) and self.owns(thing)):
             return thing
-        if _is_container(thing) and not self.evaluator.reader.is_outside(thing):
+        if _is_container(thing) and not is_outside:
             return self._converted(thing, self.shown, done)
         if id(thing) not in self._proxies:
             self._proxies[id(thing)] = Proxy(self, thing)
@@ -112,7 +119,43 @@ class Native:
             self._is_watching = True
             self._cleanup.callback(sys.settrace, sys.gettrace())
             self._cleanup.callback(self._guard_identities)
+            self._cleanup.callback(self._check_attributes)
+            self._cleanup.callback(setattr, self.evaluator.tracer, "attribute", None)
+            self.evaluator.tracer.attribute = self._own_attribute
             sys.settrace(self._on_call)
+
+    def _own_attribute(self, tensor: Value, name: str) -> list[Any]:
+        evaluator = self.evaluator
+        return [self.shown(evaluator.attribute(tensor, name))] if evaluator.has(tensor, name) else []
+
+    def _check_attributes(self) -> None:
+        """Python finds a symbol's attribute before one of that name on the caller's object."""
+        names = {name for code in self._codes.values() for each in nested_code(code) for name in each.co_names}
+        hidden = sorted(name for name in names if name in _SYMBOLS_OWN or hasattr(torch.Tensor, name))
+        for symbol, name in itertools.product(self.evaluator.reader.symbols(), hidden):
+            if self.evaluator.shadows(symbol, name):
+                raise self.evaluator.tracer.error(
+                    f"an argument has its own attribute `{name}`, which a function that is run as bytecode cannot read",
+                    "Pass the attribute as an argument.",
+                )
+
+    def _check_line(self, frame: FrameType, unseen: Collection[str]) -> None:
+        """Refuse a line whose instructions would meet a symbol or a proxy with no call that could be followed."""
+        evaluator = self.evaluator
+        if "change" in unseen:
+            raise evaluator.reader.side_effect("an attribute")
+        targets = [_parts(proxy)[1] for proxy in self._proxies.values()]
+        kinds = [kind for kind in (Mapping, Sequence) if kind.__name__.upper() in unseen]
+        has_truth = any(isinstance(x, Number) and isinstance(x.value, bool) for x in frame.f_locals.values())
+        if "__class__" in unseen:
+            what, advice = "read `__class__`", "Write type(x)."
+        elif "is" in unseen and (has_truth or "compare" in unseen):
+            what, advice = "test a comparison with `is`", "Leave out `is True`, or write `not` for `is False`."
+        elif any(isinstance(x, kind) and not isinstance(x, str) for x in targets for kind in kinds):
+            what, advice = "match a container from outside it with a pattern", "Test it with `if`."
+        else:
+            return
+        raise evaluator.tracer.error(f"a function that is run as bytecode cannot {what}", advice)
 
     def _guard_identities(self) -> None:
         """No proxy hears of an `is`, so where the code has one, objects that it could mistake must stay apart."""
@@ -123,12 +166,12 @@ class Native:
             for things in alike.values():
                 for one, other in itertools.combinations(things, 2):
                     reader.keep_apart(one, other)
-            reader.keep_tensors_apart()
+            reader.keep_inputs_apart()
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         if not isinstance(frame.f_globals, _Globals):
             return None
-        evaluator, latest = self.evaluator, -1
+        evaluator, latest, unseen = self.evaluator, -1, _unseen(frame.f_code)
         place = replace(frame.f_globals.place, name=frame.f_code.co_name)
         evaluator.count_step()
         frame.f_trace_opcodes = _jumps_to_itself(frame.f_code)
@@ -138,6 +181,8 @@ class Native:
             if event in ("line", "opcode"):
                 if not place.quiet:
                     evaluator.tracer.origin = place.origin(frame.f_lineno or 0)
+                if frame.f_lineno in unseen:
+                    self._check_line(frame, unseen[frame.f_lineno])
                 evaluator.count_step() if frame.f_lasti <= latest else evaluator.check_size()
                 latest = frame.f_lasti
             elif event == "exception":
@@ -171,6 +216,25 @@ def _jumps_to_itself(code: CodeType) -> bool:
     return any("JUMP" in each.opname and each.argval == each.offset for each in dis.get_instructions(code))
 
 
+@lru_cache(maxsize=512)
+def _unseen(code: CodeType) -> dict[int, set[str]]:
+    """By line, what `Native._check_line` looks for."""
+    lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
+    found: dict[int, set[str]] = defaultdict(set)
+    instructions = list(dis.get_instructions(code))
+    for earlier, last, each in zip(instructions[-1:] + instructions, instructions, instructions[1:], strict=False):
+        line = lines.get(each.offset) or 0
+        if each.opname in ("STORE_ATTR", "DELETE_ATTR"):
+            found[line].add("change")
+        elif each.opname == "LOAD_ATTR" and each.argval == "__class__":
+            found[line].add("__class__")
+        elif each.opname in ("MATCH_MAPPING", "MATCH_SEQUENCE"):
+            found[line].add(each.opname.removeprefix("MATCH_"))
+        elif each.opname == "IS_OP" and isinstance(last.argval, bool):
+            found[line].update(["is", "compare"] if earlier.opname == "COMPARE_OP" else ["is"])
+    return dict(found)
+
+
 def _compares_identities(code: CodeType) -> bool:
     pairs = (pair for each in nested_code(code) for pair in itertools.pairwise(dis.get_instructions(each)))
     return any(second.opname == "IS_OP" and first.opname != "LOAD_CONST" for first, second in pairs)
@@ -190,7 +254,7 @@ def _last_loads(frame: FrameType) -> list[str]:
 
 
 def _is_container(thing: Any) -> bool:
-    return type(thing) in (tuple, list, dict, set) or is_record(thing)
+    return type(thing) in (tuple, list, dict, set) or (is_record(thing) and not own_members(type(thing)))
 
 
 class _Globals(dict[str, Any]):
@@ -260,8 +324,21 @@ class Proxy:
     __bool__ = _forward(lambda evaluator, target: evaluator.truth(target))
     __eq__ = _forward(lambda evaluator, target, other: evaluator.operate(operator.eq, target, other))
     __hash__ = _forward(lambda evaluator, target: evaluator.identify(target) or hash(target))
-    __or__ = _forward(lambda evaluator, target, other: evaluator.operate(operator.or_, target, other))
     __str__ = _forward(lambda evaluator, target: evaluator.call(str, [target], {}))
+    __repr__ = _forward(lambda evaluator, target: evaluator.call(repr, [target], {}))
+    __format__ = _forward(lambda evaluator, target, spec: evaluator.call(format, [target, spec], {}))
+    __index__ = _forward(lambda evaluator, target: operator.index(evaluator.plain(target)))
     __enter__ = _forward(lambda evaluator, target: as_block(evaluator, target).__enter__())
     __exit__ = _forward(lambda evaluator, target, *error: target.__exit__())
     __setattr__ = __delattr__ = __setitem__ = __delitem__ = __ior__ = _forward(_refuse_change)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    function = getattr(operator, f"__{name}__")
+    return _forward(lambda evaluator, *operands: evaluator.operate(function, *operands[:: -1 if reflected else 1]))
+
+
+for _name in (*BINARY, *UNARY, "lt", "le", "gt", "ge"):
+    setattr(Proxy, f"__{_name}__", _operator(_name))
+for _name in BINARY:
+    setattr(Proxy, f"__r{_name}__", _operator(_name, reflected=True))

@@ -15,15 +15,16 @@ from evtc.frontend import limits, ops
 from evtc.frontend.autocast import autocast_dtype
 from evtc.frontend.binding import Binding
 from evtc.frontend.evaluator import Evaluator
+from evtc.frontend.kinds import package_of
 from evtc.frontend.parameters import innermost, signature_of
-from evtc.frontend.reader import Reader, package_of
+from evtc.frontend.reader import Reader
 from evtc.frontend.results import Structure, flatten
 from evtc.frontend.spec import GroupSpec, ScoresSpec, TensorSpec
 from evtc.frontend.tracer import Tracer
 from evtc.frontend.values import Value
 from evtc.frontend.wrappers import check_callable, from_source, identity, resolve
 from evtc.ir.graph import Graph
-from evtc.ir.node import walk
+from evtc.ir.node import Node, walk
 from evtc.ir.shapes import Shapes
 
 
@@ -36,6 +37,7 @@ class Parsed:
     pack: Callable[[Sequence[Any]], Any]  # from a tensor for each of the graph's outputs to what the function returns
     assumed: Mapping[str, Any]  # the run-time numbers that were needed statically; `binding` guards them
     shapes: Shapes
+    kept: Mapping[Node, tuple[bool, ...]]  # see `Tracer.kept`
 
 
 def parse(
@@ -71,7 +73,7 @@ def parse(
     origins = {node: tracer.origins[node] for node in walk(nodes) if node in tracer.origins}
     output_names = _output_names(evaluator, outputs, structure)
     graph = Graph(tuple(tracer.inputs), nodes, tracer.inputs[0], tracer.seed, output_names, origins)
-    parsed = Parsed(graph, reader.binding(), structure.pack, dict(tracer.assumed), tracer.shapes)
+    parsed = Parsed(graph, reader.binding(), structure.pack, dict(tracer.assumed), tracer.shapes, tracer.kept)
     # These are part of cycles, which would keep the caller's tensors until a collection.
     for spent in (evaluator, reader) if new_reader is Reader else ():
         vars(spent).clear()

@@ -4,44 +4,27 @@ Tensors and numbers become inputs. Constants are guarded by value. Tuples and li
 else stays itself, an *outside object*: it is guarded by its type, and each use of it is one more read.
 """
 
-import enum
 import itertools
 import numbers
 import re
 from collections.abc import Iterator
-from types import BuiltinFunctionType, EllipsisType, FunctionType, ModuleType, NoneType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from evtc.errors import OperandError
-from evtc.frontend import ops
+from evtc.frontend import cutlass, ops
 from evtc.frontend.binding import Binding, Guard, Read, Same
+from evtc.frontend.kinds import ARITHMETIC, CONSTANTS, is_literal, is_record, own_operators, package_of
 from evtc.frontend.spec import PerGroup, PerRow, TensorSpec
 from evtc.frontend.tracer import Tracer
-from evtc.frontend.values import Value, as_pairs, static
+from evtc.frontend.values import Number, Value, as_pairs, static
 from evtc.ir.shapes import ROWS
 
-CONSTANTS = (
-    *(NoneType, EllipsisType, bool, str, bytes, range, enum.Enum),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
-)
 _LIBRARIES = frozenset({"math", "numpy", "torch"})  # whose numbers, such as `math.pi`, are literals
 _LONGEST_COPY = 1024
-
-
-def package_of(thing: Any) -> str:
-    """The top-level package that defines a function, a class or a module."""
-    if isinstance(thing, FunctionType):  # `functools.wraps` copies `__module__`, but not the globals
-        name = thing.__globals__.get("__name__")
-    else:
-        name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None)
-    return name.partition(".")[0] if isinstance(name, str) else ""
-
-
-def is_record(value: Any) -> bool:
-    """Whether `value` is a named tuple."""
-    return isinstance(value, tuple) and hasattr(value, "_fields") and hasattr(value, "_make")
+_TENSOR_OPERATORS = frozenset(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "getitem", "iter", "len"))
 
 
 class Reader:
@@ -59,6 +42,7 @@ class Reader:
         self._copies: list[tuple[Any, list[Any], Any]] = []
         self._open: set[int] = set()  # the lists that are being copied, one of which may hold itself
         self.inputs: dict[int, int] = {}  # by id of a `Value` that stands for a caller's tensor: its read
+        self.sources: dict[int, int] = {}  # likewise, for whatever stands for an object that may have attributes
 
     def record(self, kind: str, parent: int, key: Any, found: Any, label: str = "") -> int:
         """Note that a step gave `found`, and return the read's number."""
@@ -74,8 +58,20 @@ class Reader:
     def is_outside(self, thing: Any) -> bool:
         return id(thing) in self._places
 
+    def original(self, thing: Any) -> Any:
+        """The object that `thing` stands for, or else `thing`."""
+        return self._found[self.sources[id(thing)]] if id(thing) in self.sources else thing
+
+    def given(self, thing: Any) -> Any:
+        """What the function sees of something that Python came by itself, such as a dict's key."""
+        if isinstance(thing, torch.Tensor):
+            raise self.tracer.error("a tensor cannot be a dict's key or a field's default here", "Pass it in.")
+        return thing if is_literal(thing) else self.value(self.record("constant", -1, Same(thing), thing, "constant"))
+
     def adopt(self, thing: Any) -> int:
         """The read that gives `thing`. A class or function that the function came by in another way is a constant."""
+        if id(thing) in self.sources:
+            return self.sources[id(thing)]
         if not self.is_outside(thing):
             self._places[id(thing)] = self.record("constant", -1, Same(thing), thing, "constant")
         return self._places[id(thing)]
@@ -90,7 +86,7 @@ class Reader:
 
     def attribute(self, owner: Any, name: str) -> Any:
         label = "" if name.startswith("__") else name
-        return self.take("attribute", owner, name, getattr(owner, name), label)
+        return self.take("attribute", owner, name, getattr(self.original(owner), name), label)
 
     def item(self, owner: Any, key: Any) -> Any:
         if isinstance(key, slice):
@@ -101,12 +97,12 @@ class Reader:
 
     def fact(self, function: Any, owner: Any) -> Any:
         """`function(owner)`, which is a bool, an int or another constant, and must stay so."""
-        index = self.record("apply", self.adopt(owner), function, function(owner))
+        index = self.record("apply", self.adopt(owner), function, function(self.original(owner)))
         self.guard("equal", index, self._found[index])
         return self._found[index]
 
     def has(self, owner: Any, name: str) -> bool:
-        index = self.record("has", self.adopt(owner), name, hasattr(owner, name))
+        index = self.record("has", self.adopt(owner), name, hasattr(self.original(owner), name))
         self.guard("is", index, self._found[index])
         return bool(self._found[index])
 
@@ -116,7 +112,7 @@ class Reader:
             raise self.tracer.error("an iterator would be used up by the first call", "Pass a tuple instead.")
         if isinstance(owner, dict):
             self.guard("keys", self.adopt(owner), tuple(owner))
-            return self.watch({key: self.item(owner, key) for key in owner})
+            return self.watch({self.given(key): self.item(owner, key) for key in owner})
         return self._copy(self.record("apply", self.adopt(owner), tuple, tuple(owner)))
 
     def pin(self, thing: Any) -> None:
@@ -129,29 +125,38 @@ class Reader:
         if first != second:
             self.guard("distinct", second, first)
 
-    def keep_tensors_apart(self) -> None:
-        """Each read gives a tensor of its own, which `is` would tell from the others even if they were the same."""
-        reads = [index for index in self.inputs.values() if isinstance(self._found[index], torch.Tensor)]
+    def keep_inputs_apart(self) -> None:
+        """Each read gives a tensor or a list of its own, which `is` would tell apart even if they were one."""
+        reads = {*self.inputs.values(), *(read for read in self.sources.values() if type(self._found[read]) is list)}
+        reads = {read for read in reads if not isinstance(self._found[read], TensorSpec)}
         for first, second in itertools.combinations(sorted(reads), 2):
             if self._found[first] is self._found[second]:
+                kind = "list" if isinstance(self._found[first], list) else "tensor"
                 raise self.tracer.error(
-                    "the function uses `is`, and two of its arguments are one tensor, which it would not see",
+                    f"the function uses `is`, and two of its arguments are one {kind}, which it would not see",
                     "Test that outside, and pass the answer as a bool.",
                 )
             self.guard("distinct", second, first)
 
-    def class_of(self, value: Value) -> type:
-        """The exact class of a tensor, such as `nn.Parameter`."""
-        index = self.inputs.get(id(value))
-        if index is None or isinstance(self._found[index], TensorSpec):
+    def symbols(self) -> list[Value | Number]:
+        """Those that stand for a caller's object."""
+        return [each for each in map(self.value, self.sources.values()) if isinstance(each, Value | Number)]
+
+    def class_of(self, thing: Any, guarded: bool = True) -> type:
+        """The exact class of what `thing` stands for, such as `nn.Parameter`. A call's signature has a tensor's."""
+        found = self.original(thing)
+        if isinstance(found, Value | TensorSpec):
             return torch.Tensor
-        self.guard("type", index, type(self._found[index]))
-        return type(self._found[index])
+        if guarded:
+            self.guard("type", self.adopt(thing), type(found))
+        return type(found)
 
     def value(self, index: int) -> Any:
         """What the function sees of a read."""
         if index not in self._values:
-            self._values[index] = self._convert(index, self._found[index])
+            value = self._values[index] = self._convert(index, self._found[index])
+            if not self.is_outside(value) and _may_differ(value, self._found[index]):
+                self.sources[id(value)] = index
         return self._values[index]
 
     def _convert(self, index: int, found: Any) -> Any:
@@ -168,14 +173,17 @@ class Reader:
                 self.guard("equal", self.record("attribute", index, "dtype", found.dtype), found.dtype)
             else:
                 self.guard("equal", index, found)
+            if not is_literal(found):  # it has attributes or methods, which are read as any other object's are
+                return self._object(index, found)
             return self.tracer.short(found) if isinstance(found, range) else found
-        if isinstance(found, numbers.Real) or (package_of(type(found)) == "numpy" and "bool" in type(found).__name__):
+        is_flag = package_of(type(found)) == "numpy" and "bool" in type(found).__name__
+        if is_flag or (isinstance(found, numbers.Real) and not own_operators(type(found))):
             return self._number(index, found)
         if isinstance(found, slice):
             self.guard("type", index, slice)
             parts = (self.record("attribute", index, name, getattr(found, name)) for name in ("start", "stop", "step"))
             return slice(*map(self.value, parts))
-        is_sequence = type(found) in (tuple, list, torch.Size) or is_record(found)
+        is_sequence = type(found) in (tuple, list, torch.Size) or _is_plain_record(found)
         if is_sequence and len(found) <= _LONGEST_COPY and id(found) not in self._open:
             self.guard("type", index, type(found))
             return self._copy(index)
@@ -199,6 +207,11 @@ class Reader:
 
     def _tensor(self, index: int, found: Any, mark: type | None = None) -> Value:
         self.guard("tensor", index, None)
+        if own := sorted(own_operators(type(found)) & (ARITHMETIC | _TENSOR_OPERATORS)):
+            raise self.tracer.error(
+                f"`{self._labels[index]}` is a {type(found).__name__}, whose {own[0]} would not be run",
+                "Pass its .as_subclass(torch.Tensor), and write that operation out.",
+            )
         if isinstance(found, torch.Tensor) and found.is_complex():
             index = self.record("apply", index, as_pairs, as_pairs(found))
             return ops.SPELLINGS["torch.view_as_complex"](self.tracer, self._tensor(index, self._found[index], mark))
@@ -248,7 +261,7 @@ class Reader:
         first = self._places.setdefault(id(found), index)
         if first != index:  # what is read through either path is read through the first
             self.guard("alias", max(first, index), min(first, index))
-        elif isinstance(found, FunctionType) and package_of(found) != "torch" and ops.lookup(found) is None:
+        elif isinstance(found, FunctionType) and _may_be_made_again(found):
             self.guard("code", index, Same(found.__code__))
         elif isinstance(found, FunctionType | BuiltinFunctionType | ModuleType | type) or is_known(found):
             self.guard("same", index, Same(found))
@@ -286,6 +299,26 @@ class Reader:
             f"an epilogue is compiled, not run on each call, so it cannot change {target}",
             "Return the value, and store it after the call.",
         )
+
+
+def _may_differ(value: Any, found: Any) -> bool:
+    """Whether `found`, which `value` stands for, may have another identity, class or attributes."""
+    if isinstance(value, Value):
+        return isinstance(found, torch.Tensor | TensorSpec)  # of a marked one, the function sees only a part
+    if isinstance(value, Number):
+        return type(found) not in (int, float)
+    return isinstance(value, list) or (isinstance(value, tuple) and len(value) > 0) or hasattr(value, "__dict__")
+
+
+def _is_plain_record(found: Any) -> bool:
+    """Whether it is a named tuple that a copy can stand for."""
+    return is_record(found) and own_operators(type(found)) <= ARITHMETIC and not getattr(found, "__dict__", None)
+
+
+def _may_be_made_again(function: FunctionType) -> bool:
+    """Whether its code says what it does. Other functions mean something by their identity."""
+    is_named = ops.lookup(function) or cutlass.helper(function)
+    return not is_named and (package_of(function) != "torch" or function.__closure__ is not None)
 
 
 def is_known(thing: Any) -> bool:

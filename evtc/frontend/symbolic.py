@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from evtc.errors import EvtcError
+from evtc.frontend.kinds import package_of
 from evtc.frontend.parse import Parsed, parse
 from evtc.frontend.reader import Reader
 from evtc.frontend.spec import TensorSpec
 from evtc.frontend.tracer import Tracer
-from evtc.frontend.values import Value
 from evtc.ir.numbers import evaluator
 from evtc.ir.symbols import SYMBOLS, example, is_open, settle, sizes_of
 
@@ -40,10 +40,15 @@ class SymbolicReader(Reader):
     def _shape(self, tensor: Any) -> tuple[int, ...]:
         return sizes_of(tensor.shape) if self._left_open else tuple(map(example, tensor.shape))
 
-    def class_of(self, value: Value) -> type:
-        index = self.inputs.get(id(value))
-        is_parameter = index is not None and isinstance(self._found[index], torch.nn.Parameter)
-        return torch.nn.Parameter if is_parameter else Tensor
+    def class_of(self, thing: Any, guarded: bool = True) -> type:
+        """A fake tensor's own class is not the one that the program will be given."""
+        found = self.original(thing)
+        if not isinstance(found, Tensor):
+            return super().class_of(thing, guarded)
+        kind = self._found[self.record("apply", self.adopt(thing), type, type(found))]
+        if package_of(kind) != "torch" or kind is not type(found):
+            return kind
+        return torch.nn.Parameter if isinstance(found, torch.nn.Parameter) else Tensor
 
 
 @dataclass(frozen=True)

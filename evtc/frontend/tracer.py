@@ -38,9 +38,11 @@ class Tracer:
         self.sites = 0  # how many random tensors have been drawn
         self.assumed: dict[str, Plain] = {}  # the graph holds only while these run-time numbers keep these values
         self.conditions: dict[Node, bool] = {}  # and while these numbers keep their truth
+        self.kept: dict[Node, tuple[bool, ...]] = {}  # by a reduction of CUTLASS's: which dimensions it leaves
         self._viewed: dict[Node, Node] = {}
         self._static: set[Node] = set()  # numbers that do not depend on a group's rows
         self.capture: Callable[[torch.Tensor], Value] = self._refuse_tensor  # for a real tensor that reaches an op
+        self.attribute: Callable[[Value, str], list[Any]] | None = None  # for bytecode: a tensor's own, if it has one
 
     def input(self, name: str, shape: Sequence[int], dtype: torch.dtype, mutable: bool = False) -> Value:
         """A tensor input. Only the accumulator, which the caller never sees, is `mutable`."""

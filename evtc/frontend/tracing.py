@@ -9,18 +9,19 @@ from typing import Any
 import torch
 
 from evtc.errors import OperandError
-from evtc.frontend.parameters import signature_of
+from evtc.frontend.parameters import innermost, signature_of
 from evtc.frontend.parse import Parsed, parse
 from evtc.frontend.spec import TensorSpec, as_spec
 from evtc.frontend.wrappers import Casts, Traced, check_callable, resolve
+from evtc.ir.node import Node
 
 
 def trace(fn: Any, example_tensors: Mapping[str, Any]) -> Traced:
     """Parse and type `fn` from examples by parameter name.
 
     An example is a tensor on any device, a number, None, a `TensorSpec`, or anything with CUTLASS's `element` and
-    `shape`. One under the name of a returned variable sets that output's dtype, as a final cast would. A float32
-    example for the accumulator makes it float32 for narrower operands too.
+    `shape`. One under the name of a returned variable sets that output's dtype, as a final cast would, and must have
+    its shape. A float32 example for the accumulator makes it float32 for narrower operands too.
     """
     function = resolve(fn)
     check_callable(function)
@@ -31,8 +32,9 @@ def trace(fn: Any, example_tensors: Mapping[str, Any]) -> Traced:
     casts = Casts(float32_accumulator=accum.dtype == torch.float32)
     parsed = parse(function, accum, "meta", args, kwargs)
     names = parsed.graph.output_names
-    if dtypes := _output_dtypes(parsed, others):
-        casts = replace(casts, outputs=dtypes)
+    if dtypes := _output_dtypes(function, parsed, others):
+        layouts = (_layout(parsed, *output, others) for output in zip(names, parsed.graph.outputs, strict=True))
+        casts = replace(casts, outputs=dtypes, layouts=tuple(layouts))
         parsed = parse(Traced(function, casts, examples), accum, "meta", args, kwargs)
     traced = Traced(function, casts, examples)
     traced.graph = graph = replace(parsed.graph, output_names=names)
@@ -87,11 +89,12 @@ def _arrange(function: Any, examples: dict[str, Any]) -> tuple[TensorSpec, list[
     return accum, args, kwargs, others
 
 
-def _output_dtypes(parsed: Parsed, examples: dict[str, Any]) -> tuple[torch.dtype | None, ...]:
+def _output_dtypes(function: Any, parsed: Parsed, examples: dict[str, Any]) -> tuple[torch.dtype | None, ...]:
     graph = parsed.graph
     outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
     # CUTLASS's tracer takes examples for variables that are not returned, too. They change nothing.
     variables = {origin.variable for origin in graph.origins.values()}
+    variables.update(getattr(getattr(innermost(function), "__code__", None), "co_varnames", ()))
     for name, example in examples.items():
         if name not in outputs and name not in variables:
             raise OperandError(
@@ -102,3 +105,25 @@ def _output_dtypes(parsed: Parsed, examples: dict[str, Any]) -> tuple[torch.dtyp
             raise OperandError(f"the example for the output {name!r} must be a tensor or a TensorSpec")
     dtypes = tuple(examples[name].dtype if name in examples else None for name in outputs)
     return dtypes if any(dtypes) else ()
+
+
+def _layout(parsed: Parsed, name: str, output: Node, examples: dict[str, Any]) -> tuple[bool, ...]:
+    """Check an output's shape against its example's. A reduction of CUTLASS's takes the example's dimensions of 1."""
+    shape = tuple(parsed.shapes[output])
+    wanted = examples[name].shape if name in examples else shape
+    if wanted == shape:
+        return ()
+    if output in parsed.kept:
+        kept, sizes = (False,) * len(wanted) + parsed.kept[output], iter(shape)
+        whole = tuple(next(sizes) if is_kept else 1 for is_kept in kept)
+        start = len(kept) - len(wanted)
+        if whole == (1,) * start + wanted:
+            return kept[start:]
+    elif [n for n in wanted if n != 1] == [n for n in shape if n != 1]:
+        return ()
+    raise OperandError(
+        f"the function gives {name!r} the shape {shape}, but its example has the shape {wanted}",
+        parsed.graph.origins.get(output),
+        "Change the one that is wrong. PyTorch's `dim` counts the tensor's own dimensions, and that of CUTLASS's `sum` "
+        "and `max` counts (batch, M, N).",
+    )

@@ -16,6 +16,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from evtc.errors import EpilogueError, Origin
+from evtc.frontend import cutlass
 from evtc.frontend.results import flatten
 from evtc.frontend.spec import TensorSpec
 from evtc.ir.graph import Graph
@@ -41,7 +42,7 @@ def epilogue(fn: Any) -> Any:
 
 
 def check_callable(fn: Any) -> None:
-    if isinstance(fn, type):
+    if isinstance(fn, type) and not cutlass.helper(fn):
         raise EpilogueError(f"{fn.__name__} is a class", advice=f"Pass an instance of it: {fn.__name__}(...).")
     if not callable(fn):
         raise EpilogueError(
@@ -100,6 +101,7 @@ class Casts:
 
     float32_accumulator: bool = False
     outputs: tuple[torch.dtype | None, ...] = ()  # empty where no example names an output
+    layouts: tuple[tuple[bool, ...], ...] = ()  # for each, its last dimensions: False is a new one of size 1
 
     def before(self, accum: Any) -> Any:
         return accum.to(torch.float32) if self.float32_accumulator and accum.dtype != torch.float64 else accum
@@ -113,7 +115,10 @@ class Casts:
                 f"the function returned {len(self.outputs)} tensors when it was traced, but {len(tensors)} now",
                 advice="Trace it again with examples like this call's arguments.",
             )
-        return structure.pack([x if to is None else x.to(to) for x, to in zip(tensors, self.outputs, strict=True)])
+        for index, (dtype, layout) in enumerate(zip(self.outputs, self.layouts, strict=True)):
+            x = tensors[index] if dtype is None else tensors[index].to(dtype)
+            tensors[index] = x if all(layout) else x[(..., *(slice(None) if is_old else None for is_old in layout))]
+        return structure.pack(tensors)
 
 
 class Traced:

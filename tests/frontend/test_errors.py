@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import nn
 
 import evtc
@@ -51,7 +52,7 @@ REFUSALS = [
     (lambda x: 1 + torch.cumsum(x, 0), "cumsum", "torch.cumsum(x, 0)"),
     (lambda x: 1 + F.conv1d(x, x), "conv1d", "F.conv1d(x, x)"),
     (lambda x: 1 + LINEAR(x), "linear", "LINEAR(x)"),
-    (lambda x: 1 + F.gleu(x), "F.gleu is not supported", "F.gleu"),
+    (lambda x: 1 + F.gleu(x), "PyTorch has no F.gleu", "F.gleu"),
     (lambda x: 1 + missing(x), "'missing' is not defined", "missing"),  # noqa: F821
     (lambda x: 1 + (x if x.sum() else -x), "branch", "x.sum()"),
     (lambda x: 1 + (x + x[:, :5]), "broadcast|shape|size", "x + x[:, :5]"),
@@ -244,9 +245,12 @@ def test_long_expressions():
 @pytest.mark.parametrize(
     ("fn", "words"),
     [
-        (lambda x: torch.sqrtt(x), "nearest ops are torch.sqrt"),
-        (lambda x: F.geluu(x), "nearest ops are F.gelu"),
-        (lambda x: torch.digamma(x), r"nearest ops are (?!.*math\.)"),
+        (lambda x: torch.sqrtt(x), "Did you mean torch.sqrt"),
+        (lambda x: F.geluu(x), "Did you mean F.gelu"),
+        (lambda x: torch.gelu(x), "Did you mean F.gelu"),
+        (lambda x: x.frobnicate(), r"(?s)has no Tensor.frobnicate.*\^$"),
+        (lambda x: x.index_add(0, x, x), r"(?s)index_add is not supported.*\^\nWrite it with supported ops"),
+        (lambda x: torch.utils.checkpoint.checkpoint(torch.relu, x), "torch's checkpoint cannot be compiled"),
         (lambda x, bias=None: x + bias, "(?s)'Tensor' and 'NoneType'.*is not None"),
         (lambda x: x.shape[0] + "", "'number' and 'str'"),
         (lambda x: x * x.stride(0), "as an argument"),

@@ -17,6 +17,6 @@ from evtc.frontend.ops import (  # noqa: F401
     reductions,
     views,
 )
-from evtc.frontend.ops.table import PROPERTIES, SPELLINGS, Op, attribute, lookup, unsupported
+from evtc.frontend.ops.table import GENERAL_ADVICE, PROPERTIES, SPELLINGS, Op, attribute, is_public, lookup, unsupported
 
-__all__ = ["PROPERTIES", "SPELLINGS", "Op", "attribute", "lookup", "unsupported"]
+__all__ = ["GENERAL_ADVICE", "PROPERTIES", "SPELLINGS", "Op", "attribute", "is_public", "lookup", "unsupported"]

@@ -189,10 +189,13 @@ def attribute(x: Value, name: str) -> Any:
         return PROPERTIES[name](x.tracer, x)
     if method := SPELLINGS.get(f"Tensor.{name}"):
         return partial(method, x.tracer, x)
+    if x.tracer.attribute and not hasattr(torch.Tensor, name) and (own := x.tracer.attribute(x, name)):
+        return own[0]
     error = unsupported(f"Tensor.{name}", x.tracer.origin)
     raise error if hasattr(torch.Tensor, name) else _NoAttributeError(error.reason, error.origin, error.advice)
 
 
+GENERAL_ADVICE = "Write it with supported ops, or call it outside the function."
 _ADVICE = {
     "matmul mm bmm linear einsum addmm dot rmatmul": "An epilogue follows one product. Make another call for the next.",
     "item tolist numpy cpu": "A tensor's values cannot leave the kernel. Keep it a tensor.",
@@ -213,13 +216,19 @@ def unsupported(function: Any, origin: Origin | None = None) -> EpilogueError:
     for names, advice in _ADVICE.items():
         if short.strip("_") in names.split():
             return EpilogueError(reason, origin, advice)
-    known: dict[str, str] = {}
-    for spelling in sorted(SPELLINGS, key=lambda spelling: spelling.rpartition(".")[0] != space):
-        if not spelling.endswith("_") and not spelling.startswith("math.") and "." in spelling:
-            known.setdefault(spelling.rpartition(".")[2], spelling)
-    nearest = ", ".join(known[match] for match in difflib.get_close_matches(short[:100], known, n=3, cutoff=0.3))
-    advice = f"The nearest ops are {nearest}. " if nearest else ""
-    return EpilogueError(reason, origin, advice + "Write it with supported ops, or apply it to the result.")
+    if space not in _NAMESPACES or hasattr(_NAMESPACES[space], short):  # a name that is like another's means nothing
+        return EpilogueError(reason, origin, GENERAL_ADVICE)
+    known = [spelling.rpartition(".")[2] for spelling in SPELLINGS if spelling.rpartition(".")[0] == space]
+    guesses = [f"{space}.{match}" for match in difflib.get_close_matches(short[:100], known, n=2, cutoff=0.7)]
+    guesses = [f"{other}.{short}" for other in _NAMESPACES if f"{other}.{short}" in SPELLINGS] or guesses
+    return EpilogueError(
+        f"PyTorch has no {name}", origin, f"Did you mean {' or '.join(guesses[:2])}?" if guesses else ""
+    )
+
+
+def is_public(function: Any) -> bool:
+    """Whether it is in one of the namespaces that ops come from."""
+    return _spelling(function).rpartition(".")[0] in _NAMESPACES
 
 
 def _spelling(function: Any) -> str:
