@@ -90,8 +90,8 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def pending_type() -> type | None:
-    """The class of a collective's result, if there can be one yet."""
+def pending_type() -> Any:
+    """The class of a collective's result, or None if there can be none yet."""
     return getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)
 
 
@@ -126,11 +126,6 @@ def has_own_hooks(module: torch.nn.Module) -> bool:
 
 def is_compiled_module(module: torch.nn.Module) -> bool:
     return COMPILED_MODULE in module._modules
-
-
-def is_module_state(module: torch.nn.Module, name: Any) -> bool:
-    """Whether it is a parameter or a buffer of the module's own."""
-    return name in module._parameters or name in module._buffers
 
 
 def is_autocast_on(manager: torch.autocast) -> bool:

@@ -105,7 +105,7 @@ def _unwrapping(tensor: Tensor) -> str:
     kind, unfused = type(tensor), "leave this product to PyTorch: fn(F.linear(x, weight), ...)"
     if hasattr(kind, "to_local"):
         return "Pass its .to_local(), and wrap the result with DTensor.from_local()."
-    if kind.dequantize is not Tensor.dequantize:  # type: ignore[has-type]
+    if kind.dequantize is not Tensor.dequantize:
         return f"Pass its .dequantize(). To keep its own kernels, {unfused}."
     if kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
         return f"Pass its .as_subclass(torch.Tensor), if its memory holds its values, or {unfused}."

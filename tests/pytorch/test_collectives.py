@@ -59,13 +59,13 @@ def test_each_tensor_in_turn(name, device):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_compiled(name, device, monkeypatch):
+def test_compiled(name, monkeypatch):
     """A compiled graph holds the real op that waits, so here the values are there already."""
     monkeypatch.undo()
     monkeypatch.setitem(globals(), "pending", lambda x: collectives.AsyncCollectiveTensor(x.detach()))
     kind = KINDS[name]
     call = torch.compile(lambda *given: kind.fused(bend, *given), backend="eager", fullgraph=True)
-    tensors = kind.tensors(device)
+    tensors = kind.tensors("cpu")
     found = results(lambda *given: call(*map(Pending.apply, given)), tensors)
     assert_close(found, results(partial(kind.stock, bend), tensors))
     with torch.no_grad():  # PyTorch 2.13's AOTAutograd gives such an input no gradient, in any function

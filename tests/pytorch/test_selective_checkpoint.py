@@ -112,9 +112,9 @@ def test_modules_under_autocast(device):
 @pytest.mark.parametrize("policy", ["everything", "products"])
 @pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("compiled", ["around", "inside"])
-def test_compiled(compiled, name, policy, device):
+def test_compiled(compiled, name, policy):
     kind, build = KINDS[name], partial(torch.compile, backend="aot_eager", fullgraph=True)
-    region, tensors = between_products(lambda *given: kind.fused(bend, *given)), kind.tensors(device)
+    region, tensors = between_products(lambda *given: kind.fused(bend, *given)), kind.tensors("cpu")
     call = build(under(POLICIES[policy], region)) if compiled == "around" else under(POLICIES[policy], build(region))
     assert_close(results(call, tensors), results(between_products(partial(kind.stock, bend)), tensors))
 

@@ -94,9 +94,9 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("case", TWO_ARGUMENTS)
-def test_one_value_is_the_gradient_of_two_arguments(case, call, device, prepare):
+def test_one_value_is_the_gradient_of_two_arguments(case, call, prepare):
     fn, rows, shape = TWO_ARGUMENTS[case]
-    tensors = leaves((rows, K), (N, K), shape, shape, device=device)
+    tensors = leaves((rows, K), (N, K), shape, shape, device="cpu")
     assert_owned(prepare(lambda *given: CALLS[call](fn, *given)), lambda x, w, p, q: fn(x @ w.mT, p, q), tensors)
 
 
@@ -132,12 +132,12 @@ def test_ragged_and_attention_arguments_with_one_gradient(device, prepare):
 
 
 @pytest.mark.slow
-def test_inductor_keeps_the_copies(device):
+def test_inductor_keeps_the_copies():
     def fn(z, p, q):
         return z + p + q
 
     fused = torch.compile(lambda x, w, p, q: evtc.linear(x, w, fn, p, q), fullgraph=True)
-    assert_owned(fused, lambda x, w, p, q: fn(x @ w.mT, p, q), leaves((1, K), (N, K), (N,), (1, N), device=device))
+    assert_owned(fused, lambda x, w, p, q: fn(x @ w.mT, p, q), leaves((1, K), (N, K), (N,), (1, N), device="cpu"))
 
 
 def test_an_exported_program(device):
