@@ -1,7 +1,6 @@
 """What a forward pass saves, how accurate that leaves the gradients, and the kernels of the backward."""
 
 import json
-import time
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from evtc.plans.options import Options
 from evtc.plans.runner import Runner
 from evtc.plans.training import Training
 from tests.gradients import check_gradients, frozen, gradients_of, leaves_like, saved_by
-from tests.support import eager, operands, randn
+from tests.support import calls_made, eager, operands, randn
 
 M, N, K = 135, 72, 40
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -186,17 +185,25 @@ def test_many_arguments_gradients_do_not_each_compute_the_whole_chain(monkeypatc
     assert steps(240) < 2.5 * steps(120)
 
 
-def test_planning_takes_time_in_proportion_to_the_function():
-    def seconds(steps):
+def test_planning_does_work_in_proportion_to_the_function():
+    def step(steps):
         def deep(x, bias):
             for _ in range(steps):
                 x = torch.tanh(x) * bias + x
             return x
 
-        start = time.process_time()
         evtc.gemm(
             *leaves_like(operands(3, 4, 5, "cpu", F32)), deep, torch.randn(4, requires_grad=True)
         ).sum().backward()
-        return time.process_time() - start
 
-    assert seconds(400) < 10 * max(seconds(100), 0.05)
+    step(3)  # what is done only once
+    assert calls_made(step, 200) < 5 * calls_made(step, 50)
+
+
+def test_a_batch_norm_saves_none_of_its_own_steps_rounded(device):
+    def fn(z, weight, bias, mean, variance):
+        return F.batch_norm(z, mean, variance, weight, bias)
+
+    a, b = randn(130, 200, device=device), frozen(torch.eye(200, device=device, dtype=torch.bfloat16))
+    weight, bias, mean, variance = randn(4, 200, device=device).unbind()
+    check_gradients(fn, a, b, weight, bias, frozen(mean), frozen(variance.abs() + 0.5))

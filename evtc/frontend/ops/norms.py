@@ -145,12 +145,13 @@ def batch_norm(
     eps: Scalar = 1e-5,
 ) -> Value:
     if not training and running_mean is not None and running_var is not None:
-        y = (floating(x) - _by_channel(x, running_mean)) * (_by_channel(x, running_var) + eps).rsqrt()
+        wide = wrap(typed(floating(x), held(x.dtype)))  # so that no step is saved rounded: eager's kernel rounds none
+        y = (wide - _by_channel(x, running_mean)) * (_by_channel(x, running_var) + eps).rsqrt()
     elif training and running_mean is None and running_var is None:
         y = _standardized(floating(x), [dim for dim in range(x.ndim) if dim != axis(1, x.ndim)], eps)
     else:
         raise fail("batch_norm can read running statistics, but not update them", "Put the module in eval() mode.")
-    return _affine(wrap(typed(y, x.dtype)), _by_channel(x, weight), _by_channel(x, bias))
+    return wrap(typed(_affine(y, _by_channel(x, weight), _by_channel(x, bias)), x.dtype))
 
 
 @op("F.normalize")

@@ -128,6 +128,8 @@ def _first_extreme(kind: str, x: Value, dim: int | None, keepdim: bool) -> Value
 def _extremes(name: str, kind: str, elementwise: str) -> None:
     @op(f"arg{name}")
     def index(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+        if x.dtype == torch.bool:
+            raise fail(f"arg{name} does not take a bool tensor", "Cast it with .int().")
         return _first_extreme(kind, x, dim, keepdim)
 
     @op(name)
@@ -140,7 +142,7 @@ def _extremes(name: str, kind: str, elementwise: str) -> None:
             return _extreme(kind, x, dim, keepdim)
         values = _extreme(kind, x, dim, keepdim=True)
         values = apply("first", values) if x.ndim and x.dtype.is_floating_point else values
-        return Extreme(values if keepdim else values.squeeze(dim), index(x, dim, keepdim))
+        return Extreme(values if keepdim else values.squeeze(dim), _first_extreme(kind, x, dim, keepdim))
 
 
 _extremes("max", "amax", "maximum")
