@@ -14,4 +14,4 @@ def finite_below(x: Node) -> Node:
 
 
 def peak_of(x: Node, dims: Sequence[int]) -> Node:
-    return finite_below(build.reduce("amax", x, dims))
+    return build.reduce("amax", finite_below(x), dims)

@@ -4,7 +4,7 @@ A reduction whose operand was cut comes in several pieces. Those that add to the
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -165,6 +165,7 @@ class Share:
     result: Access
     to: tuple[Access, ...] = ()
     tile: tuple[int, int] = (1, 1)
+    peak: "Share | None" = None  # of a "sumexp": the maximum beside it, whose partial results it finds anyway
 
     @property
     def reduced(self) -> list[bool]:
@@ -177,8 +178,16 @@ class Share:
         return tuple(-(-n // t) if reduced else 1 for n, t, reduced in zip(self.sizes, tile, self.reduced, strict=True))
 
 
-def finish(result: Buffer, shares: Sequence[Share]) -> list[Nest]:
-    """Give the shares of one reduction their places in a temporary, and return the nests that combine them."""
+def finish(reductions: Mapping[Buffer, Sequence[Share]]) -> list[Nest]:
+    """Give the shares of each reduction their places in a temporary, and return the nests that combine them."""
+    whole = {shares[0] for shares in reductions.values() if len(shares) == 1}
+    borrowers = {share.result.buffer: share.peak for share in whole if share.peak in whole}
+    order = sorted(reductions, key=borrowers.__contains__)
+    nests = {result: _finish(result, reductions[result], borrowers.get(result)) for result in order}
+    return [nest for result in reductions for nest in nests[result]]
+
+
+def _finish(result: Buffer, shares: Sequence[Share], peak: Share | None) -> list[Nest]:
     starts: dict[Share, int] = {}
     totals: dict[axes.Footprint, int] = {}  # for each family
     for share in shares:
@@ -191,6 +200,8 @@ def finish(result: Buffer, shares: Sequence[Share]) -> list[Nest]:
     buffers = [temporary(f"partial_{name}", result.dtype, (results * slots,)) for name in partials_of(kind)]
     if slots == 1:
         buffers[-1] = result
+    if peak is not None and peak.to[0].buffer is not None:
+        buffers[0] = peak.to[0].buffer
     for share in shares:
         steps = zip(share.result.strides, axes.row_major(share.counts), share.reduced, strict=True)
         strides = tuple(slot * slot_step if reduced else kept * result_step for kept, slot, reduced in steps)

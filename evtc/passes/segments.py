@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from evtc.errors import Origin
 from evtc.ir.node import Node, walk
+from evtc.ir.peaks import finite_below
 from evtc.ir.shapes import ROWS, Shape
 from evtc.ir.stage import Access, Buffer, PartialReduce, Segment, Store
 from evtc.passes import axes, reductions
@@ -49,6 +50,9 @@ class Draft:
             for (nest, _), value in zip(kept, values, strict=True)
         ]
         self.shares = [to for _, to in self.writes if isinstance(to, Share)]
+        by_value = {(to.kind, x, replace(to.result, buffer=None)): to for x, to in self.writes if isinstance(to, Share)}
+        for (kind, x, place), share in by_value.items():
+            share.peak = by_value.get(("amax", finite_below(x), place)) if kind == "sumexp" else None
 
     @property
     def has_product(self) -> bool:
@@ -60,7 +64,9 @@ class Draft:
             share.tile = tile
 
     def segment(self) -> Segment:
-        return replace(self._segment, writes=tuple(each for write in self.writes for each in _writes(*write)))
+        served = [share.peak for share in self.shares if share.peak and share.to and share.to[:1] == share.peak.to]
+        writes = (each for value, to in self.writes if to not in served for each in _writes(value, to))
+        return replace(self._segment, writes=tuple(writes))
 
 
 def _writes(value: Node, to: Access | Share) -> Sequence[Store | PartialReduce]:

@@ -74,7 +74,7 @@ class Stager:
         self._launch([draft for draft in drafts if not draft.has_product])
 
         finished = [result for result in self._shares if result is not None and result not in self._reducers]
-        finishers = [nest for result in finished for nest in reductions.finish(result, self._shares.pop(result))]
+        finishers = reductions.finish({result: self._shares.pop(result) for result in finished})
         self._count(finishers, 1)
         pending.extendleft(reversed(finishers + waiting))
 

@@ -147,7 +147,7 @@ def logits_of(accum: Tensor, bias: Tensor | None, softcap: float | None) -> tupl
 
 def _peak(x: Tensor) -> Tensor:
     """As in `ir.peaks`, so that sums from it take no second pass."""
-    return x.amax(-1, keepdim=True).clamp_min(torch.finfo(x.dtype).min)
+    return x.clamp_min(torch.finfo(x.dtype).min).amax(-1, keepdim=True)
 
 
 def cross_entropy(
@@ -168,8 +168,8 @@ def cross_entropy(
     lead = torch.where(chosen == math.inf, math.nan, chosen - peak)
     loss, share = -F.logsigmoid(lead - total.log()), 1 / (total + lead.exp())
     if smoothing is not None:
-        top = _peak(logits)
-        spread = torch.logaddexp(peak - top[:, 0] + total.log(), chosen - top[:, 0]) - (logits - top).mean(-1)
+        top = torch.maximum(peak, chosen)
+        spread = torch.logaddexp(peak - top + total.log(), chosen - top) - (logits - _peak(logits)).mean(-1)
         loss = (1 - smoothing) * loss + smoothing * spread
     counted, is_class = target != ignore_index, (target >= 0) & (target < accum.shape[-1])
     loss = torch.where(counted, torch.where(is_class, loss, math.nan), 0)

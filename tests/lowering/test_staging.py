@@ -33,7 +33,7 @@ def after_a_cast(accum):
     [
         pytest.param(lambda x: x.norm(dim=-1), [], 2, 4 * M * COLUMN_TILES, id="row norm"),
         pytest.param(lambda x: (x, x.sum(0), x.sum(1)), [], 2, 4 * (N * ROW_TILES + M * COLUMN_TILES), id="sums"),
-        pytest.param(loss, [blank(M, dtype=torch.int64)], 2, 2 * 4 * M * COLUMN_TILES, id="cross entropy"),
+        pytest.param(loss, [blank(M, dtype=torch.int64)], 2, 3 * 4 * M * COLUMN_TILES, id="cross entropy"),
         pytest.param(lambda x: x[:, :256].softmax(-1), [], 1, 0, id="narrow softmax"),
         pytest.param(lambda x: x.softmax(-1), [], 2, 2 * M * N, id="softmax"),
         pytest.param(lambda x: x.float().softmax(-1), [], 2, 4 * M * N, id="softmax to float32"),

@@ -122,7 +122,7 @@ def test_logits_in_the_hundreds_in_float32(features, softcap, form, device):
     target = problem(device)[2]
     x, weight = (randn(n, features, device=device, dtype=torch.float32) for n in (135, 1003))
     weight *= 2 / features**0.5
-    x[:, 0] = weight[:, 0] = 20 if softcap else 31.5
+    x[:, -1] = weight[:, -1] = 20 if softcap else 31.5
     check_against(*both(softcap=softcap), x, weight, target)
 
 

@@ -31,10 +31,10 @@ def _classes(x: Value, weight: Value | None) -> tuple[int, Value | None]:
     return dim, wrap(typed(weight, x.dtype))[(..., *[None] * (x.ndim - 1 - dim))]
 
 
-def _targets(x: Value, dim: int, target: Value, ignore_index: Scalar) -> tuple[Value, Value]:
-    """Each target as a class, and whether it is ignored."""
+def _ignored(target: Value, classes: Scalar, ignore_index: Scalar) -> Value:
+    """It checks the other targets too, so that the loss and its gradient do that once a row and not once a logit."""
     ignored = integer_index(target) == ignore_index
-    return in_range(select(ignored, 0, target), x.shape[dim]), ignored
+    return ignored | (in_range(select(ignored, 0, target), classes) < 0)
 
 
 def _target_weights(x: Value, dim: int, target: Value, weight: Value | None, ignored: Value) -> Value:
@@ -53,7 +53,7 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Value:
     dim, weight = _classes(x, weight)
-    target, ignored = _targets(x, dim, target, ignore_index)
+    ignored = _ignored(target, x.shape[dim], ignore_index)
     logits = logits_of(x, dim)
     loss = -at_target(x, dim, target) if logits is None else surprise(logits, dim, target)[0]
     weights = _target_weights(x, dim, target, weight, ignored)
@@ -79,7 +79,7 @@ def cross_entropy(
             raise fail(f"probabilities of shape {target.sizes} do not match an input of shape {x.sizes}")
         terms = x.log_softmax(dim) * (target * (1 - smoothing) + smoothing / x.shape[dim])
         return _reduced(-(terms if weight is None else terms * weight).sum(dim), reduction, size_average, reduce)
-    target, ignored = _targets(x, dim, target, ignore_index)
+    ignored = _ignored(target, x.shape[dim], ignore_index)
     loss, spread = surprise(x, dim, target)
     weights = _target_weights(x, dim, target, weight, ignored)
     loss = loss if weight is None else loss * weights

@@ -54,7 +54,8 @@ def against_others(x: Value, dim: int, chosen: Value, is_target: Value) -> tuple
     total = reduce("sum", (others - peak).exp(), dim, keepdim=False)
     alone = total == 0  # all other classes are masked, and the logarithm's gradient would be 0 / 0
     rest = (total + alone).log() + select(chosen == math.inf, math.nan, select(alone, -math.inf, 0, x.dtype))
-    gap, peak, top = (x - top).mean(dim), peak.squeeze(dim), top.squeeze(dim)
+    gap, peak = (x - top).mean(dim), peak.squeeze(dim)
+    top = peak.maximum(chosen).detach()  # the same, without a reduction of its own
     return apply("softplus", peak - chosen + rest), (peak - top + rest).logaddexp(chosen - top) - gap
 
 
