@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import evtc
+from evtc.plans import cuda, tuned
 from tests.gradients import frozen
 from tests.grouped.common import SIZES, by_rows, check_ragged, ends, ragged_operands, spans
 from tests.support import assert_accurate, poisoned, randn
@@ -267,6 +268,19 @@ def test_the_gpu_stops_at_bad_offs(case):
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=False)
     assert done.stdout.count("finished") == 1 and "device-side assert" in done.stderr, done.stderr
     assert "offs never decreases" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_the_tuner_is_not_given_an_examples_bad_offs(step, monkeypatch):
+    def build(lower, target, name, given, device, listed):
+        seen.append((given[2].tolist(), given[2].stride()))
+        return cuda.build(lower(target), target, name, listed)
+
+    seen, (a, b, _) = [], ragged_operands([90, 0, 83], 48, 64, "cpu")
+    monkeypatch.setattr(tuned, "build", build)
+    offs = torch.tensor([90, -20, 999], dtype=torch.int32).repeat_interleave(step)[::step]
+    evtc.GroupedGemm(arch="sm_90a", autotune=True).compile(a, b, offs=offs)
+    assert seen == [([90, 90, 173], (step,))]
 
 
 @pytest.mark.parametrize("total", [0, 173])

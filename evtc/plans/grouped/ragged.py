@@ -150,11 +150,20 @@ class RaggedRunner(Runner):
     def build(
         self, tensors: Sequence[Tensor], outs: Outs = (), aliases: Aliases = (), running: bool = True
     ) -> Executable:
+        if self.options.autotune and not running:  # the tuner runs the example, whose `offs` may hold anything
+            at = self.first_input - 1
+            tensors = [*tensors[:at], _in_range(tensors[at], self.total(tensors)), *tensors[at + 1 :]]
         executable = super().build(tensors, outs, aliases, running)
         is_interpreted = executable.device.type == "cpu" or (executable.device.type == "cuda" and self.has_float64)
         if not (self._checks and is_interpreted):
             return executable
         return replace(executable, launch=functools.partial(_checked, executable.launch, self.total(tensors)))
+
+
+def _in_range(offs: Tensor, total: int) -> Tensor:
+    """A valid copy, with the same stride."""
+    ends, stride = offs.clamp(0, total).cummax(0).values, offs.stride(0)
+    return ends.repeat_interleave(max(stride, 1)).as_strided(offs.shape, (stride,))
 
 
 def _resized(shape: Shape, dim: int, size: int) -> Shape:
