@@ -138,7 +138,7 @@ def test_each_argument_gets_the_node_and_the_strides_of_its_axes(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_each_functor_computes_its_primitive(tmp_path):
-    texts = {name: text for name in PRIMITIVES if (text := functions.expression(name))}
+    texts = {name: text for name, each in PRIMITIVES.items() if not each.fault and (text := functions.expression(name))}
     texts = {name: text for name, text in texts.items() if not re.search("rsqrtf|erfinvf", text)}  # only CUDA has them
     cases = [
         f'extern "C" float run_{x}(float a, float b, float c) {{ return {texts[x].format(*"abc")}; }}' for x in texts

@@ -13,6 +13,7 @@ from evtc.errors import EpilogueError, OperandError
 from evtc.export.calls import Planned
 from evtc.export.evt import functions
 from evtc.ir.node import Node, walk
+from evtc.ir.primitives import PRIMITIVES
 from evtc.plans.grouped.ragged import RaggedRunner
 from evtc.plans.operands import allows_tf32
 
@@ -103,6 +104,8 @@ class Tree:
         for node in nodes:
             if node.op in _MISSING:
                 self.refuse(_MISSING[node.op], node)
+            if node.op in PRIMITIVES and PRIMITIVES[node.op].fault:
+                self.refuse("a check of a tensor's values", node)
             if node.op == "reduce" and node.attrs[0] not in functions.REDUCERS:
                 self.refuse({"m2": "a variance"}.get(node.attrs[0], node.attrs[0]), node)
         if len(nodes) > MAX_OPS:
