@@ -16,7 +16,7 @@ import evtc
 from evtc.bench.oracle import default_dtype
 from evtc.frontend import ops
 from tests.gradients import frozen, gradients_of, leaves_like
-from tests.support import assert_accurate, poisoned
+from tests.support import FEW, assert_accurate, poisoned
 
 # Their values are random or never written, so only shapes and dtypes are compared.
 UNSPECIFIED = ("rand", "dropout", "bernoulli", "empty", "rrelu", "uniform", "normal_", "exponential")
@@ -62,6 +62,11 @@ def infos():
     return [info for info in op_db if spellings(info)]
 
 
+def _real(y):
+    """A function returns a complex tensor as its pairs."""
+    return torch.view_as_real(y) if torch.is_tensor(y) and y.is_complex() else y
+
+
 @dataclass(frozen=True)
 class Case:
     spelling: Spelling
@@ -87,9 +92,14 @@ class Case:
         op = self.spelling.function
         if self.is_product:
             identity = frozen(torch.eye(self.input.shape[-1], dtype=self.input.dtype, device=device))
-            return lambda z, args, kwargs: op(z, *args, **kwargs), (self.input, identity, self.args, self.kwargs)
+            return lambda z, args, kwargs: _real(op(z, *args, **kwargs)), (self.input, identity, self.args, self.kwargs)
         one = frozen(torch.ones(1, 1, device=device))
-        return lambda z, args, kwargs: (z, op(*args, **kwargs)), (one, one, (self.input, *self.args), self.kwargs)
+        return lambda z, args, kwargs: (z, _real(op(*args, **kwargs))), (
+            one,
+            one,
+            (self.input, *self.args),
+            self.kwargs,
+        )
 
 
 def _cases(samples, ways, most, rng):
@@ -208,7 +218,13 @@ def _assert_same(got, want, baseline, unspecified):
     assert got.dtype == baseline.dtype, f": {got.dtype}, not {baseline.dtype}"
     if got.is_complex():
         got, want, baseline = (torch.view_as_real(x.resolve_conj()) for x in (got, want, baseline))
-    # Where terms of about 1 cancel to 0, eager can be exact by luck.
-    cancels = got.is_floating_point() and want.abs().le(1e-12).all() and got.abs().le(1e-6).all()
-    if not unspecified and not cancels:
-        assert_accurate(got, want, baseline)
+    if unspecified:
+        return
+    floor = 0.0
+    if got.is_floating_point():
+        if want.abs().le(1e-12).all() and got.abs().le(1e-6).all():  # terms cancel, and eager can be exact by luck
+            return
+        squares = want.detach().double().nan_to_num(0, 0, 0).square()
+        if squares.sum() ** 2 < FEW * squares.square().sum():  # so it can where a few elements make the norm
+            floor = torch.finfo(got.dtype).eps * (1 if got.itemsize <= 2 else 4)
+    assert_accurate(got, want, baseline, floor=floor)

@@ -41,8 +41,11 @@ def outcomes(cases):
 
 def sample_cases(infos, dtype, most):
     for info in infos:
-        if dtype in info.supported_dtypes("cpu"):
+        supported = info.supported_dtypes("cpu")
+        if dtype in supported:
             yield from opinfo.sample_cases(info, dtype, "cpu", most)
+        elif dtype == torch.float32 and torch.complex64 in supported:
+            yield from opinfo.sample_cases(info, torch.complex64, "cpu", most)
 
 
 def test_most_ops_have_samples():
@@ -59,8 +62,8 @@ def test_samples(dtype, shard, most):
 @sharded
 def test_no_op_is_always_refused(shard):
     def is_taken(info):
-        dtype = torch.float32 if torch.float32 in info.supported_dtypes("cpu") else torch.int64
-        return any(opinfo.is_taken(case) for case in sample_cases([info], dtype, 1000))
+        cases = (case for dtype in (torch.float32, torch.int64) for case in sample_cases([info], dtype, 1000))
+        return any(map(opinfo.is_taken, cases))
 
     names = {info.name for info in infos_of(shard)}
     assert names == {name for name in names if any(is_taken(info) for info in infos_of(shard) if info.name == name)}
@@ -94,7 +97,7 @@ def test_a_dtype_that_eager_takes_on_no_device_is_refused(dtype):
 def test_a_few_samples_on_a_gpu(draw):
     """Each costs a few kernels."""
     dtype, rng = (torch.float32, torch.bfloat16)[draw % 2], random.Random(draw)
-    infos = [info for info in opinfo.infos() if dtype in info.supported_dtypes("cuda")]
+    infos = [info for info in opinfo.infos() if info.supports_autograd and dtype in info.supported_dtypes("cuda")]
     cases = (case for info in rng.sample(infos, 20) for case in opinfo.sample_cases(info, dtype, "cuda", 1))
     large = (case for case in cases if case.is_product and case.input.numel() > 1)
     assert any(opinfo.compare(case, "cuda") == "compared" for case in large)
