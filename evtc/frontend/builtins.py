@@ -121,6 +121,8 @@ def _method(method: Any, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
         return method(**_ordering(objects, **kwargs))
     if not isinstance(owner, list | tuple | dict | set):
         return _plainly(method, objects, *(map(objects.contents, args) if name == "join" else args), **kwargs)
+    if isinstance(owner, list | tuple) and name in ("index", "insert", "pop"):
+        objects.plain(args[1:] if name == "index" else args[:1])  # these are positions
     if name in _SEARCHES:
         objects.identify([*args[:1], *owner])
     elif name == "extend":

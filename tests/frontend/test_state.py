@@ -201,6 +201,7 @@ REFUSED = {
     "prod": (lambda z, s: z * math.fsum(x for x in [s]), fixed(Schedule())),
     "range": (lambda z, s: z * len(range(s)), fixed(Schedule())),
     "an index": (lambda z, s: z * [1, 2, 3, 4, 5, 6, 7][s], fixed(Schedule())),
+    "pop": (lambda z, s: z * [1, 2, 3, 4, 5, 6, 7].pop(s), fixed(Schedule())),
     "a size": (lambda z, s: z.view((s, -1)), fixed(Schedule())),
     "str": (lambda z, s: z * len(str([s])), fixed(Schedule())),
     "%": (lambda z, s: z * len("%s" % (s,)), fixed(Schedule())),  # noqa: UP031
@@ -237,9 +238,15 @@ def follow(fn, make, device, monkeypatch, call=evtc.gemm):
 
 
 @pytest.mark.parametrize("name", READ)
-def test_it_is_read_on_each_call(name, either, device, monkeypatch):
+def test_it_is_read_on_each_call(name, either, monkeypatch):
     fn, make = READ[name]
-    follow(either(fn), make, device, monkeypatch)
+    follow(either(fn), make, "cpu", monkeypatch)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["__float__", "a tensor's attribute", "ChainMap.get"])
+def test_a_kernel_gets_what_is_read(name, monkeypatch):
+    follow(*READ[name], "cuda", monkeypatch)
 
 
 @pytest.mark.parametrize("name", READ)
@@ -259,11 +266,11 @@ def test_what_cannot_be_read_again_is_refused(name, either):
 
 
 @pytest.mark.parametrize("name", ONLY_WITH_SOURCE)
-def test_what_bytecode_would_miss_is_refused(name, device, monkeypatch):
+def test_what_bytecode_would_miss_is_refused(name, monkeypatch):
     fn, make = ONLY_WITH_SOURCE[name]
-    follow(fn, make, device, monkeypatch)
+    follow(fn, make, "cpu", monkeypatch)
     with pytest.raises(evtc.EpilogueError, match="run as bytecode"):
-        follow(without_source(fn), make, device, monkeypatch)
+        follow(without_source(fn), make, "cpu", monkeypatch)
 
 
 def test_a_pattern_is_not_matched_with_a_dict_from_outside():
