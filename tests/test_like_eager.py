@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 import evtc
@@ -94,5 +95,7 @@ def test_ranges_of_integers():
 
 def test_a_bound_past_an_integer_dtype_does_not_wrap():
     x, c = torch.ones(3, 4), torch.tensor([-128, 0, 100, 127], dtype=torch.int8)
-    for got in evtc.gemm(*factors(x), lambda x, c, n: (c.clamp(-300, 300), c.clamp(-n, n)), c, 300):
+    for got in evtc.gemm(
+        *factors(x), lambda x, c, n: (c.clamp(-300, 300), c.clamp(-n, n), F.hardtanh(c, -200.5, n)), c, 300
+    ):
         assert torch.equal(got, c)

@@ -9,7 +9,7 @@ import torch
 from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, floating, not_bool, same_dtype, select, typed, wrap
 from evtc.frontend.ops.random import uniform
 from evtc.frontend.ops.table import Op, current, fail, op, register
-from evtc.frontend.values import Value
+from evtc.frontend.values import Number, Value
 
 
 @op("torch.relu Tensor.relu")
@@ -92,8 +92,10 @@ def threshold(x: Value, threshold: Scalar, value: Scalar, inplace: bool = False)
 def hardtanh(x: Value, min_val: Scalar = -1.0, max_val: Scalar = 1.0, inplace: bool = False) -> Value:
     if not current().holds(min_val <= max_val):
         raise fail("min_val must be at most max_val")
+    if not not_bool(x).dtype.is_floating_point:
+        return x.clamp(*(current().host("int", n) if isinstance(n, Number) else int(n) for n in (min_val, max_val)))
     low, high = wrap(typed(min_val, x.dtype)), wrap(typed(max_val, x.dtype))
-    return select(not_bool(x) <= low, low, select(x >= high, high, x))
+    return select(x <= low, low, select(x >= high, high, x))
 
 
 @op("relu6")
