@@ -67,7 +67,7 @@ def expression(function: str) -> str | None:
     if function in _OWN:
         return _OWN[function]
     primitive = PRIMITIVES.get(function)
-    if primitive is None or primitive.fault or "f" not in primitive.takes or "bit_cast" in primitive.cuda:
+    if primitive is None or "f" not in primitive.takes or "bit_cast" in primitive.cuda:
         return None
     return primitive.cuda if all(name.endswith("f") for name in re.findall(r"(\w+)\(", primitive.cuda)) else None
 

@@ -120,16 +120,16 @@ def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Va
             f"gather can take 1 to {MAX_GATHERED} elements along a dimension, not {index.sizes[dim]}",
             "Gather outside the function.",
         )
-    unchecked, index = index, in_range(index, x.shape[dim])
+    is_bad = in_range(index, x.shape[dim]) < 0  # never, but so each index is checked once, and not at each element
     logits = logits_of(x, dim) if index.sizes[dim] == 1 else None
     x = x if logits is None else logits
     for d in others:
         x = x if index.sizes[d] == x.sizes[d] else narrow(x, d, 0, index.shape[d])
     if logits is None:
         picked = cat([pick(x, dim, one) for one in (index.split(1, dim) if index.sizes[dim] > 1 else [index])], dim)
-    else:  # one pass, where log_softmax would have the logits stored, and one check a row
-        picked = select(index < 0, 0, -surprise(x, dim, unchecked.squeeze(dim))[0].unsqueeze(dim))
-    return picked
+    else:  # one pass, where log_softmax would have the logits stored
+        picked = -surprise(x, dim, index.squeeze(dim))[0].unsqueeze(dim)
+    return select(is_bad, 0, picked, picked.dtype)
 
 
 @op("take_along_dim")
