@@ -93,6 +93,15 @@ def test_rotary_by_a_complex_argument(device):
     check_against(ours, theirs, a, b, pairs)
 
 
+def test_a_complex_argument_is_sliced_with_ragged_rows():
+    def turned(z, freqs):
+        return torch.view_as_real(torch.view_as_complex(z.unflatten(-1, (-1, 2))) * freqs).flatten(1)
+
+    a, b, freqs = torch.randn(9, 8), torch.randn(2, 8, 6), torch.randn(9, 3, dtype=torch.complex64)
+    got = evtc.grouped_gemm(a, b, turned, freqs, offs=torch.tensor([4, 9], dtype=torch.int32))
+    assert_close(got, turned(torch.cat([a[:4] @ b[0], a[4:] @ b[1]]), freqs))
+
+
 def test_a_complex_argument_under_torch_compile():
     a, b = operands(37, 48, 16, "cpu", torch.float32)
     freqs = torch.randn(40, 8, dtype=torch.complex64)

@@ -9,7 +9,7 @@ from evtc import private
 from evtc.errors import EpilogueError, EvtcError, OperandError
 from evtc.frontend import TensorSpec
 from evtc.frontend.spec import GroupSpec
-from evtc.frontend.values import Value
+from evtc.frontend.values import Complex, Value
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node, walk
 from evtc.ir.rows import RowCheck
@@ -43,7 +43,7 @@ def with_fewest_sliced(parse: Callable[[TensorSpec], Result], accumulator: Tenso
 
 def _suspects(operands: Sequence[Value], total: int) -> Iterator[frozenset[str]]:
     """For each dimension of size `total`, the tensors whose rows lie along it."""
-    for x in operands:
+    for x in (each.real if isinstance(each, Complex) else each for each in operands):
         for dim in (dim for dim, n in enumerate(x.sizes) if n == total):
             names = sorted(node.attrs[0] for node, own in sources(x.node, dim, x.tracer.shapes) if own == 0)
             if total == 1:  # the others may broadcast
