@@ -129,6 +129,8 @@ def _by_channel(x: Value, parameter: Value | None) -> Any:
 def group_norm(
     x: Value, num_groups: int, weight: Value | None = None, bias: Value | None = None, eps: Scalar = 1e-5
 ) -> Value:
+    if 0 in x.sizes[1:]:  # which some versions of PyTorch refuse
+        torch.nn.functional.group_norm(torch.empty(1, *static(x.sizes[1:]), device="cpu"), static(num_groups))
     groups = floating(x).unflatten(1, (num_groups, -1))
     y = _standardized(groups, list(range(2, groups.ndim)), eps).flatten(1, 2)
     return _affine(y, _by_channel(x, weight), _by_channel(x, bias))
