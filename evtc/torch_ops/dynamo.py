@@ -16,7 +16,7 @@ import torch
 
 from evtc.errors import EvtcError
 from evtc.frontend.binding import Read
-from evtc.frontend.reader import package_of
+from evtc.frontend.kinds import own_members, package_of
 from evtc.frontend.symbolic import SymbolicReader
 from evtc.frontend.tracer import Tracer
 from evtc.frontend.wrappers import from_source
@@ -135,7 +135,7 @@ class Frame:
         if issubclass(kind, tuple | list) and (isinstance(variable, BaseListVariable) or hasattr(kind, "_make")):
             parts = map(mirror, self.items(self.run(_apply, self.variable(list), variable)))
             return kind._make(parts) if hasattr(kind, "_make") else kind(parts)
-        if isinstance(variable, variables.ConstDictVariable) and issubclass(kind, dict):
+        if isinstance(variable, variables.ConstDictVariable) and issubclass(kind, dict) and not own_members(kind):
             return {mirror(key.vt): mirror(value) for key, value in variable.items.items()}
         if isinstance(variable, variables.UserDefinedObjectVariable):
             return self._mirror_object(variable)
