@@ -1,16 +1,17 @@
 """Compiles a plain PyTorch function into the epilogue of a CUTLASS GEMM."""
 
 from evtc import epilogues, nn
+from evtc import tools as tools
+from evtc.api import migrations as _migrations  # noqa: F401
+from evtc.api.attention import Attention, attention
+from evtc.api.fuse import fuse
+from evtc.api.gemm import MLP, Gemm, Linear, gemm, linear, mlp
+from evtc.api.grouped import GroupedGemm, grouped_gemm
+from evtc.api.losses import linear_cross_entropy
+from evtc.api.ragged import per_group, per_row
 from evtc.errors import CompileError, EpilogueError, EvtcError, OperandError
 from evtc.frontend import TensorSpec, epilogue, trace
 from evtc.indices import cols, rows
-from evtc.losses import linear_cross_entropy
-from evtc.plans.attention.plan import Attention, attention
-from evtc.plans.gemm import Gemm, Linear, gemm, linear
-from evtc.plans.grouped.plan import GroupedGemm, grouped_gemm, per_group, per_row
-from evtc.plans.mlp import MLP, mlp
-from evtc.torch_ops import grouped as _grouped  # noqa: F401
-from evtc.torch_ops import layers as _layers  # noqa: F401  (an exported program may need any kind of call)
 
 __all__ = [
     "MLP",
@@ -27,6 +28,7 @@ __all__ = [
     "cols",
     "epilogue",
     "epilogues",
+    "fuse",
     "gemm",
     "grouped_gemm",
     "linear",

@@ -1,5 +1,5 @@
 import sys
 
-from evtc.cli import main
+from evtc.tools.cli import main
 
 sys.exit(main())

@@ -113,6 +113,7 @@ class _Waiting(_python_dispatch.TorchDispatchMode):
 
 # Modules and functions.
 
+MODULE_STATE = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")  # its containers
 COMPILED_MODULE = "_orig_mod"  # the child that `torch.compile` wraps
 COMPILED_FUNCTION = "_torchdynamo_orig_callable"  # the attribute that holds the function that it wraps
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -122,6 +123,12 @@ GLOBAL_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name
 def has_own_hooks(module: torch.nn.Module) -> bool:
     forward = module._forward_pre_hooks or module._forward_hooks
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
+def is_plain_linear(layer: torch.nn.Module) -> bool:
+    """Whether calling it would do no more than `F.linear`."""
+    is_stock = type(layer).forward is torch.nn.Linear.forward and "forward" not in layer.__dict__
+    return is_stock and not has_own_hooks(layer)
 
 
 def is_compiled_module(module: torch.nn.Module) -> bool:
@@ -134,7 +141,6 @@ def is_autocast_on(manager: torch.autocast) -> bool:
 
 # The dispatcher.
 
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 hidden_from_dynamo = torch._disable_dynamo  # as `torch.compiler.disable`, but it imports Dynamo only when called
 no_autocast = torch._C._DisableAutocast
@@ -142,6 +148,18 @@ no_dispatch_modes = _python_dispatch._disable_current_modes
 no_torch_function = torch._C.DisableTorchFunction
 op_names = torch._C._dispatch_get_all_op_names
 _KEYS = torch._C._TorchDispatchModeKey
+
+
+class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
+    """For code that Dynamo never traces. Hiding a mode from it would import it, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def writes_arguments(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
 
 
 def has_autocast_policy(op: str, device: str) -> bool:
@@ -155,6 +173,12 @@ def is_exporting() -> bool:
 
 def has_tracing_mode() -> bool:
     return any(map(torch._C._get_dispatch_mode, (_KEYS.FAKE, _KEYS.PROXY, _KEYS.FUNCTIONAL)))
+
+
+def traced_nodes() -> int:
+    """How many there are so far in the graph that `make_fx` is tracing, or 0."""
+    mode: Any = torch._C._get_dispatch_mode(_KEYS.PROXY)
+    return len(mode.tracer.graph.nodes) if mode else 0
 
 
 # Selective checkpointing, whose modes match each op of the second forward with one of the first, by counting.

@@ -55,16 +55,16 @@ struct Hopper {
   }
 
   // A small tile's step is as short as this loop, so all that can be is done before it.
-  template <class Tree>
-  CUTLASS_DEVICE void produce_tile(typename Tree::Params const& params, Tile<typename Tree::F> const& tile,
-                                   State& state) {
+  template <class Tree, class Factors>
+  CUTLASS_DEVICE void produce_product(Factors const& params, Tile<typename Tree::F> const& tile, int steps,
+                                      State& state) {
     using A = typename Tree::A;
     using B = typename Tree::B;
-    constexpr int kOperands = sizeof(params.b) / sizeof(Mapped), kSpread = Tree::kParts / kOperands;
+    constexpr int kOperands = kOperandsOf<Tree>, kSpread = Tree::kParts / kOperands;
     static_assert(A::kBytes + kOperands * B::kBytes <= StageBytes);
-    int steps = tile.template steps<A::kDepth>(), col = tile.col * kSpread;
-    int rows = A::lines(params.a, params.problem.rows - tile.row);
-    int cols = B::lines(params.b[0], params.problem.cols * kSpread - col);
+    int col = tile.col * kSpread;
+    int rows = A::lines(params.a, tile.problem.rows - tile.row);
+    int cols = B::lines(params.b[0], tile.problem.cols * kSpread - col);
     auto pipe = pipeline<cute::false_type, cute::false_type>(Role::Producer, 128 * (rows + kOperands * cols));
     if (!cute::elect_one_sync()) return;  // always the same thread, and only its `state` counts
     void const *a = A::map(params.a, rows, 0), *b[kOperands];
@@ -90,8 +90,17 @@ struct Hopper {
     Tile<typename Tree::F> tile{params.problem};
     for (; tile.template find<Cluster>(index); index += gridDim.x / Cluster) {
       tile.template move<Cluster>(rank());
-      produce_tile<Tree>(params, tile, state);
-      __syncwarp();
+      constexpr unsigned kDepth = Tree::A::kDepth;
+      if constexpr (kSummands<Tree> == 1) {
+        produce_product<Tree>(params.factors[0], tile, tile.template steps<kDepth>(), state);
+        __syncwarp();
+      } else {
+        CUTLASS_PRAGMA_NO_UNROLL
+        for (int i = 0; i < kSummands<Tree>; ++i) {
+          produce_product<Tree>(params.factors[i], tile, (params.depths[i] + kDepth - 1) / kDepth, state);
+          __syncwarp();
+        }
+      }
     }
     index -= tile.count();
   }
@@ -236,7 +245,7 @@ CUTLASS_DEVICE void run_hopper(Segments const&... segments) {
   Kernel kernel;
   if (threadIdx.x == Kernel::kProducer) {
     auto prefetch = [](auto const& list) {
-      if (list.size() > 0) list[0].a.prefetch(), list[0].b[0].prefetch();
+      if (list.size() > 0) list[0].factors[0].a.prefetch(), list[0].factors[0].b[0].prefetch();
     };
     (prefetch(segments), ...);
   }

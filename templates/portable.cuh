@@ -67,23 +67,33 @@ template <class Tree, int Sides, int Stages, int StageBytes>
 struct Ring {
   using A = typename Tree::A;
   using B = typename Tree::B;
-  static constexpr int kOperands = sizeof(Tree::Params::b) / sizeof(Tree::Params::a);
+  static constexpr int kOperands = kOperandsOf<Tree>;
   static constexpr int kSpread = Tree::kParts / kOperands;  // interleaved parts are one operand, twice as wide
   static_assert(A::kBytes + Sides * kOperands * B::kBytes <= StageBytes);
+  Tile<typename Tree::F> const& tile;
+  typename Tree::Params const& params;
   char* memory;
-  int side, k_left;
+  int side, k_left, summand = 0;
   typename A::Cursor a;
   typename B::Cursor b[kOperands];
 
-  CUTLASS_DEVICE Ring(Tile<typename Tree::F> const& tile, typename Tree::Params const& params) {
+  CUTLASS_DEVICE Ring(Tile<typename Tree::F> const& tile, typename Tree::Params const& params)
+      : tile(tile), params(params) {
     memory = tile.shared + 4 * Sides * Tree::F::kScratch, side = tile.warp / 4 % Sides;
+    start();
+  }
+
+  // Points the cursors at the next product's operands.
+  CUTLASS_DEVICE void start() {
+    auto const& factors = params.factors[summand];
     int k = tile.first_k(), col = tile.col * kSpread;
-    k_left = min(tile.end_k() - k, tile.template steps<A::kDepth>() * A::kDepth);
-    a.start(tile.template matrix<typename A::Element>(params.a) + tile.row * params.a.row + k * params.a.step,
-            params.a.row, params.a.step, tile.rows() - tile.row);
+    if constexpr (kSummands<Tree> > 1) k_left = params.depths[summand++];
+    else k_left = min(tile.end_k() - k, tile.template steps<A::kDepth>() * A::kDepth);
+    a.start(tile.template matrix<typename A::Element>(factors.a) + tile.row * factors.a.row + k * factors.a.step,
+            factors.a.row, factors.a.step, tile.rows() - tile.row);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kOperands; ++i) {
-      auto const& part = params.b[i];
+      auto const& part = factors.b[i];
       b[i].start(tile.template matrix<typename B::Element>(part) + col * part.col + k * part.step, part.col, part.step,
                  tile.cols() * kSpread - col);
     }
@@ -107,6 +117,7 @@ struct Ring {
     a.advance();
     CUTLASS_PRAGMA_UNROLL
     for (auto& part : b) part.advance();
+    if (kSummands<Tree> > 1 && k_left <= 0 && summand < kSummands<Tree>) start();
   }
 
   static CUTLASS_DEVICE void wait() {

@@ -29,7 +29,7 @@ struct Frame {
   // How far a thread's column slot c lies from its first.
   static CUTLASS_DEVICE int slot_col(int c) { return c / Run * Lanes * Run + c % Run; }
 
-  // The records below are filled by codegen/record.py.
+  // The records below are filled by backends/cuda/record.py.
   struct Sizes {
     int rows, cols, depth, split_depth;
     unsigned tiles;  // with groups: in one group, or in one row of its tiles if the rows are ragged
@@ -44,6 +44,17 @@ struct Frame {
     int64_t offset, row, col, step, terms, batch[Batch ? Batch : 1];
   };
 };
+
+// The operands of one product. A tree's `factors` has one for each product that its accumulator sums. If those are
+// several, its `depths` has each one's K, and the problem's depth is that of all their steps.
+template <class Operand, int Operands>
+struct Factors {
+  Operand a, b[Operands];
+};
+template <class Tree>
+constexpr int kSummands = sizeof(Tree::Params::factors) / sizeof(Tree::Params::factors[0]);
+template <class Tree>
+constexpr int kOperandsOf = sizeof(Tree::Params::factors[0].b) / sizeof(Tree::Params::factors[0].a);
 
 // Waits for the threads that share a tile. Each kernel defines it.
 template <int Threads>

@@ -41,7 +41,7 @@ def chosen_kernel(request):
     kernel = request.config.getoption("--kernel")
     with pytest.MonkeyPatch.context() as patch:
         if kernel:
-            from evtc.plans import cuda
+            from evtc.compiler import cuda
 
             check_config = cuda.check_config
             patch.setattr(cuda, "check_config", lambda config: check_config(kernel if config is None else config))

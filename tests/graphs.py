@@ -9,7 +9,7 @@ from evtc.frontend.values import Value
 from evtc.ir import build
 from evtc.ir.graph import Graph
 from evtc.ir.host import FUNCTIONS
-from evtc.ir.node import held, walk
+from evtc.ir.node import compute_dtype, walk
 from evtc.ir.primitives import PRIMITIVES, gradients
 
 
@@ -77,9 +77,9 @@ _MEANINGS = {
     "const": lambda node: node.attrs[0],
     "size": lambda node, x: x.shape[node.attrs[0]],
     "host": lambda node, *numbers: FUNCTIONS[node.attrs[0]](*numbers),
-    "scalar": lambda node, value: torch.tensor(value, dtype=held(node.dtype)),
-    "convert": lambda node, x: x.to(held(node.dtype)),
-    "cast": lambda node, x: x.to(node.dtype).to(held(node.dtype)),
+    "scalar": lambda node, value: torch.tensor(value, dtype=compute_dtype(node.dtype)),
+    "convert": lambda node, x: x.to(compute_dtype(node.dtype)),
+    "cast": lambda node, x: x.to(node.dtype).to(compute_dtype(node.dtype)),
     "iota": lambda node, n: torch.arange(n),
     "random": lambda node, seed, *sizes: torch.rand(sizes, dtype=torch.float32),
     "reshape": lambda node, x, *sizes: x.reshape(sizes),
@@ -88,6 +88,7 @@ _MEANINGS = {
     "slice": _slice,
     "cat": lambda node, *xs: torch.cat(xs, *node.attrs),
     "reduce": _reduce,
+    "matmul": lambda node, a, b: a @ b,
 }
 
 
@@ -97,7 +98,7 @@ def evaluate(outputs, inputs):
         args = [values[arg] for arg in node.args]
         if node.op in ("input", "number"):
             x = inputs.get(node.attrs[0])
-            values[node] = x.to(held(x.dtype)) if torch.is_tensor(x) else x
+            values[node] = x.to(compute_dtype(x.dtype)) if torch.is_tensor(x) else x
         elif node.op in PRIMITIVES:
             values[node] = _Primitive.apply(node.op, *args)
         else:

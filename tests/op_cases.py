@@ -98,6 +98,10 @@ STRUCTURAL = cases("""
 if torch.__version__ < "2.13":  # eager has no derivative for it
     STRUCTURAL = [case.replace("x.aminmax", "x.detach().aminmax") for case in STRUCTURAL]
 
+PRODUCTS = cases("""
+    x @ y.T; x.__rmatmul__(y.T); x.T.mm(y); x.mv(w); x[None].bmm(y.T[None]); w.addmm(x.T, y, beta=s); F.linear(x, y)
+    w.baddbmm(x.T[None], y[None], alpha=s); torch.einsum("ik,jk->ji", x, y)
+""")
 DOUBLE = ["x.double()"]  # it is run by the interpreter on any device
 RANDOM = cases("""
     F.dropout(x, s); torch.dropout(x, s, True); torch.bernoulli(x.sigmoid()); torch.rand_like(x); torch.randn_like(x)

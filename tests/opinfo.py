@@ -13,8 +13,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import evtc
-from evtc.bench.oracle import default_dtype
 from evtc.frontend import ops
+from evtc.tools.bench.oracle import default_dtype
 from tests.gradients import frozen, gradients_of, leaves_like
 from tests.support import FEW, assert_accurate, poisoned
 

@@ -6,7 +6,7 @@ import cProfile
 import torch
 
 import evtc
-from evtc.bench.oracle import FEW, FP8, FP8_ACCUMULATION, assert_accurate, eager, exact, randn
+from evtc.tools.bench.oracle import FEW, FP8, FP8_ACCUMULATION, assert_accurate, eager, exact, randn
 
 __all__ = [
     "FEW",

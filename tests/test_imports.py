@@ -1,4 +1,4 @@
-"""Imports between evtc's packages point one way."""
+"""Each of evtc's folders imports only from earlier ones, and no modules form a cycle. Imports in functions count."""
 
 import ast
 from collections import defaultdict
@@ -8,42 +8,50 @@ from pathlib import Path
 import evtc
 
 ROOT = Path(evtc.__file__).parent
-# All that the compiler's own parts may know, beside `errors` and `private`.
-KNOWS = {
-    "errors": set(),
-    "private": set(),
-    "indices": set(),
-    "ir": set(),
-    "frontend": {"ir", "indices"},
-    "passes": {"ir"},
-    "codegen": {"ir"},
-    "interpreter": {"ir"},
-    "runtime": {"ir", "codegen", "<cuda>"},
+LAYERS = """
+    errors private indices ir passes lowering backends runtime compiler frontend operators pytorch api epilogues nn
+"""
+FILES = {
+    ".".join(file.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in sorted(ROOT.rglob("*.py"))
 }
 
 
 def imports():
-    """For each of evtc's packages and top-level modules, the others that it imports, in functions too."""
-    found = defaultdict(set)
-    for file in ROOT.rglob("*.py"):
-        own = file.relative_to(ROOT).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+    """Each module, with each that it imports, and whether that is only for annotations, and so never runs."""
+    for module, file in FILES.items():
+        nodes = list(ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
+        typed = [x for node in nodes if isinstance(node, ast.If) and is_type_checking(node.test) for x in node.body]
+        for node in nodes:
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
                 level = getattr(node, "level", 0)
                 package = file.relative_to(ROOT.parent).parts[:-level] if level else ()
-                top, *rest = ".".join(filter(None, [*package, getattr(node, "module", ""), alias.name])).split(".")
-                if top == "cuda":
-                    found[own].add("<cuda>")
-                elif top == "evtc" and rest[:1] != [own]:
-                    found[own].add(rest[0] if rest else "__init__")
-    return found
+                name = ".".join(filter(None, [*package, getattr(node, "module", ""), alias.name]))
+                is_module = name in FILES or isinstance(node, ast.Import)
+                yield module, name if is_module else name.rpartition(".")[0], node in typed
+
+
+def is_type_checking(test):
+    return getattr(test, "id", "") == "TYPE_CHECKING"
+
+
+def layer(module):
+    """The last has the package itself, which gathers the public names, and the tools, which may use those."""
+    folder = f"{module}.".split(".")[1]
+    return len(LAYERS.split()) if folder in ("", "tools", "__main__") else LAYERS.split().index(folder)
 
 
 def test_imports_point_one_way():
-    found = imports()
-    beyond = {name: found[name] - known - {"errors", "private"} for name, known in KNOWS.items()}
-    assert {name: extra for name, extra in beyond.items() if extra} == {}
-    assert [name for name in found if "<cuda>" in found[name]] == ["runtime"]
-    # The only cycles: plans enter autograd and torch.compile through `torch_ops`, and a compiled plan exports itself.
-    found["plans"] -= {"torch_ops", "export"}
-    TopologicalSorter(found).prepare()
+    own = [(module, other) for module, other, _ in imports() if other.partition(".")[0] == "evtc"]
+    assert [(module, other) for module, other in own if other not in FILES or layer(other) > layer(module)] == []
+
+
+def test_no_import_hides_a_cycle():
+    graph = defaultdict(set)
+    for module, other, is_typed in imports():
+        graph[module] |= set() if is_typed else {other}
+    TopologicalSorter(graph).prepare()
+
+
+def test_only_the_runtime_imports_cudas_bindings():
+    assert {module.split(".")[1] for module, other, _ in imports() if other.partition(".")[0] == "cuda"} == {"runtime"}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from evtc.cli import main
+from evtc.tools.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -18,7 +18,7 @@ import evtc
 assert not torch.cuda.is_initialized()
 added = set(sys.modules) - before
 assert not (others := {name.partition(".")[0] for name in added} - {"evtc", *sys.stdlib_module_names}), others
-late = "evtc.cli", "evtc.bench", "evtc.loader", "evtc.runtime.driver"
+late = "evtc.tools.", "evtc.runtime.driver"
 assert not (early := [name for name in added if name.startswith(late)]), early
 """
 

@@ -13,7 +13,7 @@ import evtc
 
 ROOT = Path(evtc.__file__).parent
 # The benchmark runs PyTorch's own kernels as rivals, and an exported package cannot import evtc.
-EXEMPT = ("private.py", "bench/", "export/standalone/")
+EXEMPT = ("private.py", "tools/bench/", "tools/export/standalone/")
 OF_PYTHON = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_getframe", "_lru_cache_wrapper"}
 AS_TEXT = {*dir(torch.nn.Module()), *dir(torch.Tensor), "_orig_mod", "_torchdynamo_orig_callable"}
 

@@ -41,13 +41,14 @@ def autocast_dtype(kind: str) -> torch.dtype | None:
 def autocasting(tracer: Tracer, name: str, arguments: dict[str, Any]) -> Iterator[None]:
     """Cast the arguments of the op called `name`. Autocast is off within, for the ops that it is written with."""
     narrow, tracer.autocast = tracer.autocast, None
+    outer, tracer.narrowing = tracer.narrowing, narrow if name else None
     try:
         target = _WIDENED.get(name) or _NARROWED.get(name)
         if narrow and target and arguments.get("dtype") is None and _has_policy(target, tracer.device.type):
             _convert(tracer, arguments, torch.float32 if name in _WIDENED else narrow)
         yield
     finally:
-        tracer.autocast = narrow
+        tracer.autocast, tracer.narrowing = narrow, outer
 
 
 def _convert(tracer: Tracer, arguments: dict[str, Any], dtype: torch.dtype) -> None:

@@ -19,7 +19,7 @@ def _reduction(method: str) -> Callable[..., Value]:
     def reduction(x: Value, dim: int | tuple | list) -> Value:
         """Its `dim` counts a batch even where the product is a matrix."""
         tracer, given = current(), [dim] if isinstance(dim, int) else list(dim)
-        missing = int(x.ndim == tracer.inputs[0].rank == _RANK - 1)
+        missing = int(x.ndim == (tracer.accumulator or x.node).rank == _RANK - 1)
         rank = x.ndim + missing
         if not given or not all(-rank <= each < rank for each in given):
             raise fail(f"dim={given} does not fit a tensor of {rank} dimensions", "CUTLASS counts (batch, M, N).")

@@ -31,12 +31,13 @@ _RECORD_METHODS = ("_make", "_replace", "_asdict")
 # Of evtc's own Python, only these parts are written in the language of epilogues.
 _INLINED = (
     "evtc.epilogues",
-    "evtc.bench.functions",
+    "evtc.api.losses",
+    "evtc.api.meanings",
+    "evtc.tools.bench.functions",
     "evtc.nn",
-    "evtc.torch_ops.loss",
-    "evtc.torch_ops.attention",
-    "evtc.plans.cross_entropy",
+    "evtc.operators.loss",
 )
+MEANINGS: dict[Any, Any] = {}  # for each of evtc's own calls, a function that is inlined in its place
 
 
 class Evaluator(Objects):
@@ -106,9 +107,12 @@ class Evaluator(Objects):
         return self.reader.take("apply", function, step, step(function), function.__name__)
 
     def _call_function(self, function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        function = MEANINGS.get(function, function)
         module = str(dict.get(function.__globals__, "__name__"))
         if function is torch.nn.Module.__call__:
             return self._call_module(args[0], args[1:], kwargs)
+        if function is private.is_plain_linear:
+            return self.reader.fact(function, args[0])
         if self._native.owns(function):
             return self._native.call(function, args, kwargs)
         if module.startswith("evtc.frontend."):  # a method of a value

@@ -42,27 +42,31 @@ class Parsed:
 
 def parse(
     fn: Any,
-    accum: TensorSpec,
+    accum: TensorSpec | None,
     device: torch.device | str,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     new_reader: Callable[[Tracer, set[str]], Reader] = Reader,
 ) -> Parsed:
-    """The graph of `fn(accum, *args, **kwargs)`. A `TensorSpec` may stand for a tensor, and None for the identity."""
+    """The graph of `fn(accum, *args, **kwargs)`, or with no `accum` of `fn(*args, **kwargs)`.
+
+    A `TensorSpec` may stand for a tensor, and None for the identity.
+    """
     function = resolve(fn)
     check_callable(function)
-    first, *names = _positional_names(function, 1 + len(args))
+    names = _positional_names(function, (accum is not None) + len(args))
     tracer = Tracer(device, accum if isinstance(accum, GroupSpec) else None)
     tracer.autocast = autocast_dtype(tracer.device.type)
     tracer.offsets_rows = isinstance(accum, ScoresSpec)
-    reader = new_reader(tracer, {first})
-    accumulator = tracer.input(first, accum.shape, accum.dtype, mutable=True)
+    reader = new_reader(tracer, set(names[:1] if accum else ()))
+    given = [tracer.input(names.pop(0), accum.shape, accum.dtype, mutable=True)] if accum else []
+    tracer.enter(accumulator := given[0].node if given else None)
     try:
         with ExitStack() as cleanup:
             evaluator = Evaluator(reader, innermost(function), cleanup)
             values, keywords = _read_arguments(reader, names, args, kwargs)
-            result = evaluator.call(_read_function(reader, fn), [accumulator, *values], keywords)
-            outputs, structure = _outputs(evaluator, result)
+            result = evaluator.call(_read_function(reader, fn), [*given, *values], keywords)
+            outputs, structure = outputs_of(evaluator, result)
     except EvtcError:
         raise
     except RecursionError:
@@ -72,7 +76,7 @@ def parse(
     nodes = tuple(output.node for output in outputs)
     origins = {node: tracer.origins[node] for node in walk(nodes) if node in tracer.origins}
     output_names = _output_names(evaluator, outputs, structure)
-    graph = Graph(tuple(tracer.inputs), nodes, tracer.inputs[0], tracer.seed, output_names, origins)
+    graph = Graph(tuple(tracer.inputs), nodes, accumulator, tracer.seed, output_names, origins)
     parsed = Parsed(graph, reader.binding(), structure.pack, dict(tracer.assumed), tracer.shapes, tracer.kept)
     # These are part of cycles, which would keep the caller's tensors until a collection.
     for spent in (evaluator, reader) if new_reader is Reader else ():
@@ -120,7 +124,7 @@ def _read_arguments(
     return values, keywords
 
 
-def _outputs(evaluator: Evaluator, result: Any) -> tuple[list[Value], Structure]:
+def outputs_of(evaluator: Evaluator, result: Any) -> tuple[list[Value], Structure]:
     parts = itertools.count(1)
 
     def opened(part: Any) -> Any:

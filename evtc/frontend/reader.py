@@ -30,6 +30,7 @@ _TENSOR_OPERATORS = frozenset(f"__{name}__" for name in ("eq", "ne", "lt", "le",
 class Reader:
     def __init__(self, tracer: Tracer, names: set[str]) -> None:
         self.tracer = tracer
+        self._group = tracer.group  # the call's own, and never that of a ragged call inside the function
         self._reads: dict[Read, int] = {}
         self._found: list[Any] = []  # what each read gave, which also keeps every id below in use
         self._labels: list[str] = []
@@ -190,7 +191,7 @@ class Reader:
         return self._object(index, found)
 
     def _marked(self, index: int, found: PerGroup | PerRow) -> Value:
-        group, label = self.tracer.group, self._labels[index]
+        group, label = self._group, self._labels[index]
         if type(found) is PerRow and (group is None or group.total is None):
             raise OperandError(
                 f"`{label}` comes from evtc.per_row, which is for a grouped_gemm of ragged rows",
@@ -215,7 +216,7 @@ class Reader:
         if isinstance(found, torch.Tensor) and found.is_complex():
             index = self.record("apply", index, as_pairs, as_pairs(found))
             return ops.SPELLINGS["torch.view_as_complex"](self.tracer, self._tensor(index, self._found[index], mark))
-        name, shape, group = self._name(index), self._shape(found), self.tracer.group
+        name, shape, group = self._name(index), self._shape(found), self._group
         if mark is PerGroup:
             shape = shape[1:]
         elif mark is PerRow or (group and name in group.sliced):

@@ -1,31 +1,12 @@
-"""A tensor's shape and dtype, with no data."""
+"""What stands for a tensor in a parse: kinds of accumulator, marked arguments, and examples."""
 
-import operator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from evtc.errors import OperandError
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """Stands for a tensor where only its shape and dtype matter."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    def __post_init__(self) -> None:
-        try:
-            shape = tuple(n if isinstance(n, torch.SymInt) else operator.index(n) for n in self.shape)
-        except TypeError:
-            raise OperandError(f"a shape is a sequence of ints, not {self.shape!r}") from None
-        if any(size < 0 for size in shape):
-            raise OperandError(f"a shape has no negative sizes, but this is {shape}")
-        if not isinstance(self.dtype, torch.dtype):
-            raise OperandError(f"a TensorSpec takes a torch dtype, such as torch.float32, not {self.dtype!r}")
-        object.__setattr__(self, "shape", shape)
+from evtc.ir.spec import TensorSpec
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Captured:
 
 def parse_symbolic(
     fn: Any,
-    accum: TensorSpec,
+    accum: TensorSpec | None,
     device: torch.device,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
@@ -76,11 +76,11 @@ def parse_symbolic(
         readers.append(reader(tracer, names, left_open))
         return readers[-1]
 
-    examples = replace(accum, shape=tuple(map(example, accum.shape)))
+    examples = accum and replace(accum, shape=tuple(map(example, accum.shape)))
     parsed = run(examples, new_reader=functools.partial(new_reader, False))
     tensors = [readers[0].found(read) for _, read in parsed.binding.tensors]
     _guard_numbers(parsed, {name: readers[0].found(read) for name, read in parsed.binding.numbers})
-    sizes = [n for each in (accum, *tensors) for n in sizes_of(each.shape)]
+    sizes = [n for each in (accum, *tensors) if each is not None for n in sizes_of(each.shape)]
     if is_open(sizes):
         try:  # this parse is for its guards
             holds = run(accum, new_reader=functools.partial(new_reader, True)).graph == parsed.graph

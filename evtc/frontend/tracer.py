@@ -26,6 +26,7 @@ class Tracer:
     def __init__(self, device: torch.device | str = "cpu", group: GroupSpec | None = None) -> None:
         self.device = torch.device(device)
         self.autocast: torch.dtype | None = None  # the dtype that autocast narrows to, while it is on
+        self.narrowing: torch.dtype | None = None  # the same, within an op, for a product to cast its operands to
         self.untracked: dict[Alias, Value] | None = None  # the tensors made so far, while under `torch.no_grad`
         self.shapes = Shapes({})
         self.group = group  # in a ragged call
@@ -34,6 +35,8 @@ class Tracer:
         self.origin = Origin()  # the place that is being evaluated
         self.origins: dict[Node, Origin] = {}
         self.inputs: list[Node] = []  # in order of creation, the seed too
+        self.accumulator: Node | None = None  # of the innermost epilogue
+        self.unrounded: set[Node] = set()  # the inputs that stand for a product
         self.seed: Node | None = None
         self.sites = 0  # how many random tensors have been drawn
         self.assumed: dict[str, Plain] = {}  # the graph holds only while these run-time numbers keep these values
@@ -50,6 +53,12 @@ class Tracer:
         self.shapes[node] = tuple(shape)
         self.inputs.append(node)
         return Value(self, Alias(node, argument="" if mutable else name))
+
+    def enter(self, accumulator: Node | None) -> Node | None:
+        """The epilogue of this product. It gives the enclosing one's, to be entered again."""
+        outer, self.accumulator = self.accumulator, accumulator
+        self.unrounded.update([accumulator] if accumulator else [])
+        return outer
 
     def number(self, name: str, value: Plain) -> Number:
         value = plain(value)

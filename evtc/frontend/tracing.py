@@ -1,5 +1,6 @@
 """`trace`: parses a function from examples of its arguments."""
 
+import copyreg
 import inspect
 import numbers
 from collections.abc import Mapping
@@ -41,6 +42,9 @@ def trace(fn: Any, example_tensors: Mapping[str, Any]) -> Traced:
     traced.inputs = {node.attrs[0]: _spec(parsed, node) for node in graph.inputs if node is not graph.seed}
     traced.outputs = {name: _spec(parsed, node) for name, node in zip(names, graph.outputs, strict=True)}
     return traced
+
+
+copyreg.pickle(Traced, lambda traced: (trace, (traced.function, traced.examples)))
 
 
 def _spec(parsed: Parsed, node: Any) -> TensorSpec:

@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from evtc.frontend.tracer import Tracer
 
 Plain = bool | int | float
+TABLE = SimpleNamespace()  # `frontend.ops`, which is written in terms of this module's classes, fills it
 _BINARY = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift"
 
 
@@ -48,9 +50,9 @@ class _Symbol:
         kwargs = kwargs or {}
         flat = [x for arg in (*args, *kwargs.values()) for x in (arg if isinstance(arg, tuple | list) else [arg])]
         tracer = next(x.tracer for x in flat if isinstance(x, _Symbol))
-        op = _ops().lookup(function)
+        op = TABLE.lookup(function)
         if op is None:
-            raise _ops().unsupported(function, tracer.origin)
+            raise TABLE.unsupported(function, tracer.origin)
         return op(tracer, *args, **kwargs)
 
     if TYPE_CHECKING:  # the operators are filled in from tables, below
@@ -204,7 +206,7 @@ class Value(_Symbol):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("tracer", "alias"):
             raise AttributeError(name)
-        return _ops().attribute(self, name)
+        return TABLE.attribute(self, name)
 
     def __repr__(self) -> str:
         return f"<tensor {self.dtype} {list(self.sizes)}>"
@@ -234,10 +236,10 @@ class Value(_Symbol):
         return iter(self.unbind(0))
 
     def __getitem__(self, index: Any) -> "Value":
-        return _ops().attribute(self, "__getitem__")(index)
+        return TABLE.attribute(self, "__getitem__")(index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        _ops().attribute(self, "__setitem__")(index, value)
+        TABLE.attribute(self, "__setitem__")(index, value)
 
 
 class Complex(Value):
@@ -274,22 +276,15 @@ def check_overlap(target: Any, operands: Sequence[Any]) -> None:
             raise x.tracer.error("this update in place reads elements that it writes", "clone() the operand first.")
 
 
-@cache
-def _ops() -> Any:
-    from evtc.frontend import ops  # the ops are written in terms of this module's classes
-
-    return ops
-
-
 def _tensor_operator(name: str) -> Callable[..., Any]:
     def method(self: Value, *others: Any) -> Any:
         if others and type(others[0]) is complex:
-            number = partial(_ops().SPELLINGS["torch.scalar_tensor"], self.tracer)
+            number = partial(TABLE.SPELLINGS["torch.scalar_tensor"], self.tracer)
             dtype = torch.promote_types(self.dtype, torch.float32).to_real()
             others = (Complex(number(others[0].real, dtype=dtype), number(others[0].imag, dtype=dtype)),)
         if not all(isinstance(other, _Symbol | numbers.Real | torch.Tensor) for other in others):
             return NotImplemented
-        return _ops().attribute(self, name)(*others)
+        return TABLE.attribute(self, name)(*others)
 
     return method
 

@@ -8,6 +8,7 @@ import linecache
 import math
 import sys
 import textwrap
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType, MethodType
@@ -15,7 +16,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from evtc.errors import EpilogueError, Origin
+from evtc.errors import EpilogueError, EvtcError, Origin
 from evtc.frontend import cutlass
 from evtc.frontend.results import flatten
 from evtc.frontend.spec import TensorSpec
@@ -140,12 +141,11 @@ class Traced:
         """For notebooks, which show the text where this is None."""
         from evtc.ir import picture
 
-        return picture.to_svg(self.graph) if picture.fits(self.graph) else None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from evtc.frontend.tracing import trace  # which is written in terms of this class
-
-        return trace, (self.function, self.examples)
+        try:
+            return picture.to_svg(self.graph) if picture.fits(self.graph) else None
+        except EvtcError as error:
+            warnings.warn(str(error), stacklevel=1)
+            return None
 
 
 def identity(accum: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from evtc.ir.stage import Access, PartialReduce, Segment, Store
+from evtc.ir.stage import Access, Factors, PartialReduce, Segment, Store
 
 
 def with_accesses(segment: Segment, change: Callable[[Access], Access]) -> Segment:
@@ -18,4 +18,5 @@ def with_accesses(segment: Segment, change: Callable[[Access], Access]) -> Segme
         writes=tuple(map(moved, segment.writes)),
         a=segment.a and change(segment.a),
         b=tuple(map(change, segment.b)),
+        more=tuple(Factors(change(a), tuple(map(change, b)), depth) for a, b, depth in segment.more),
     )

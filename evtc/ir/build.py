@@ -60,8 +60,8 @@ def bound(end: int) -> Node:
     return Node("bound", (), (end,), torch.int64)
 
 
-def random(seed: Node, sizes: Sequence[Size], site: int) -> Node:
-    return Node("random", (seed, *_sizes(sizes)), (site,), torch.float32, len(sizes))
+def random(seed: Node, sizes: Sequence[Size], site: int, stream: int = 0) -> Node:
+    return Node("random", (seed, *_sizes(sizes)), (site, stream) if stream else (site,), torch.float32, len(sizes))
 
 
 def reshape(x: Node, sizes: Sequence[Size]) -> Node:
@@ -86,6 +86,20 @@ def cat(xs: Sequence[Node], dim: int) -> Node:
 
 def reduce(kind: str, x: Node, dims: Sequence[int]) -> Node:
     return Node("reduce", (x,), (kind, *sorted(dims)), x.dtype, x.rank)
+
+
+def sizes(x: Node) -> list[Node]:
+    return [size(x, dim) for dim in range(x.rank)]
+
+
+def transpose(x: Node) -> Node:
+    """`x.mT`."""
+    order = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
+    return x.args[0] if x.op == "permute" and list(x.attrs) == order else permute(x, order)
+
+
+def surrogate(value: Node, proxy: Node) -> Node:
+    return Node("surrogate", (value, proxy), (), value.dtype, value.rank)
 
 
 def _sizes(sizes: Sequence[Size]) -> list[Node]:

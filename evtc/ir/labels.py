@@ -1,5 +1,7 @@
 """Short names for nodes, for people to read. `ir.text` has the form that reads back."""
 
+import re
+
 from evtc.ir.node import Node
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "pow": "**"}
@@ -10,6 +12,11 @@ def printable(text: object, width: int = 48) -> str:
     """One line of at most `width` characters."""
     line = "".join(character if character.isprintable() else "?" for character in str(text)[: width + 1])
     return line if len(line) <= width else f"{line[: width - 1]}…"
+
+
+def shown(name: str) -> str:
+    """An input's name, without the number that tells it from another of the same."""
+    return re.sub(r"#\d+$", "", name)
 
 
 def dtype_label(dtype: object) -> str:

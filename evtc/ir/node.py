@@ -19,12 +19,16 @@ A node knows its dtype and rank but no sizes: `ir.shapes` works those out for ea
 | `cast` | tensor | | a change of dtype that the user wrote, which rounds |
 | `iota` | n | | `arange(n)` in int64 |
 | `bound` | | 0 or 1 | where the group starts or ends among the rows of a ragged call, as a 0-dim int64 |
-| `random` | seed, *sizes | site | float32, uniform in [0, 1): see `ir.philox` |
+| `random` | seed, *sizes | site, and perhaps a stream | float32, uniform in [0, 1): see `ir.philox` |
 | `reshape`, `expand` | tensor, *sizes | | as in PyTorch, with every size given (no -1) |
 | `permute` | tensor | *order | as in PyTorch |
 | `slice` | tensor, start, length | dim, step | elements `start + step * i`, all in range; `step` may be negative |
 | `cat` | tensors | dim | as in PyTorch; all have the node's dtype |
 | `reduce` | tensor | kind, *dims | one of `REDUCTIONS`, keeping its dims with size 1 |
+| `matmul` | a, *b, ... | parts | a sum of products, each `a` times its `parts` of `b` side by side: see `ir.products` |
+| `call` | any | kind, body | a product that is not dense, with several results: see `ir.operators` |
+| `result` | call | i | one of them |
+| `surrogate` | value, proxy | | `value`, differentiated as `proxy` is |
 
 Sizes, starts and lengths are ints that depend on `const` and `size` alone. `ir.stage` adds the leaves of a kernel.
 """
@@ -39,6 +43,7 @@ import torch
 DType = torch.dtype | type
 MAX_RANK = 64
 VIEWS = frozenset({"reshape", "expand", "permute", "slice"})
+PRODUCTS = frozenset({"matmul", "call"})
 # "m2" is the sum of squared deviations from the mean.
 REDUCTIONS = frozenset({"sum", "prod", "amax", "amin", "logsumexp", "m2"})
 
@@ -76,6 +81,11 @@ class Node:
     def is_host(self) -> bool:
         return isinstance(self.dtype, type)
 
+    @property
+    def operands(self) -> list["Node"]:
+        """The tensors among its arguments."""
+        return [arg for arg in self.args if not isinstance(arg.dtype, type)]
+
     def with_args(self, args: Iterable["Node"]) -> "Node":
         return Node(self.op, args, self.attrs, self.dtype, self.rank)
 
@@ -83,23 +93,32 @@ class Node:
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> Iterator[Node]:
     """Each node under `roots` once, after its arguments. A node that `stop` picks is given but not entered."""
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Any, Iterator[Node]]] = [(None, iter(list(roots)))]
     while stack:
-        node, entered = stack.pop()
-        if entered:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if stop is None or not stop(node):
-                stack.extend((arg, False) for arg in reversed(node.args))
+        parent, rest = stack[-1]
+        for node in rest:
+            if node not in seen:
+                seen.add(node)
+                if (stop is None or not stop(node)) and node.args:
+                    stack.append((node, iter(node.args)))
+                    break
+                yield node
+        else:
+            stack.pop()
+            if parent is not None:
+                yield parent
 
 
-def held(dtype: torch.dtype) -> torch.dtype:
+def tensors_under(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """As `walk`, for the tensors whose values `roots` need. One that only gives a size is not among them."""
+    return [node for node in walk(roots, stop=lambda node: node.is_host or stop(node)) if not node.is_host]
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which values of `dtype` are computed: floats narrower than float32 widen to it."""
     return torch.float32 if dtype.is_floating_point and dtype != torch.float64 else dtype
 
 
 def is_exact(node: Node) -> bool:
     """Whether a tensor's dtype holds its value as it is."""
-    return node.op == "cast" or node.dtype == held(node.dtype)
+    return node.op == "cast" or node.dtype == compute_dtype(node.dtype)

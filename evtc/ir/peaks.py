@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from evtc.ir import build
-from evtc.ir.node import Node, held
+from evtc.ir.node import Node, compute_dtype
 from evtc.ir.terms import Term
 
 
 def finite_below(x: Node) -> Node:
-    return Term(x).apply("clamp_min", torch.finfo(held(x.dtype)).min).node
+    return Term(x).apply("clamp_min", torch.finfo(compute_dtype(x.dtype)).min).node
 
 
 def peak_of(x: Node, dims: Sequence[int]) -> Node:

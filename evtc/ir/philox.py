@@ -2,6 +2,7 @@
 
 import torch
 
+STREAM = 2**34  # between the positions of two functions of one call, or of two groups
 _MULTIPLIER = 0xD256D193
 _GOLDEN = 0x9E3779B9
 _ROUNDS = 10

@@ -1,6 +1,6 @@
 """The elementwise primitives: one record each, with its meaning in torch and in C++, and its derivative.
 
-Operands share a dtype and arrive in its held type. The C++ names are those of `templates/math.cuh`.
+Operands share a dtype and arrive in its `compute_dtype`. The C++ names are those of `templates/math.cuh`.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from evtc.errors import OperandError
 from evtc.ir.labels import dtype_label
-from evtc.ir.node import Node, held
+from evtc.ir.node import Node, compute_dtype
 from evtc.ir.terms import Term, where
 
 Gradient = Callable[..., Any]
@@ -169,7 +169,7 @@ def _bit_casts(dtype: torch.dtype, cpp: str) -> list[Primitive]:
     return [
         Primitive(bits_of(dtype), lambda x: x.to(dtype).view(word), f"bit_cast<{cpp_word}>(narrow<{cpp}>({{0}}))",
                   gives=word, cost=int(dtype.itemsize < 4)),
-        Primitive(from_bits(dtype), lambda x: x.view(dtype).to(held(dtype)),
+        Primitive(from_bits(dtype), lambda x: x.view(dtype).to(compute_dtype(dtype)),
                   f"widen(bit_cast<{cpp}>({cpp_word}({{0}})))", takes="i", gives=dtype, cost=int(dtype.itemsize < 4)),
     ]  # fmt: skip
 

@@ -1,7 +1,7 @@
 """What may be done with a ragged group's rows: their dimension is carried, broadcast, transposed or reduced."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from evtc.errors import EpilogueError, Origin
@@ -20,14 +20,15 @@ _ADVICE = (
 class RowCheck:
     """Refuses any node with a size that depends on the rows and is not just their number."""
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, is_input: Callable[[Node], bool] = lambda node: node.op == "input") -> None:
+        self._is_input = is_input
         self._shapes, self._others = shapes, {rows: Shapes({}) for rows in _OTHER_ROWS}
         self._smooth: set[Node] = set()
         self._checked: set[Node] = set()
 
     def check(self, root: Node, origin: Origin | None) -> None:
         """It and all that it is made of."""
-        for node in walk([root], stop=self._checked.__contains__):
+        for node in walk([root], stop=lambda node: node in self._checked or self._is_input(node)):
             if node not in self._checked and not node.is_host:
                 self._check(node, origin)
             self._checked.add(node)
@@ -44,9 +45,11 @@ class RowCheck:
 
     def _check(self, node: Node, origin: Origin | None) -> None:
         shape = self._shapes[node]
-        if node.op == "input":
+        if self._is_input(node):
             for rows, other in self._others.items():
                 other[node] = _with_rows(shape, rows)
+            if node.op != "input":
+                return
         sizes = [arg for arg in node.args if arg.is_host and node.op != "scalar"]
         if (
             shape.count(ROWS) > 1

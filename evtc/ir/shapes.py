@@ -6,6 +6,7 @@ from typing import Any
 from evtc.ir import symbols
 from evtc.ir.host import FUNCTIONS
 from evtc.ir.node import Node, walk
+from evtc.ir.operators import operator_of
 
 Shape = tuple[int, ...]
 
@@ -47,6 +48,11 @@ def _pointwise(node: Node, *shapes: Shape) -> Shape:
     return broadcast(shapes)
 
 
+def _matmul(node: Node, a: Shape, *others: Shape) -> Shape:
+    parts = others[: node.attrs[0]]
+    return (*broadcast([x[:-2] for x in (a, *others)]), a[-2], sum(part[-1] for part in parts))
+
+
 def _host(node: Node, *values: Any) -> Any:
     if any(value is None for value in values):
         return None
@@ -72,5 +78,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "permute": lambda node, x: tuple(x[dim] for dim in node.attrs),
     "slice": lambda node, x, start, length: _resized(x, node.attrs[:1], length),
     "cat": lambda node, *xs: _resized(xs[0], node.attrs, sum(x[node.attrs[0]] for x in xs)),
+    "matmul": _matmul,
+    "call": lambda node, *facts: operator_of(node).shapes(*facts),
+    "result": lambda node, shapes: shapes[node.attrs[0]],
     "reduce": lambda node, x: _resized(x, node.attrs[1:], 1),
 }

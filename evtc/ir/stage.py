@@ -14,8 +14,8 @@ primitives, `convert`, `cast`, `scalar`, and these, which hold no sizes, so that
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -35,6 +35,7 @@ class Buffer:
     strides: tuple[int, ...]
     aligned: bool = True  # whether its first element lies on 16 bytes
     on_host: bool = False  # a 0-dim CPU tensor, which a kernel takes by value
+    approximate: bool = False  # whether what is written to it may be approximate, however wide its dtype is
 
     @property
     def span(self) -> int:
@@ -97,6 +98,14 @@ class Groups:
     axis: str
 
 
+class Factors(NamedTuple):
+    """The operands of one product, as `Segment` has them."""
+
+    a: Access
+    b: tuple[Access, ...]
+    depth: int
+
+
 @dataclass(frozen=True)
 class Segment:
     """One loop nest. No size is 0 or past `MAX_AXIS`. Every read of a point comes before every write of it."""
@@ -111,6 +120,20 @@ class Segment:
     tile: tuple[int, int] = (0, 0)  # the rows and columns that one partial result covers
     origins: Mapping[Node, Origin] = field(default_factory=dict, compare=False)
     groups: Groups | None = None
+    more: tuple[Factors, ...] = ()  # further products in the same accumulator. There are then no groups, and no split
+
+    @property
+    def factors(self) -> list[Factors]:
+        """Those of every product that it sums."""
+        return [Factors(self.a, self.b, self.depth), *self.more] if self.a else []
+
+    def with_factors(self, factors: Sequence[Factors]) -> "Segment":
+        (a, b, depth), *more = factors
+        return replace(self, a=a, b=b, depth=depth, more=tuple(more))
+
+    @property
+    def total_depth(self) -> int:
+        return self.depth + sum(each.depth for each in self.more)
 
 
 @dataclass(frozen=True)
@@ -133,6 +156,11 @@ class Product:
 
     a: Buffer
     b: tuple[Buffer, ...]
+    more: tuple["Product", ...] = ()  # added to it: each has another K, and parts of the same widths
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for each in (self, *self.more) for buffer in (each.a, *each.b))
 
 
 @dataclass(frozen=True)

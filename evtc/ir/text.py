@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from evtc.errors import EvtcError
-from evtc.ir import build
+from evtc.ir import build, operators, products
 from evtc.ir.graph import Graph
 from evtc.ir.host import FUNCTIONS
 from evtc.ir.node import MAX_RANK, REDUCTIONS, Node, walk
@@ -159,7 +159,7 @@ def _has_dims(x: Node, dims: tuple[int, ...]) -> bool:
 # what else must hold.
 _OPS: dict[str, tuple[str, str, Callable[..., bool]]] = {
     "number": ("", "w", lambda n: n.is_host),
-    "known": ("", "i", lambda n: n.dtype is int),
+    "known": ("", "[i?]", lambda n: n.is_host and n is build.known(*n.attrs)),
     "size": ("t", "i", lambda n, x: n.dtype is int and _has_dims(x, n.attrs)),
     "host": ("[sn]+", "w", lambda n, *numbers: n.is_host and n.attrs[0] in FUNCTIONS),
     "input": ("", "w", lambda n: not n.is_host),
@@ -168,7 +168,7 @@ _OPS: dict[str, tuple[str, str, Callable[..., bool]]] = {
     "cast": ("t", "", lambda n, x: not n.is_host and n.rank == x.rank),
     "iota": ("s", "", lambda n, size: n is build.iota(size)),
     "bound": ("", "i", lambda n: n in (build.bound(0), build.bound(1))),
-    "random": ("ts*", "i", lambda n, seed, *sizes: n is build.random(seed, sizes, *n.attrs)),
+    "random": ("ts*", "ii?", lambda n, seed, *sizes: n is build.random(seed, sizes, *n.attrs)),
     "reshape": ("ts*", "", lambda n, x, *sizes: n is build.reshape(x, sizes)),
     "expand": ("ts*", "", lambda n, x, *sizes: n is build.expand(x, sizes) and n.rank >= x.rank),
     "permute": ("t", "i*", lambda n, x: n is build.permute(x, n.attrs) and sorted(n.attrs) == list(range(x.rank))),
@@ -176,6 +176,12 @@ _OPS: dict[str, tuple[str, str, Callable[..., bool]]] = {
               and n.attrs[1] != 0),
     "cat": ("t+", "i", lambda n, *xs: all((x.dtype, x.rank) == (n.dtype, n.rank) for x in xs)
             and _has_dims(n, n.attrs)),
+    "matmul": ("tt+", "i", lambda n, *xs: n.attrs[0] > 0 and len(xs) % (1 + n.attrs[0]) == 0
+               and min(x.rank for x in xs) >= 2 and n is products.matmul(products.summands(n), n.dtype)),
+    "call": ("[tsn]+", "ww", lambda n, *xs: n is operators.call(n.attrs[0], n.attrs[1], xs)
+             and operators.operator_of(n) is not None),
+    "result": ("t", "i", lambda n, call: call.op == "call" and n is operators.result(call, *n.attrs)),
+    "surrogate": ("tt", "", lambda n, value, proxy: n is build.surrogate(value, proxy) and n.dtype == proxy.dtype),
     "reduce": ("t", "wi*", lambda n, x: n.attrs[0] in REDUCTIONS and _has_dims(x, n.attrs[1:])
                and n is build.reduce(n.attrs[0], x, n.attrs[1:])),
 }  # fmt: skip

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from evtc import epilogues
+from evtc.api.gemm import linear, mlp
+from evtc.api.grouped import grouped_gemm
+from evtc.api.losses import linear_cross_entropy
+from evtc.api.ragged import per_group
 from evtc.errors import EpilogueError, OperandError
 from evtc.frontend import TensorSpec, epilogue, parse
-from evtc.losses import linear_cross_entropy
-from evtc.plans.gemm import linear
-from evtc.plans.grouped.plan import grouped_gemm, per_group
-from evtc.plans.mlp import mlp
-from evtc.private import has_own_hooks
+from evtc.private import is_plain_linear
 
 __all__ = ["FusedLinear", "FusedMLP", "GroupedLinear", "LinearCrossEntropyLoss"]
 
@@ -69,11 +69,6 @@ def _described(activation: Activation) -> list[str]:
     if activation is None or isinstance(activation, nn.Module):
         return []
     return [f"activation={getattr(activation, '__name__', activation)}"]
-
-
-def _is_plain_linear(layer: nn.Module) -> bool:
-    """Whether calling it would do no more than `F.linear`."""
-    return type(layer).forward is nn.Linear.forward and "forward" not in layer.__dict__ and not has_own_hooks(layer)
 
 
 class _Weights(nn.Module):
@@ -147,7 +142,7 @@ class FusedMLP(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         fc1, fc2 = self.fc1, self.fc2
-        if not (_is_plain_linear(fc1) and _is_plain_linear(fc2)):
+        if not (is_plain_linear(fc1) and is_plain_linear(fc2)):
             raise OperandError(
                 "`fc1` or `fc2` has hooks or is no longer an nn.Linear, and FusedMLP would use only its parameters",
                 advice="Merge the adapter into the weight, use torch.nn.utils.parametrize, or use separate layers.",

@@ -1,1 +1,1 @@
-"""Pure rewrites: graph to graph, and graph to stages."""
+"""Pure functions from graphs to graphs."""

@@ -6,7 +6,7 @@ shapes. Its sizes are `known` nodes, which compile nothing. A gradient has the s
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 
 import torch
@@ -14,7 +14,9 @@ import torch
 from evtc.ir import build
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node
+from evtc.ir.operators import operator_of
 from evtc.ir.primitives import PRIMITIVES, gradients
+from evtc.ir.products import Summand, as_multiplied, cut, matmul, summands, total
 from evtc.ir.shapes import Shape, Shapes
 from evtc.ir.terms import Term, where
 from evtc.passes.unslice import Piece, known_sizes, unslice, zeros
@@ -27,9 +29,32 @@ def differentiable(graph: Graph, wanted: Collection[Node]) -> set[Node]:
     found: set[Node] = set()
     for node in graph.nodes():
         passes_on = not node.is_host and node.dtype.is_floating_point and node.op != "detach"
-        if passes_on and (node in wanted or not found.isdisjoint(node.args)):
+        if passes_on and (node in wanted or not found.isdisjoint(_sources(node))):
             found.add(node)
     return found
+
+
+def reached(roots: Iterable[Node], active: Collection[Node]) -> set[Node]:
+    """The `active` nodes that the gradients of `roots` pass through."""
+    found, stack = set(), list(roots)
+    while stack:
+        if (node := stack.pop()) in active and node not in found:
+            found.add(node)
+            stack += _sources(node)
+    return found
+
+
+def _sources(node: Node) -> Sequence[Node]:
+    """The nodes that it passes its gradient to."""
+    if node.op != "result":
+        return node.args
+    args, positions = node.args[0].args, operator_of(node.args[0]).depends(node.attrs[0])
+    return node.args if positions is None else [args[i] for i in positions]
+
+
+def primal(graph: Graph) -> Graph:
+    """Without what is only there to be differentiated."""
+    return graph.rewrite(lambda x: x.args[0] if x.op == "surrogate" else x) if graph.count("surrogate") else graph
 
 
 def differentiate(
@@ -41,17 +66,30 @@ def differentiate(
     terms: dict[Node, dict[Shape, list[Node]]] = defaultdict(lambda: defaultdict(list))
     pieces: dict[Node, list[Piece]] = defaultdict(list)
     for position, gradient in given.items():
-        terms[graph.outputs[position]][shapes[graph.outputs[position]]].append(gradient)
+        shapes[gradient] = shapes[graph.outputs[position]]
+        terms[graph.outputs[position]][shapes[gradient]].append(gradient)
+    results: dict[Node, dict[int, Node]] = defaultdict(dict)
     found = {}
     for node in reversed(list(graph.nodes())):
+        if node in results:
+            shares = operator_of(node).gradients(node, results[node], [arg in active for arg in node.args], shapes)
+            for arg, share in zip(node.args, shares, strict=True):
+                if share is not None and arg in active:
+                    terms[arg][shapes[arg]].append(share)
         if node not in active or node not in terms:
             continue
         parts = [_summed(_total(each), shape, shapes[node]) for shape, each in terms[node].items()]
         parts += unslice(pieces[node], shapes[node])
-        for arg in node.args:  # it is reached, even if only by zeros
+        for arg in _sources(node):  # it is reached, even if only by zeros
             terms.setdefault(arg, defaultdict(list))
         if node.op == "input":
             found[node] = _total(parts) if parts else zeros(shapes[node], node.dtype)
+        elif node.op == "result":
+            if parts:
+                results[node.args[0]][node.attrs[0]] = _total(parts)
+        elif parts and node.op == "matmul":
+            for arg, share in _matmul(node, _total(parts), shapes, active):
+                terms[arg][shapes[share]].append(share)
         elif parts and node.op == "slice":
             start, length = map(shapes.value, node.args[1:])
             pieces[node.args[0]].append(Piece(node.attrs[0], start, length, node.attrs[1], _total(parts)))
@@ -76,6 +114,8 @@ def _shares(node: Node, g: Node, shapes: Shapes) -> Shares:
         yield x, build.convert(build.cast(g, node.dtype), x.dtype)  # it rounds on the way back too, as eager's does
     elif node.op in ("convert", "cast", "expand"):
         yield x, build.convert(g, x.dtype)
+    elif node.op == "surrogate":
+        yield node.args[1], g
     elif node.op == "reshape":
         yield x, _reshaped(g, shapes[node], shapes[x])
     elif node.op == "permute":
@@ -88,6 +128,30 @@ def _shares(node: Node, g: Node, shapes: Shapes) -> Shares:
         yield x.args[0], _first(Term(g), Term(x), Term(x.args[0]), shapes[x.args[0]]).node
     else:
         yield from zip(node.args, gradients(node, g), strict=True)
+
+
+def _matmul(node: Node, g: Node, shapes: Shapes, active: Collection[Node]) -> Iterator[tuple[Node, Node]]:
+    """Before any sum over a batch. The accumulator of fp8 operands, and so its gradient, is float32."""
+    for a, parts in summands(node):
+        widths = known_sizes(shapes[part][-1] for part in parts)
+        pieces = cut(g, -1, widths) if len(parts) > 1 else [g]
+        if a in active:
+            rights = (build.transpose(build.convert(as_multiplied(b), g.dtype)) for b in parts)
+            terms = [Summand(x, (b,)) for x, b in zip(pieces, rights, strict=True)]
+            yield a, build.convert(total(terms, g.dtype), a.dtype)
+        left = build.convert(as_multiplied(a), g.dtype)
+        if parts[0].rank == 2:  # the batches of `a` are just more rows
+            left, whole, *pieces = (_as_matrix(x, shapes[x]) for x in (left, g, *pieces))
+        left = build.transpose(left)
+        if len(parts) > 1 and all(part in active and part.rank == 2 for part in parts):
+            shares = cut(matmul([Summand(left, (whole,))]), -1, widths)
+        else:
+            shares = [matmul([Summand(left, (piece,))]) for piece in pieces]
+        yield from ((b, build.convert(share, b.dtype)) for b, share in zip(parts, shares, strict=True) if b in active)
+
+
+def _as_matrix(x: Node, shape: Shape) -> Node:
+    return _reshaped(x, shape, (math.prod(shape[:-1]), shape[-1]))
 
 
 def _reshaped(g: Node, shape: Shape, to: Shape) -> Node:

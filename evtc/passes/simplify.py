@@ -12,7 +12,7 @@ import torch
 from evtc.ir import build
 from evtc.ir.graph import Graph
 from evtc.ir.host import FUNCTIONS
-from evtc.ir.node import Node, held
+from evtc.ir.node import Node, compute_dtype
 from evtc.ir.primitives import PRIMITIVES
 from evtc.ir.terms import POWERS, Term
 
@@ -78,11 +78,11 @@ def _fold_tensors(node: Node, *operands: Node) -> Node | None:
     if any(_literal(x) is None for x in operands):
         return None
     try:
-        values = [torch.tensor(_literal(x), dtype=held(x.dtype), device="cpu") for x in operands]
+        values = [torch.tensor(_literal(x), dtype=compute_dtype(x.dtype), device="cpu") for x in operands]
         if node.op in PRIMITIVES:
             result = PRIMITIVES[node.op].torch(*values)
         else:
-            result = values[0].to(node.dtype if node.op == "cast" else held(node.dtype))
+            result = values[0].to(node.dtype if node.op == "cast" else compute_dtype(node.dtype))
     except (OverflowError, RuntimeError):
         return None  # such as an integer division by zero, which may never be selected
     return build.scalar(result.item(), node.dtype)
@@ -175,14 +175,14 @@ def _no_conversion(node: Node, x: Node) -> Node | None:
 
 
 def _same_held(a: Node, b: Node) -> bool:
-    return held(a.dtype) == held(b.dtype)
+    return compute_dtype(a.dtype) == compute_dtype(b.dtype)
 
 
 @_rule("cast")
 def _already_rounded(node: Node, x: Node) -> Node | None:
     """Not so an input: the accumulator has the operands' dtype, and is held in float32."""
     source = x.args[0] if x.op == "convert" and _same_held(x, x.args[0]) else x
-    exact = source.op == "cast" or held(source.dtype) == source.dtype
+    exact = source.op == "cast" or compute_dtype(source.dtype) == source.dtype
     return source if source.dtype == node.dtype and exact else None
 
 

@@ -5,7 +5,7 @@ import threading
 from functools import cache
 from typing import Any
 
-from evtc.codegen.record import MAP_BYTES, TensorMap
+from evtc.backends.cuda.record import MAP_BYTES, TensorMap
 from evtc.errors import CompileError
 from evtc.runtime import nvrtc, toolchain
 from evtc.runtime.nvrtc import Kernel

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from evtc.codegen.kernel import Generated
+from evtc.backends.cuda.kernel import Generated
 from evtc.ir.node import Node
 from evtc.ir.numbers import evaluator
 from evtc.ir.stage import Buffer, Program

@@ -3,12 +3,13 @@
 import contextlib
 import ctypes
 import functools
+import os
 import re
+import sys
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
-
-import torch
 
 from evtc.errors import CompileError
 from evtc.runtime import precompiled, toolchain
@@ -44,7 +45,7 @@ class Kernel:
 @functools.cache
 def _library() -> Any:
     """cuda-bindings takes the NVRTC that is loaded already, and that of torch's own CUDA suits the driver."""
-    if torch.version.cuda:
+    if (torch := sys.modules.get("torch")) and torch.version.cuda:  # a process that only compiles has no torch
         with contextlib.suppress(OSError):
             ctypes.CDLL(f"libnvrtc.so.{torch.version.cuda.partition('.')[0]}")
     try:
@@ -55,6 +56,13 @@ def _library() -> Any:
         advice = f"Install it: {toolchain.INSTALL_TOOLKIT}"
         raise CompileError(f"NVRTC could not be loaded: {error}", advice=advice) from error
     return nvrtc
+
+
+def library_paths() -> list[str]:
+    """The files of the NVRTC in use, which another process loads to compile alike."""
+    major = version()[0]
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    return list(dict.fromkeys(re.findall(rf"/.*/libnvrtc(?:-builtins)?\.so\.{major}[.\d]*$", maps, re.MULTILINE)))
 
 
 @functools.cache

@@ -1,11 +1,12 @@
 import types
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
 import evtc
+from evtc.compiler import cuda
 from evtc.frontend import parse
-from evtc.plans import cuda
 
 M, N, K = 37, 24, 16
 
@@ -20,7 +21,7 @@ def generated(fn, a, b, *args):
 
     def record(kernels, *_):
         sources.extend(source for _, source in kernels)
-        return [mock.Mock(spill_bytes=0) for _ in kernels]
+        return [SimpleNamespace(name=name, spill_bytes=0) for name, _ in kernels]
 
     with mock.patch.object(cuda, "compile_kernels", record):
         evtc.Gemm(fn, arch="sm_90a").compile(a, b, *args)

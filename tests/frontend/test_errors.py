@@ -19,7 +19,6 @@ from tests.frontend.common import N, parsed, without_source
 
 LOG, STATE, ARRAY, COUNT = [], types.SimpleNamespace(), np.ones(N), 0
 STEPS = range(10**12)
-LINEAR = nn.Sequential(nn.Linear(N, N))
 
 
 def clipped(accum, limit):
@@ -51,7 +50,6 @@ def forever(x):
 REFUSALS = [
     (lambda x: 1 + torch.cumsum(x, 0), "cumsum", "torch.cumsum(x, 0)"),
     (lambda x: 1 + F.conv1d(x, x), "conv1d", "F.conv1d(x, x)"),
-    (lambda x: 1 + LINEAR(x), "linear", "LINEAR(x)"),
     (lambda x: 1 + F.gleu(x), "PyTorch has no F.gleu", "F.gleu"),
     (lambda x: 1 + missing(x), "'missing' is not defined", "missing"),  # noqa: F821
     (lambda x: 1 + (x if x.sum() else -x), "branch", "x.sum()"),
@@ -64,7 +62,7 @@ REFUSALS = [
     (lambda x: 1 + Custom.apply(x), "autograd.Function", "Custom.apply(x)"),
     (lambda x: 1 + nn.LayerNorm(N)(x), "new parameters", "nn.LayerNorm(N)"),
     (lambda x: 1 + clipped(x), "missing the argument 'limit'", "clipped(x)"),
-    (lambda x: 1 + evtc.gemm(x, x), "cannot be called", "evtc.gemm(x, x)"),
+    (lambda x: 1 + evtc.gemm(x, x), "cannot be multiplied", "evtc.gemm(x, x)"),
     (lambda x: torch.enable_grad()(clipped)(x), "detach", "torch.enable_grad()"),
     (lambda x: LOG.append(x) or x, "cannot change a list", "LOG"),
     (lambda x: x + sum(range(10**9)), "limit of 50,000 steps", "range(10**9)"),
@@ -96,7 +94,7 @@ def test_the_caret_is_under_the_cause(fn, reason, code):
     assert origin.text[origin.start : origin.end] == code
 
 
-@pytest.mark.parametrize(("fn", "reason", "code"), REFUSALS[:19], ids=[code for *_, code in REFUSALS[:19]])
+@pytest.mark.parametrize(("fn", "reason", "code"), REFUSALS[:18], ids=[code for *_, code in REFUSALS[:18]])
 def test_without_source_the_line_is_named(fn, reason, code):
     tracing = sys.gettrace()
     with pytest.raises(evtc.EpilogueError, match=reason) as caught:

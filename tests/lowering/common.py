@@ -1,12 +1,10 @@
-from dataclasses import replace
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import evtc
-from evtc import interpreter
-from evtc.plans.options import Options
-from evtc.plans.runner import Runner
+from evtc.backends import interpreter
 
 GPU_LIKE = interpreter.InterpreterTarget(max_parts=4, max_segments=8, tile=(128, 128), row=256)
 
@@ -24,8 +22,7 @@ def lowered(fn, a, b, *args, **kwargs):
 
 def without_product(fn, **tensors):
     """Run a function whose first parameter is a tensor in memory, as a backward's elementwise step is."""
-    graph = replace(evtc.trace(fn, tensors).graph, accumulator=None)
-    return tuple(Runner(graph, None, Options(), fn.__name__)(list(tensors.values()), {}))
+    return tuple(tree_leaves(evtc.fuse(fn)(**tensors)))
 
 
 def layout(program):

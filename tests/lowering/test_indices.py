@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import evtc
+from evtc.compiler.compiled import draw_seed
 from evtc.ir import philox
-from evtc.plans.runner import draw_seed
 from tests.gradients import check_gradients
 from tests.lowering.common import blank, lowered, temporary_bytes
 from tests.lowering.test_reductions import constant

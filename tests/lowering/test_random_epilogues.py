@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import evtc
-from evtc import interpreter
+from evtc.backends import interpreter
 from tests.random_epilogues import random_epilogue
 from tests.support import exact, poisoned
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import evtc
-from evtc.passes import reductions
+from evtc.lowering import reductions
 from tests.lowering.common import without_product
 from tests.support import assert_accurate, check, exact, operands, poisoned, randn
 

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 
 import evtc
-from evtc import epilogues, interpreter
+from evtc import epilogues
+from evtc.backends import interpreter
 from evtc.ir import build
 from evtc.ir.graph import Graph
 from evtc.ir.stage import MAX_AXIS, Buffer
-from evtc.passes.lower import lower
+from evtc.lowering.lower import lower
 from tests.lowering.common import blank, layout, lowered, temporary_bytes
 from tests.lowering.test_reductions import gate_backward, quantised
 from tests.support import exact, operands, poisoned, randn

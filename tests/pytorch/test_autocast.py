@@ -36,6 +36,7 @@ def test_every_op_gives_eagers_dtype(kind, others):
     real = kind == "cpu" or torch.cuda.is_available()
     cases = op_cases.POINTWISE + op_cases.STRUCTURAL + op_cases.RANDOM + ALIASES
     cases.remove("x.heaviside(y)")  # real tensors must have one dtype, though fake ones need not
+    cases = [case for case in cases if "complex(" not in case]  # whose parts cannot be bfloat16
     wrong, compared = [], 0
     with contextlib.nullcontext() if real else FakeTensorMode():
         x = torch.zeros(7, 12, dtype=torch.bfloat16, device=kind)

@@ -8,9 +8,9 @@ from torch.distributed import _functional_collectives as collectives
 from torch.testing import assert_close
 
 import evtc
+from tests.operators.loss.test_chunked_loss import forwards  # noqa: F401
+from tests.operators.loss.test_cross_entropy import problem
 from tests.pytorch.kinds import KINDS, K, M, N, add, bend, results
-from tests.training.test_chunked_loss import forwards  # noqa: F401
-from tests.training.test_cross_entropy import problem
 
 
 @pytest.fixture(autouse=True)
@@ -119,5 +119,5 @@ def test_it_is_saved_as_it_is_and_a_later_write_is_noticed(device):
 def test_a_warm_call_is_not_planned_again(monkeypatch):
     plan, x, w = evtc.Linear(torch.relu), torch.randn(M, K), torch.randn(N, K)
     want = plan(x, w)
-    monkeypatch.setattr("evtc.plans.calls.parse", None)
+    monkeypatch.setattr("evtc.api.planner.parse", None)
     assert torch.equal(plan(pending(x), w), want)

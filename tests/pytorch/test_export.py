@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import evtc
+from evtc.pytorch import migrations, serialized
 from tests.pytorch.common import assert_same, leaf, step
 
 
@@ -93,6 +94,30 @@ FORMAT_1 = {
         "options": {"arch": None, "config": None, "precise": False, "recompute": None},
     },
 }
+FORMAT_2 = {
+    "format": 2,
+    "build": "any",
+    "graph": '%a: float32[2] = input["a"]()\n'
+    '%b: float32[2] = input["b"]()\n'
+    '%scale: float = number["scale"]()\n'
+    "%3: float32[2] = matmul[1](%a, %b)\n"
+    "%4: float32[0] = scalar(%scale)\n"
+    "%5: float32[2] = mul(%3, %4)\n"
+    "inputs %a, %b, %scale\n"
+    "return %5",
+    "settings": {
+        "name": "scaled",
+        "options": {"arch": None, "config": None, "precise": False, "recompute": None, "autotune": False},
+        "has_library": False,
+        "is_listed": False,
+        "added": [],
+        "is_backward": False,
+        "may_pass": False,
+        "may_join": False,
+    },
+    "operands": 2,
+    "leaves": [],
+}
 
 
 def test_the_stored_format():
@@ -102,13 +127,26 @@ def test_the_stored_format():
     a, b = torch.randn(9, 8), torch.randn(8, 5)
     graph = make_fx(lambda a, b: evtc.gemm(a, b, scaled, 0.5), pre_dispatch=True)(a, b).graph
     program, numbers = next(node.args[:2] for node in graph.nodes if "evtc" in str(node.target))
-    assert ({**json.loads(program), "build": "any"}, numbers) == (FORMAT_1, '[{"scale": 0.5}]')
-    assert_close(torch.ops.evtc.call(json.dumps(FORMAT_1), numbers, [a, b], [], []), [a @ b * 0.5])
+    assert ({**json.loads(program), "build": "any"}, numbers) == (FORMAT_2, '[{"scale": 0.5}]')
+    for stored in (FORMAT_1, FORMAT_2):
+        assert_close(torch.ops.evtc.call(json.dumps(stored), numbers, [a, b], [], []), [a @ b * 0.5])
+
+
+def test_format_1_keeps_its_options():
+    stored = {**FORMAT_1, "body": {**FORMAT_1["body"], "autotune": True}}
+    stored["body"]["options"] = {**stored["body"]["options"], "precise": True}
+    text = migrations.upgraded(json.dumps(stored), '[{"scale": 0.5}]', [torch.ones(2, 2)] * 2)
+    options = serialized.load(text).settings.options
+    assert options.autotune and options.precise
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(json.dumps({**FORMAT_1, "format": 2}), "Upgrade evtc"), ("{", "malformed"), ('{"format": 1}', "malformed")],
+    [
+        (json.dumps({**FORMAT_2, "format": 3}), "Upgrade evtc"),
+        ("{", "malformed"),
+        ('{"format": 1, "kind": "gemm"}', "malformed"),
+    ],
     ids=["newer", "not JSON", "incomplete"],
 )
 def test_other_text_is_refused(text, message):

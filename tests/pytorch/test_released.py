@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import evtc
-from evtc.plans import chunked_loss
+from evtc.operators.loss import chunked_loss
 from tests.pytorch.common import step
 
 

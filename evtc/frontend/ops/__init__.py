@@ -12,11 +12,15 @@ from evtc.frontend.ops import (  # noqa: F401
     losses,
     norms,
     pieces,
+    products,
     python,
     random,
     reductions,
     views,
 )
 from evtc.frontend.ops.table import GENERAL_ADVICE, PROPERTIES, SPELLINGS, Op, attribute, is_public, lookup, unsupported
+from evtc.frontend.values import TABLE
+
+vars(TABLE).update(SPELLINGS=SPELLINGS, attribute=attribute, lookup=lookup, unsupported=unsupported)
 
 __all__ = ["GENERAL_ADVICE", "PROPERTIES", "SPELLINGS", "Op", "attribute", "is_public", "lookup", "unsupported"]

@@ -85,7 +85,9 @@ def rrelu(
 
 @op("threshold")
 def threshold(x: Value, threshold: Scalar, value: Scalar, inplace: bool = False) -> Value:
-    return select(not_bool(x) <= threshold, value, x, x.dtype)
+    """Eager rounds the threshold to a 16-bit dtype on CUDA, and not on the CPU."""
+    is_low = apply("le", not_bool(x), threshold) if current().device.type == "cpu" else not_bool(x) <= threshold
+    return select(is_low, value, x, x.dtype)
 
 
 @op("hardtanh")
@@ -95,7 +97,7 @@ def hardtanh(x: Value, min_val: Scalar = -1.0, max_val: Scalar = 1.0, inplace: b
     if not not_bool(x).dtype.is_floating_point:
         return x.clamp(*(current().host("int", n) if isinstance(n, Number) else int(n) for n in (min_val, max_val)))
     low, high = wrap(typed(min_val, x.dtype)), wrap(typed(max_val, x.dtype))
-    return select(x <= low, low, select(x >= high, high, x))
+    return select(apply("le", x, low), low, select(apply("le", high, x), high, x))  # eager's backward rounds no bound
 
 
 @op("relu6")

@@ -9,7 +9,7 @@ from evtc.frontend.ops.operands import Operand, axis, by_part, representable, re
 from evtc.frontend.ops.table import current, fail, op, tensor_property
 from evtc.frontend.values import Complex, Value
 from evtc.ir import build
-from evtc.ir.node import Node, held
+from evtc.ir.node import Node, compute_dtype
 
 
 def maybe_copy(x: Value, node: Node) -> Value:
@@ -24,7 +24,7 @@ def cast(x: Value, dtype: Any) -> Value:
         return by_part(cast)(x, dtype.to_real())
     dtype = supported(dtype)
     if dtype == x.dtype:
-        return x if held(dtype) == dtype else maybe_copy(x, build.cast(x.node, dtype))
+        return x if compute_dtype(dtype) == dtype else maybe_copy(x, build.cast(x.node, dtype))
     if dtype == torch.bool:
         return x != 0
     widens = dtype == torch.float64 or (dtype == torch.float32 and x.dtype != torch.float64)

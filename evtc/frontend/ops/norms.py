@@ -9,7 +9,7 @@ from evtc.frontend.ops.operands import Dims, Scalar, apply, axis, floating, list
 from evtc.frontend.ops.reductions import count, in_dtype, norm, reduce
 from evtc.frontend.ops.table import current, fail, op
 from evtc.frontend.values import Value, static
-from evtc.ir.node import held
+from evtc.ir.node import compute_dtype
 from evtc.ir.peaks import peak_of
 
 
@@ -93,12 +93,13 @@ def _affine(y: Value, weight: Value | None, bias: Value | None = None) -> Value:
 @op("rms_norm")
 def rms_norm(x: Value, normalized_shape: Any, weight: Value | None = None, eps: Scalar | None = None) -> Value:
     dims = _normalized_axes(x, normalized_shape, weight)
-    eps = torch.finfo(held(x.dtype)).eps if eps is None else eps
+    eps = torch.finfo(compute_dtype(x.dtype)).eps if eps is None else eps
     return _affine(x * ((x * x).mean(dims, keepdim=True) + eps).rsqrt(), weight)
 
 
 def _standardized(x: Value, dims: list[int], eps: Scalar) -> Value:
-    if x.dtype == torch.float32 and current().inputs[0].dtype.itemsize != 2:  # or else eager's product is far coarser
+    product = current().accumulator or x
+    if x.dtype == torch.float32 and product.dtype.itemsize != 2:  # or else eager's product is far coarser
         x = x - x.mean(dims, keepdim=True).detach()  # a mean far from 0 is rounded, and the next finds what that left
     variance = reduce("m2", x, dims, keepdim=True) / count(x, dims)
     return (x - x.mean(dims, keepdim=True)) * (variance + eps).rsqrt()
@@ -148,7 +149,9 @@ def batch_norm(
     eps: Scalar = 1e-5,
 ) -> Value:
     if not training and running_mean is not None and running_var is not None:
-        wide = wrap(typed(floating(x), held(x.dtype)))  # so that no step is saved rounded: eager's kernel rounds none
+        wide = wrap(
+            typed(floating(x), compute_dtype(x.dtype))
+        )  # so that no step is saved rounded: eager's kernel rounds none
         y = (wide - _by_channel(x, running_mean)) * (_by_channel(x, running_var) + eps).rsqrt()
     elif training and running_mean is None and running_var is None:
         y = _standardized(floating(x), [dim for dim in range(x.ndim) if dim != axis(1, x.ndim)], eps)

@@ -10,21 +10,17 @@ import torch
 from evtc.frontend.ops.table import Function, current, describe, fail, op
 from evtc.frontend.values import Complex, Number, Value, static
 from evtc.ir import build
-from evtc.ir.node import Node, held, walk
+from evtc.ir.node import Node, compute_dtype, walk
 from evtc.ir.numbers import TOO_WIDE
 from evtc.ir.primitives import PRIMITIVES, kind_of
 from evtc.ir.shapes import ROWS, broadcast
+from evtc.ir.spec import DTYPES
 from evtc.ir.symbols import example, is_one
 
 Scalar = Number | int | float
 Operand = Value | Number | int | float
 Dims = int | tuple[int, ...] | list[int] | None
 
-DTYPES = (
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-)
 ON_COMPLEX: dict[str, Callable[..., Value]] = {}  # what some primitives do with a complex operand
 
 
@@ -149,7 +145,7 @@ def same_dtype(*tensors: Value) -> None:
 def as_rounded(x: Operand, like: Value) -> Value | None:
     """What eager rounds `x` to when it meets `like`, if that may differ from the float32 in which it would be held."""
     dtype = like.dtype
-    if held(dtype) == dtype or result_type(like, x) != dtype:
+    if compute_dtype(dtype) == dtype or result_type(like, x) != dtype:
         return None
     if isinstance(x, Value) and x.dtype in (torch.bool, torch.int8, torch.uint8, dtype) and not is_constant(x):
         return None
@@ -175,7 +171,7 @@ def is_constant(x: Value) -> bool:
 def is_rounded(x: Value) -> bool:
     """Whether its dtype is known to hold it as it is: it is an argument, or the result of a cast."""
     source = current().viewed(x.node)
-    return source.op == "cast" or (source.op == "input" and source is not current().inputs[0])
+    return source.op == "cast" or (source.op == "input" and source not in current().unrounded)
 
 
 def narrow_bound(x: Value, bound: Operand) -> Operand:

@@ -165,6 +165,12 @@ def op(names: str, in_place: bool = True) -> Callable[[Function], Function]:
     return define
 
 
+def own_op(function: Function) -> Function:
+    """An op that PyTorch has no name for. The meanings of evtc's own calls are written with these."""
+    _by_identity[id(function)] = function, Op(function.__name__, function)
+    return function
+
+
 def tensor_property(name: str) -> Callable[[Function], Function]:
     def define(function: Function) -> Function:
         PROPERTIES[name] = Op(name, function)
@@ -197,7 +203,7 @@ def attribute(x: Value, name: str) -> Any:
 
 GENERAL_ADVICE = "Write it with supported ops, or call it outside the function."
 _ADVICE = {
-    "matmul mm bmm linear einsum addmm dot rmatmul": "An epilogue follows one product. Make another call for the next.",
+    "dot inner vdot tensordot": "Write the product with @ or torch.einsum.",
     "item tolist numpy cpu": "A tensor's values cannot leave the kernel. Keep it a tensor.",
     "nonzero masked_select unique": "A result's shape cannot depend on values. Use torch.where or masked_fill.",
     "index_select embedding take": "Look the values up outside the function, and pass them as an argument.",

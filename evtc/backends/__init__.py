@@ -1,0 +1,1 @@
+"""What runs a stage: the interpreter, or CUDA C++ that is written for it."""

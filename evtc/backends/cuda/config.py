@@ -1,0 +1,216 @@
+"""Chooses a stage's kernel and tiling, by the cycles that `cost.py` gives each."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from evtc.backends.cuda import analysis
+from evtc.backends.cuda.access import ragged_axis, side_a, side_b
+from evtc.backends.cuda.copies import is_large
+from evtc.backends.cuda.cost import FP8, Exact, Work, cycles, may_spill, operand_bytes, tile_count, work_of
+from evtc.backends.cuda.kernel import Machine
+from evtc.backends.cuda.tiling import MMA_WIDTHS, Tiling, ceil_div, frame_of, part_width
+from evtc.errors import OperandError
+from evtc.ir.stage import Segment
+from evtc.lowering.split_k import GRAIN
+
+Choices = tuple[tuple[str, Any], ...]
+
+_ALLOWED: dict[str, Sequence[Any]] = {
+    "kernel": ("hopper", "portable"),
+    "tile_m": (64, 128, 192, 256),
+    "tile_n": MMA_WIDTHS,
+    "pingpong": (False, True),
+    "cluster": (1, 2),
+    "splits": range(1, 257),
+    "stages": range(2, 13),
+    "band": range(1, 1025),
+    "unroll": range(1, 17),
+}
+# Each new tiling costs a compile, so the default keeps to these (tile_m, tile_n, pingpong, cluster), in this order.
+_USUAL = [
+    (64, 64, True, 1), (64, 64, True, 2), (128, 192, True, 2), (128, 128, True, 2), (192, 128, True, 2),
+    (64, 256, True, 2), (128, 192, False, 2), (128, 64, False, 2),
+]  # fmt: skip
+_UNUSUAL, _LEAST_GAIN = 0.05, 1000  # any other must save this share of the cycles, and so many more
+_AMPLE_GAIN = 8000  # or so many in all
+_OTHER_TILES = [
+    (128, 256, False), (256, 128, False), (128, 128, False), (128, 96, False), (256, 96, False), (256, 64, False),
+    (192, 96, True), (64, 192, True), (64, 128, True), (64, 96, True), (128, 96, True), (128, 64, True),
+    (64, 32, True), (128, 32, True),
+]  # fmt: skip
+_PORTABLE_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 64), (64, 192), (64, 256), (64, 32)]
+_SAMPLE = 8  # segments
+_TIE_CYCLES = 1500  # among portable tilings, whose estimates are rough
+_BRIEF_CYCLES = 9000  # below this, the launch is most of any tiling's time
+_SPILL = 1.5  # only a measurement can show that a spill is harmless
+_RESIDENT_BYTES = 32 << 20  # of B, that stay in L2
+_BAND_BYTES = 6 << 20  # of A, that stay there while a larger B passes through
+_CANDIDATES, _CANDIDATE_SLACK = 14, 1.4  # at most so many tilings are timed, and none estimated so much slower
+_BANDED, _BAND_ROWS = 2, (256, 1024, 4096)  # the best tilings are timed with these bands too, which compile nothing
+
+
+def check_config(config: object) -> Choices:
+    """The choices that a user has made."""
+    if config is None:
+        return ()
+    choices = {"kernel": config} if isinstance(config, str) else config
+    if not isinstance(choices, Mapping):
+        raise OperandError(f"config is a {type(config).__name__}", advice='Give None, "hopper", "portable" or a dict.')
+    for key, value in choices.items():
+        if key not in _ALLOWED:
+            raise OperandError(f"config has no choice {key!r}", advice=f"The choices are {', '.join(_ALLOWED)}.")
+        allowed = _ALLOWED[key]
+        if type(value) is not type(allowed[0]) or value not in allowed:
+            options = f"{allowed[0]} to {allowed[-1]}" if isinstance(allowed, range) else ", ".join(map(repr, allowed))
+            raise OperandError(f"config's {key} cannot be {value!r}", advice=f"It can be {options}.")
+    return tuple(sorted(choices.items()))
+
+
+def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact) -> list[Tiling]:
+    """The tilings that can run these segments of a product, the best first."""
+    estimates, work = _estimates(segments, machine, choices, exact)
+    for tiling in estimates:
+        is_usual = (tiling.tile_m, tiling.tile_n, tiling.pingpong, tiling.cluster) in _USUAL
+        # fp8 holds each product twice, so other tiles suit it.
+        if tiling.kernel == "hopper" and not is_usual and work[0].dtype not in FP8:
+            estimates[tiling] += min(estimates[tiling] * _UNUSUAL + _LEAST_GAIN, _AMPLE_GAIN)
+        if tiling.thread_share > 128 and any(may_spill(tiling, each, len(segments) == 1) for each in work):
+            estimates[tiling] *= _SPILL
+    # Near ties go to the order of preference, so that neighbouring sizes share a kernel.
+    best = min(estimates.values())
+    close = max(best, _BRIEF_CYCLES) if tiling.kernel == "hopper" else best + _TIE_CYCLES
+    return sorted(estimates, key=lambda tiling: max(estimates[tiling], close))
+
+
+def estimate(segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact) -> float:
+    """The cycles of the tiling that these choices lead to."""
+    return _estimates(segments, machine, choices, exact)[0][rank_tilings(segments, machine, choices, exact)[0]]
+
+
+def candidates(segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact) -> list[dict[str, Any]]:
+    """The configs that are worth timing. They leave the band to the size, but for a few."""
+    estimates, _ = _estimates(segments, machine, choices, exact)
+    limit = min(estimates.values()) * _CANDIDATE_SLACK
+    distinct: dict[Any, Tiling] = {}  # several widths can give a narrow product the same tile
+    for tiling in sorted((each for each in estimates if estimates[each] <= limit), key=estimates.__getitem__):
+        frames = frozenset(frame_of(segment, tiling) for segment in segments)
+        distinct.setdefault((frames, tiling.cluster, tiling.splits), replace(tiling, band=0))
+    tilings, rows = list(distinct.values())[:_CANDIDATES], max(segment.sizes[-2] for segment in segments)
+    if "band" not in dict(choices) and rows > 2 * _BAND_ROWS[1]:
+        tilings += [replace(x, band=_clusters(x, height)) for x in tilings[:_BANDED] for height in _BAND_ROWS]
+    return [_as_config(tiling) for tiling in tilings]
+
+
+def _as_config(tiling: Tiling) -> dict[str, Any]:
+    """Without the choices that are left open."""
+    return {key: value for key in _ALLOWED if (value := getattr(tiling, key)) or key == "pingpong"}
+
+
+def _estimates(
+    segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact
+) -> tuple[dict[Tiling, float], list[Work]]:
+    """Each tiling's cycles, in the order of preference, and the segments that they were judged by."""
+    wanted = dict(choices)
+    kernel = _kernel(segments, machine, wanted.pop("kernel", None))
+    work = [work_of(segment, exact) for segment in segments]
+    tilings = [tiling for tiling in _tilings(kernel, wanted) if all(_can_run(tiling, each) for each in work)]
+    if not tilings and kernel == "hopper" and not wanted:
+        tilings = [tiling for tiling in _tilings("portable", {}) if all(_can_run(tiling, each) for each in work)]
+    if not tilings:
+        raise OperandError(
+            f"no {kernel} kernel with the config {wanted} can run this call", advice="Fix fewer choices."
+        )
+    most = _most_splits(work, tilings[0].kernel)
+    # A long list is judged by a sample, on a machine that is smaller in proportion.
+    sample = work[:: ceil_div(len(work), _SAMPLE)]
+    machine = replace(machine, multiprocessors=ceil_div(machine.multiprocessors * len(sample), len(work)))
+    tilings = [split for tiling in tilings for split in _splits(tiling, sample, machine, wanted.get("splits"), most)]
+    return {_banded(tiling, sample): cycles(tiling, sample, machine) for tiling in tilings}, sample
+
+
+def _banded(tiling: Tiling, work: Sequence[Work]) -> Tiling:
+    """Each band of rows reads all of B. Low ones keep A in L2, which is best while B stays there too."""
+    if tiling.band or tiling.kernel != "hopper" or len(work) > 1 or work[0].segment.groups:
+        return tiling
+    *batch, rows, _ = work[0].segment.sizes
+    height, row_bytes = 512, work[0].segment.total_depth * work[0].dtype.itemsize
+    if operand_bytes(work[0])[1] > _RESIDENT_BYTES * math.prod(batch):
+        height = min(max(_BAND_BYTES // row_bytes, 1024), 4096)
+    bands = max(round(rows / height), 1)  # of one height, so that none is a sliver
+    return replace(tiling, band=_clusters(tiling, ceil_div(rows, bands)))
+
+
+def _clusters(tiling: Tiling, rows: int) -> int:
+    return ceil_div(rows, tiling.tile_m * tiling.cluster_shape[0])
+
+
+def best_kernel(machine: Machine, wanted: str | None) -> str:
+    """The kind that the machine and a config allow."""
+    if wanted == "hopper" and machine.arch != "sm_90a":
+        raise OperandError(f"the hopper kernel cannot run on {machine.arch}", advice='Use config="portable" or None.')
+    return wanted or ("hopper" if machine.arch == "sm_90a" else "portable")
+
+
+def _kernel(segments: Sequence[Segment], machine: Machine, wanted: str | None) -> str:
+    if best_kernel(machine, wanted) == "portable":
+        return "portable"
+    for segment in segments:
+        a, b = side_a(segment), side_b(segment)
+        if segment.depth == 0 or len(segment.sizes) > 5 or (a.dtype == torch.float32 and not machine.tf32):
+            return "portable"
+        if ragged_axis(segment) == "depth" and a.dtype.itemsize != 2:  # wgmma needs K contiguous, and TMA then aligned
+            return "portable"
+        # TMA would need a copy. A transposing one pays only if its elements are then used many times.
+        for side, uses in ((a, segment.sizes[-1]), (b, segment.sizes[-2])):
+            pays = is_large(segment) and (not side.wide or uses > 256)
+            if not (side.suits_wgmma or pays or wanted):
+                return "portable"
+    return "hopper"
+
+
+def _tilings(kernel: str, wanted: Mapping[str, Any]) -> Iterator[Tiling]:
+    if kernel == "hopper":
+        tiles = [*(usual[:3] for usual in _USUAL), *_OTHER_TILES]
+        known = [Tiling(kernel, *facts) for facts in (*_USUAL, *((*tile, size) for tile in tiles for size in (2, 1)))]
+    else:
+        known = [Tiling(kernel, m, n) for m, n in _PORTABLE_TILES] + [Tiling(kernel, 256, 64, cluster=2)]
+        wanted = {key: value for key, value in wanted.items() if key != "pingpong"}
+    return iter(dict.fromkeys(replace(tiling, **{**wanted, "splits": 1}) for tiling in known))
+
+
+def _can_run(tiling: Tiling, work: Work) -> bool:
+    segment = work.segment
+    width = part_width(tiling.tile_n, len(segment.b), segment.sizes[-1])
+    promoted = tiling.kernel == "hopper" and work.dtype in FP8  # one block's products are then held twice
+    registers = width * len(segment.b) * (tiling.tile_m / tiling.tile_threads + promoted / 2)
+    return (
+        width >= (segment.sizes[-1] if work.whole_rows else 1)
+        and 2 * tiling.tile_m % tiling.tile_threads == 0
+        and registers <= (192 if tiling.kernel == "hopper" else 128)
+    )
+
+
+def _most_splits(work: Sequence[Work], kernel: str) -> int:
+    for each in work:
+        over_rows = any(write.over_rows for write in analysis.partials(each.segment))
+        full_map = kernel == "hopper" and len(each.segment.sizes) == 5  # a split is one more batch axis
+        if each.segment.groups or each.segment.more or (each.whole_rows and over_rows) or full_map:
+            return 1
+    return max(ceil_div(min(each.segment.depth for each in work), GRAIN), 1)
+
+
+def _splits(tiling: Tiling, work: Sequence[Work], machine: Machine, wanted: int | None, most: int) -> Iterator[Tiling]:
+    """The tiling itself, and with K split as many ways as fill the machine, or a part of it."""
+    if wanted:
+        yield replace(tiling, splits=min(wanted, most))
+        return
+    yield tiling
+    slots = machine.multiprocessors * (1 if tiling.kernel == "hopper" else 2)
+    filling = min(slots // sum(tile_count(tiling, each.segment) for each in work), most // 2)
+    for splits in (filling, filling // 2, filling // 4):
+        if splits > 1:
+            yield replace(tiling, splits=splits)

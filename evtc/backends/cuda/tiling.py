@@ -1,0 +1,142 @@
+"""A kernel's configuration, and how it lays each segment over threads."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from evtc.backends.cuda import analysis
+from evtc.backends.cuda.access import dtype_of, has_wide_rows, ragged_axis
+from evtc.ir.stage import Access, Segment, Store
+
+MMA_WIDTHS = (32, 64, 96, 128, 192, 256)
+STREAM_THREADS = 256
+_SMALL = 2**19  # points
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`tile_n` counts the columns of all parts together. 0 leaves a choice to the code generator."""
+
+    kernel: str = "stream"  # or "hopper", "portable"
+    tile_m: int = 0
+    tile_n: int = 0
+    pingpong: bool = False
+    cluster: int = 1  # tiles that share an operand: Hopper's lie one above another, the portable kernel's side by side
+    splits: int = 1
+    stages: int = 0
+    band: int = 0  # rows of clusters that are walked together
+    unroll: int = 0  # the most fragments that one turn of the epilogue's loop visits
+
+    def __str__(self) -> str:
+        if self.kernel == "stream":
+            return "no mainloop"
+        facts = [f"{self.kernel} {self.tile_m}×{self.tile_n}"]
+        if self.kernel == "hopper":
+            facts.append("ping-pong" if self.pingpong else "cooperative")
+        if self.cluster > 1:
+            facts.append(f"clusters of {self.cluster}")
+        return ", ".join([*facts, *([f"K split {self.splits} ways"] if self.splits > 1 else [])])
+
+    @property
+    def tile_threads(self) -> int:
+        return 256 if self.kernel == "hopper" and not self.pingpong else 128
+
+    @property
+    def cluster_shape(self) -> tuple[int, int]:
+        return (self.cluster, 1) if self.kernel == "hopper" else (1, self.cluster)
+
+    @property
+    def thread_share(self) -> int:
+        """The most points of the product that one thread holds."""
+        return self.tile_m * self.tile_n // self.tile_threads
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The geometry of `Frame` in tile.cuh."""
+
+    threads: int
+    lanes: int
+    run: int
+    blocks: int
+    chunks: int  # 0 for whole rows
+
+    @property
+    def rows(self) -> int:
+        return self.blocks * 2 * self.threads // self.lanes
+
+    @property
+    def cols(self) -> int:
+        return self.chunks * 8 * self.lanes
+
+    def tile(self, segment: Segment) -> tuple[int, int]:
+        return self.rows, self.cols or segment.sizes[-1]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+@lru_cache(maxsize=4096)
+def part_width(tile_n: int, parts: int, cols: int) -> int:
+    """How many columns of each part a tile takes; 0 if it is too narrow for so many parts."""
+    widths = [n // parts for n in MMA_WIDTHS if n <= tile_n and n % (32 * parts) == 0]
+    return next((width for width in widths if width >= cols), max(widths, default=0))
+
+
+def frame_of(segment: Segment, tiling: Tiling) -> Frame:
+    if segment.a is None:
+        return _stream_frame(segment)
+    width = part_width(tiling.tile_n, len(segment.b), segment.sizes[-1])
+    return Frame(tiling.tile_threads, 4, 2, 2 * tiling.tile_m // tiling.tile_threads, width // 32)
+
+
+def tile_grid(segment: Segment, frame: Frame, tiling: Tiling) -> tuple[int, int]:
+    """How many clusters of tiles lie down and across."""
+    (rows, cols), (high, wide) = frame.tile(segment), tiling.cluster_shape
+    return ceil_div(segment.sizes[-2], rows * high), ceil_div(segment.sizes[-1], cols * wide)
+
+
+def cluster_count(segment: Segment, frame: Frame, tiling: Tiling) -> int:
+    """The most that a segment can have. Each group of ragged rows may end in a part of one."""
+    (down, across), batch = tile_grid(segment, frame, tiling), segment.sizes[:-2]
+    if ragged_axis(segment) == "rows":
+        return min(down + batch[0] - 1, segment.sizes[-2]) * math.prod(batch[1:]) * across
+    return math.prod(batch) * down * across
+
+
+def _stream_frame(segment: Segment) -> Frame:
+    rows, cols = segment.sizes[-2:]
+    stores = [write.to for write in segment.writes if isinstance(write, Store)]
+    loads = [segment.reads[node.attrs[0]] for node in analysis.body(segment) if node.op == "load"]
+    axis = len(segment.sizes) - 1
+    full = [access for access in loads + stores if access.strides[axis] and (rows == 1 or access.strides[axis - 1])]
+    transposed = any(abs(access.strides[axis - 1]) == 1 and abs(access.strides[axis]) > 2 for access in full)
+    over_rows = any(write.over_rows for write in analysis.partials(segment))
+    whole_rows = analysis.takes_whole_rows(segment)
+    if ragged_axis(segment) == "cols":
+        return Frame(STREAM_THREADS, 4 if transposed else 32, 1, 1, 0)
+    # Little work takes the same time on any frame, so it gets one that a new size seldom changes.
+    small = math.prod(segment.sizes) <= _SMALL
+    if over_rows or (not small and (transposed or cols <= 128)):
+        lanes, chunks = 4, 4
+    else:
+        few_rows = rows == 1 or (cols > 1024 and (whole_rows or rows < 8))
+        lanes, chunks = 256 if few_rows else 32, 4 if analysis.partials(segment) else 1
+    run = 1 if math.prod(segment.sizes) <= _SMALL // 16 else _run(full, segment)
+    return Frame(STREAM_THREADS, lanes, run, 1, 0 if whole_rows else chunks)
+
+
+def _run(full: list[Access], segment: Segment) -> int:
+    """A thread takes 16 bytes of the narrowest tensor, unless some contiguous tensor could not be moved that way."""
+    axis = len(segment.sizes) - 1
+    contiguous = [access for access in full if access.strides[axis] == 1]
+    longest = 8 if any(dtype_of(access).itemsize < 4 for access in contiguous) else 4
+    for run in (longest, 4, 2):
+        if segment.sizes[-1] % run == 0 and all(has_wide_rows(access, segment.sizes, run) for access in contiguous):
+            return run
+    return 1

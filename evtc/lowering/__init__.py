@@ -1,0 +1,1 @@
+"""One product's graph and one call's buffers become stages."""

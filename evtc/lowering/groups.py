@@ -1,0 +1,71 @@
+"""Nests that share one loop, and so become one segment."""
+
+from collections.abc import Container, Iterable
+
+from evtc.ir.stage import Buffer
+from evtc.lowering import axes
+from evtc.lowering.nests import Nest
+
+_MAX_NESTS = 24  # past this, fusing more saves little and makes a kernel slow to compile
+_MAX_INTERLEAVED = 4
+
+
+class Group:
+    """A member that reads just what an earlier one writes gets the value itself, with no load."""
+
+    def __init__(self, first: Nest, product: bool = False) -> None:
+        self.product = product
+        self.nests: list[Nest] = []
+        self.sizes, self.volume = first.sizes, first.volume
+        self.width = 0
+        self.written: set[axes.Footprint] = set()
+        self._touched: set[object] = set()
+        self.add(first)
+
+    def add(self, nest: Nest) -> None:
+        sizes = axes.common_sizes(self.sizes, nest.sizes)
+        assert sizes is not None
+        self.sizes, self.width = sizes, self.width or nest.width
+        self.nests.append(nest)
+        self._touched.update(_touches(nest))
+        if not nest.kind:
+            self.written.add(axes.footprint(nest.sizes, nest.to))
+
+    def lacks(self, nest: Nest, unready: Container[Buffer | None]) -> list[Buffer | None]:
+        """The unready buffers that a nest of this loop would have to load."""
+        reads = (read for read in nest.reads if read.buffer in unready)
+        return [read.buffer for read in reads if axes.footprint(nest.sizes, read) not in self.written]
+
+    def admit(self, nest: Nest, unready: Container[Buffer | None]) -> bool:
+        """Add a nest with no product, if it can run here and gains by it. Unready buffers cannot be loaded yet."""
+        waits = any(read.buffer in unready for read in nest.reads)
+        if waits and self.width and not (nest.kind or nest.width) and nest.volume * self.width == self.volume:
+            nest = nest.repeated(self.width)  # work on each row's result
+        if nest.volume != self.volume or len(self.nests) >= _MAX_NESTS or not self._fits(nest):
+            return False
+        if waits:
+            gains = not self.lacks(nest, unready)
+        else:
+            # Reductions of like rows stay together, so that what needs them all can join too.
+            gains = 0 < nest.width == self.width or not self._touched.isdisjoint(_touches(nest))
+        if gains:
+            self.add(nest)
+        return gains
+
+    def _fits(self, nest: Nest) -> bool:
+        sizes = axes.common_sizes(self.sizes, nest.sizes)
+        if self.product:
+            return sizes == self.sizes and nest.width in (0, self.width)
+        width = self.width or nest.width
+        if sizes is None or not width:
+            return sizes is not None
+        return sizes[-1] == width and nest.width in (0, width) and not any(each.kind for each in (nest, *self.nests))
+
+
+def _touches(nest: Nest) -> Iterable[object]:
+    """What two nests may have in common in memory: a whole read, or the lines that interleaved accesses fall in."""
+    for access in (nest.to, *nest.reads):
+        if access.buffer is not None and 0 not in access.strides:
+            buffer, offset, terms = axes.footprint(nest.sizes, access)
+            step = terms[-1][1] if terms else 1
+            yield buffer, offset - (offset % step if 1 < step <= _MAX_INTERLEAVED else 0), terms

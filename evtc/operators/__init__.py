@@ -1,0 +1,1 @@
+"""The products that are not dense, each an `ir.operators.Operator`."""

@@ -1,0 +1,129 @@
+"""Chooses a sweep's kernel, and builds it."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from evtc.backends.cuda import analysis
+from evtc.backends.cuda.config import best_kernel
+from evtc.backends.cuda.kernel import MAX_UNROLLED, Generated, Machine
+from evtc.backends.cuda.scores import exact_in
+from evtc.backends.cuda.sweep import SweepWriter, padded_widths
+from evtc.backends.cuda.tiling import MMA_WIDTHS, Tiling
+from evtc.compiler import cuda
+from evtc.compiler.options import Options
+from evtc.compiler.tuned import Given, Postponed, Scratch
+from evtc.compiler.tuning import Candidate, Card, Config, Search, bucket, tune
+from evtc.compiler.tuning.card import Call
+from evtc.errors import OperandError
+from evtc.ir.stage import Program
+from evtc.ir.sweep import Sweep
+from evtc.lowering.modifier import ROW_OFFSET
+from evtc.runtime import toolchain
+from evtc.runtime.cache import Kernel, compile_kernel
+from evtc.runtime.launch import Launcher
+
+_CHOICES = ("kernel", "tile_n", "pingpong", "stages")
+_STEPS = {"hopper": (128, 96, 64, 32), "portable": (64, 32)}  # columns
+_SMALL_SPILL = 64  # bytes, which cost less than a shorter step would
+
+
+def check_config(config: Any) -> None:
+    for key in dict(cuda.check_config(config)).keys() - _CHOICES:
+        raise OperandError(f"attention's config has no choice {key!r}", advice=f"It has {', '.join(_CHOICES)}.")
+
+
+def build(
+    sweep: Sweep, options: Options, gpu: tuple[str, int], name: str, examples: Given, device: torch.device
+) -> cuda.CudaProgram:
+    """`examples` are for tuning. A config that is also for other products may have choices that are passed over."""
+    _check(sweep)
+    machine, program = Machine(*gpu, tf32=False), Program(sweep.buffers, (), ())
+    choices = {key: value for key, value in cuda.check_config(options.config) if key in _CHOICES}
+    tiling, generated, kernel = _default(sweep, machine, choices, name)
+    card, tuned = Card.find(device, machine.arch) if options.autotune else None, None
+    if options.autotune:
+        tuned = tune(_search(sweep, machine, choices, tiling, name, Scratch(program, examples, card)), card)
+        if tuned.config:
+            tiling = replace(tiling, **tuned.config)
+            generated, kernel = _compile(SweepWriter(sweep, tiling, machine), name)
+    line = f"{kernel.name}: {tiling.kernel}, {tiling.tile_m} rows by {tiling.tile_n} columns a step"
+    built = cuda.CudaProgram(program, [(generated, kernel)], [line, tuned.note] if tuned else [line])
+    if tuned and tuned.postponed and card:
+        inputs = [tensor is not None for tensor in examples]
+        built.run = Postponed(built.run, card, inputs, functools.partial(build, sweep, options, gpu, name))
+    return built
+
+
+def _check(sweep: Sweep) -> None:
+    if sweep.streamed[0].dtype == torch.float32:
+        raise OperandError(
+            "attention's kernels take bfloat16 or float16, and `q` is float32",
+            advice="Cast q, k and v, or call under torch.autocast.",
+        )
+    if max(sweep.widths) > MMA_WIDTHS[-1]:
+        raise OperandError(f"attention's kernels take head sizes up to {MMA_WIDTHS[-1]}, not {max(sweep.widths)}")
+
+
+def _writers(sweep: Sweep, machine: Machine, choices: Mapping[str, Any]) -> list[SweepWriter]:
+    """Those whose step fits shared memory and, by its accumulators, the registers. The longest is first."""
+    kernel = best_kernel(machine, choices.get("kernel"))
+    summed = sum(width for width, to in zip(padded_widths(sweep), sweep.sums, strict=True) if to)
+    # In registers: a forward holds one step's scores beside the packed weights of the step before.
+    longest = (176 - summed / 2) / 0.75 if sweep.kind == "forward" else (192 - summed / 2) * 2 / len(sweep.resident)
+    steps = [n for n in _STEPS[kernel] if n <= max(min(longest, choices.get("tile_n", n)), 32)]
+    rows, pingpong = 128 if kernel == "hopper" else 64, choices.get("pingpong", True)
+    tilings = [Tiling(kernel, rows, n, pingpong, stages=choices.get("stages", 0)) for n in steps]
+    writers = [writer for tiling in tilings if (writer := SweepWriter(sweep, tiling, machine)).fits]
+    if not writers:
+        raise OperandError(f"no {kernel} kernel has the shared memory for these head sizes on {machine.arch}")
+    return writers
+
+
+def _default(sweep: Sweep, machine: Machine, choices: Mapping[str, Any], name: str) -> tuple[Tiling, Generated, Kernel]:
+    """The longest step whose code fits the instruction cache and does not spill."""
+    writers = _writers(sweep, machine, choices)
+    weight = analysis.weight(sweep.segment, exact_in(sweep))
+    built = []
+    for writer in [each for each in writers if each.tiling.tile_n // 2 * weight <= MAX_UNROLLED] or writers[-1:]:
+        built.append((writer.tiling, *_compile(writer, name)))
+        if built[-1][2].spill_bytes <= _SMALL_SPILL:
+            break
+    return min(built, key=lambda each: each[2].spill_bytes)
+
+
+def _compile(writer: SweepWriter, name: str) -> tuple[Generated, Kernel]:
+    generated = writer.write(name)
+    return generated, compile_kernel(generated.name, generated.source, writer.machine.arch)
+
+
+def _search(
+    sweep: Sweep, machine: Machine, choices: Mapping[str, Any], default: Tiling, name: str, scratch: Scratch
+) -> Search:
+    steps = [writer.tiling.tile_n for writer in _writers(sweep, machine, choices)]
+    turns = [True, False] if default.kernel == "hopper" and "pingpong" not in choices else [default.pingpong]
+    configs: list[Config] = [{"tile_n": n, "pingpong": each} for n in steps[:3] for each in turns]
+    configs = [{}, *(config for config in configs if replace(default, **config) != default)]
+
+    def candidate(config: Config) -> Candidate:
+        if config not in configs:
+            raise OperandError(f"attention cannot run with the config {config}")
+        generated = SweepWriter(sweep, replace(default, **config), machine).write(name)
+        return Candidate([(generated.name, generated.source)], functools.partial(bind, generated))
+
+    def bind(generated: Generated, kernels: Sequence[Kernel]) -> Call:
+        # The modifier's numbers change no kernel's time, and are left at 0. The queries are taken to be the last.
+        ((record, blocks),) = generated.launches
+        record = replace(record, scalars=[x for x in record.scalars if x.source is sweep.shift])
+        launcher = Launcher(scratch.program, [(replace(generated, launches=((record, blocks),)), kernels[0])])
+        ahead = (rows - cols if sweep.kind == "keys" else cols - rows) if sweep.causal else 0
+        return functools.partial(launcher.run, scratch.sets[0], {ROW_OFFSET.attrs[0]: max(ahead, 0)})
+
+    *batch, rows, cols = sweep.segment.sizes
+    sizes = [bucket(n) for n in (math.prod(batch), rows, cols)]
+    key = repr((candidate({}).sources[0][0], sizes, sweep.causal, sorted(choices.items()), toolchain.headers_digest()))
+    return Search(f"{name} attention, {sweep.kind} {rows}×{cols}", key, lambda: configs, candidate)

@@ -1,0 +1,91 @@
+"""The benchmark's epilogues, as a user would write them."""
+
+import torch
+import torch.nn.functional as F
+
+DROPOUT = 0.1
+HEAD = 128
+
+
+def add_bias(accum, bias):
+    return accum + bias
+
+
+def bias_gelu(accum, bias):
+    return F.gelu(accum + bias)
+
+
+def bias_then(activation):
+    def bias_activation(accum, bias):
+        return activation(accum + bias)
+
+    return bias_activation
+
+
+def gelu_tanh(x):
+    return F.gelu(x, approximate="tanh")
+
+
+def gelu_slope(accum, saved):
+    gradient = torch.ops.aten.gelu_backward(accum, saved)
+    return gradient, gradient.sum(0)
+
+
+def swiglu(accum):
+    gate, up = accum.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def adam(accum, beta1, beta2, eps, exp_avg, exp_avg2):
+    D = beta1 * exp_avg + (1 - beta1) * accum
+    E = beta2 * exp_avg2 + (1 - beta2) * accum * accum
+    return D, E, D / (torch.sqrt(E) + eps)
+
+
+def dropout_residual(accum, bias, residual):
+    return F.dropout(accum + bias, DROPOUT) + residual
+
+
+def softcap_logsumexp(accum):
+    return torch.logsumexp(30 * torch.tanh(accum.float() / 30), dim=-1)
+
+
+def softcap(scores, cap):
+    return cap * torch.tanh(scores / cap)
+
+
+def dequantise(accum, row_scale, col_scale, bias):
+    return (accum * row_scale * col_scale + bias).to(torch.bfloat16)
+
+
+def residual_rms_norm(accum, residual, weight):
+    hidden = accum + residual
+    return hidden, F.rms_norm(hidden, hidden.shape[-1:], weight, 1e-6)
+
+
+def rotate(x, cos, sin):
+    first, second = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-second, first], dim=-1) * sin
+
+
+def qkv_rotary(accum, cos, sin):
+    width = accum.shape[-1] // 6  # four query heads to each key and value head
+    q, k, v = accum.split([4 * width, width, width], dim=-1)
+    q, k, v = q.unflatten(-1, (-1, HEAD)), k.unflatten(-1, (-1, HEAD)), v.unflatten(-1, (-1, HEAD))
+    return rotate(q, cos, sin), rotate(k, cos, sin), v
+
+
+def lora_silu(x, weight, a, b):
+    return F.silu(F.linear(x, weight) + F.linear(F.linear(x, a), b))
+
+
+def llama_norm(h, gain):
+    return gain * (h.float() * torch.rsqrt(h.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(h.dtype)
+
+
+def block(o, x, w_o, g1, w_in, w_down, g2, w_qkv, cos, sin):
+    h1 = x + o @ w_o.T
+    gate, up = (llama_norm(h1, g1) @ w_in.T).chunk(2, -1)
+    h2 = h1 + (F.silu(gate) * up) @ w_down.T
+    first, second = (llama_norm(h2, g2) @ w_qkv.T).unflatten(-1, (-1, 2 * cos.shape[-1])).chunk(2, -1)
+    return h2, torch.cat([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2)

@@ -1,0 +1,185 @@
+"""`evtc.linear_cross_entropy`."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import evtc
+from evtc.api import losses
+from evtc.operators.loss import cross_entropy
+from evtc.pytorch import ops
+from tests.gradients import check_against, frozen, gradients_of, leaves_like, saved_by
+from tests.support import randn
+
+
+def forget_plans():
+    """They keep the form and the sizes that were chosen for them, which tests change."""
+    losses._plan.__setstate__(losses._plan.__getstate__())
+    for cached in (ops._plan, ops._recipe, ops._backwards):
+        cached.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def small_slices(monkeypatch):
+    forget_plans()
+    monkeypatch.setattr(cross_entropy, "_SMALL", 0)
+
+
+def stock(x, weight, target, linear_bias=None, softcap=None, **options):
+    logits = F.linear(x, weight, linear_bias)
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    return F.cross_entropy(logits, target, **options)
+
+
+def problem(device, dtype=torch.bfloat16, rows=135, classes=1003):
+    target = torch.randint(classes, (rows,), device=device)
+    target[::7] = -100
+    x, weight = randn(rows, 40, device=device, dtype=dtype), randn(classes, 40, device=device, dtype=dtype, scale=0.3)
+    return x, weight, target, randn(classes, device=device, dtype=dtype)
+
+
+def both(**options):
+    def call(loss, x, weight, target, bias=None):
+        return loss(x, weight, target, linear_bias=bias, **options)
+
+    return partial(call, evtc.linear_cross_entropy), partial(call, stock)
+
+
+def test_the_plain_loss(device):
+    assert cross_entropy.slice_width(problem(device)[0], 1003, True) == 256
+    check_against(*both(), *problem(device)[:3])
+
+
+def test_every_option_at_once(device):
+    check_against(*both(reduction="none", label_smoothing=0.1, softcap=3.0), *problem(device, classes=1000))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.2}, {"softcap": 2}, {"ignore_index": 5}], ids=str)
+@pytest.mark.parametrize(("rows", "classes"), [(19, 777), (19, 37), (3, 1), (0, 9)])
+def test_in_float64(rows, classes, options, reduction):
+    x, weight, target, bias = problem("cpu", torch.float64, rows, classes)
+    inputs, weights = (x, weight, target.where(target >= 0, options.get("ignore_index", -100)), bias), []
+    got, want = (gradients_of(call, leaves_like(inputs), weights) for call in both(reduction=reduction, **options))
+    torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("margin", [8, 14, 25])
+def test_confident_predictions(margin, device):
+    x, weight, target, _ = problem(device)
+    target = target.clamp_min(0)
+    weight = F.normalize(weight.float(), dim=-1).to(weight.dtype)
+    x = (0.1 * x + margin * weight[target]).to(x.dtype)
+    got = check_against(*both(), x, weight, target)
+    want = torch.autograd.grad(
+        stock(*(inputs := leaves_like((x, weight), torch.float64)), target), inputs, allow_unused=True
+    )
+    for ours, theirs in zip(got, want, strict=True):
+        ours, theirs = ours.double() / ours.double().norm(), theirs / theirs.norm()
+        assert min((ours - theirs).norm(), (ours + theirs).norm()) < 0.01  # the loss had a random weight
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("source", ["features", "bias", "spread"])
+def test_large_logits_in_float32(source, smoothing, device):
+    x, weight, target, bias = problem(device, torch.float32)
+    if source == "features":
+        x[:, 0] = weight[:, 0] = 30
+    elif source == "bias":
+        bias += 900
+    else:
+        weight *= 40
+        target[::2] = (x @ weight.T).argmax(1)[::2]
+    check_against(*both(label_smoothing=smoothing), x, weight, target, bias)
+
+
+@pytest.mark.parametrize("still", [(0,), (1,), (3,), (0, 1)], ids=str)
+def test_frozen_tensors(still):
+    check_against(*both(), *[frozen(x) if i in still else x for i, x in enumerate(problem("cpu"))])
+
+
+def test_only_three_numbers_a_row_are_saved():
+    _, saved = saved_by(both()[0], *leaves_like(problem("cpu")))
+    assert sorted((x.shape, x.dtype) for x in saved) == [((2, 135), torch.float32), ((135,), torch.float32)]
+
+
+def test_shapes_and_layouts():
+    x, weight, target, bias = problem("cpu", torch.float32)
+    ours, theirs = both(reduction="none")
+    weight = weight.T.contiguous().T
+    got = check_against(ours, lambda x, w, t, b: theirs(x.flatten(0, 1), w, t.flatten().long(), b).view(3, 45),
+                        x.view(3, 45, 40), weight, target.view(3, 45).int(), bias)  # fmt: skip
+    assert got[1].stride() == weight.stride()
+    check_against(ours, theirs, x[1], weight, target[1], bias)
+
+
+def test_probabilities_and_weights_with_more_dimensions():
+    x, weight, _, bias = problem("cpu", torch.float32, classes=36)
+    check_against(*both(softcap=4.0, label_smoothing=0.1), x, weight, torch.rand(135, 36).softmax(-1), bias)
+
+    def theirs(x, weight, target):
+        return F.cross_entropy(F.linear(x, weight.flatten(0, 1)).view(-1, 12, 3), target, reduction="none")
+
+    check_against(both(reduction="none")[0], theirs, x, weight.view(12, 3, 40), torch.randint(12, (135, 3)))
+
+
+def test_autocast(device):
+    def step(loss, *inputs):
+        with torch.autocast(device, torch.bfloat16):
+            return loss(*inputs)
+
+    check_against(*(partial(step, loss) for loss in both()), *problem(device, torch.float32)[:3], floor=1e-3)
+
+
+def test_masked_classes_and_ignored_rows():
+    x, weight, target, bias = problem("cpu", torch.float32)
+    bias[300:700] = -math.inf
+    check_against(*both(), x, weight, target.clamp_max(299), bias)
+    loss, gradients = gradients_of(both()[0], leaves_like((x, weight, torch.full_like(target, -100))), [])
+    assert loss[0].isnan() and not any(g.any() for g in gradients)
+
+
+@pytest.mark.parametrize(("n", "k"), [(128256, 4096), (50304, 768), (50257, 768), (256000, 2304)])
+def test_slices_fit_a_quarter_of_the_logits(n, k):
+    for multiprocessors in (1, 108, 132):
+        width = cross_entropy._slice_width(n, k, 2, 0, multiprocessors)
+        last = (n - 1) % width + 1
+        assert max(width + k, last + 2 * k) < 0.245 * n and math.ceil(n / width) <= 6
+
+
+def test_slices_fill_whole_waves_of_tiles():
+    assert cross_entropy._slice_width(50304, 768, 2, 0, 132) // 128 * 3 == 2 * 132
+
+
+@pytest.mark.cuda
+def test_the_memory_of_a_step():
+    x, weight, target, _ = leaves_like(problem("cuda", rows=4096, classes=32000))
+    for _ in range(2):  # the first allocates cuBLAS's workspace
+        torch.cuda.reset_peak_memory_stats()
+        gradients = torch.autograd.grad(evtc.linear_cross_entropy(x, weight, target), (x, weight))
+        extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        del gradients
+    assert extra < 0.25 * 2 * 4096 * 32000
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"reduction": "max"}, "`reduction`"),
+        ({"label_smoothing": 1.5}, "`label_smoothing`"),
+        ({"softcap": 0}, "`softcap`"),
+        ({"target": torch.zeros(134, dtype=torch.int64)}, r"`target` is \(134,\)"),
+        ({"target": torch.zeros(135, dtype=torch.bool)}, "`target` cannot be"),
+        ({"linear_bias": torch.zeros(1)}, r"`linear_bias` is \(1,\)"),
+        ({"linear_weight": torch.zeros(9, 41)}, "give no logits"),
+        ({"linear_weight": torch.zeros(9, 40)}, "`linear_weight` is torch.float32"),
+    ],
+)
+def test_refusals(change, message):
+    with pytest.raises(evtc.OperandError, match=message):
+        evtc.linear_cross_entropy(
+            **dict(zip(["input", "linear_weight", "target"], problem("cpu"), strict=False)) | change
+        )
