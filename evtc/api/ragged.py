@@ -12,7 +12,7 @@ from evtc.frontend.composer import Composer, Result, check_keyword, kind
 from evtc.frontend.evaluator import MEANINGS
 from evtc.frontend.spec import PerGroup, PerRow
 from evtc.operators.ragged.group import Group, accumulator_of
-from evtc.operators.ragged.operator import ragged
+from evtc.operators.ragged.inner_products import ragged_calls
 from evtc.operators.ragged.slicing import with_fewest_sliced
 
 
@@ -23,8 +23,7 @@ def _ragged(call: Composer) -> Result:
     a, b, offs = (TensorSpec(call.shapes[x], x.dtype) for x in operands)
     parsed, inputs = with_fewest_sliced(lambda attempt: call.read(0, attempt), accumulator_of(a, b, offs))
     group = Group.parsed(parsed, a, b, call.tensors[3:])
-    outputs = ragged(group, operands, inputs, call.seed)
-    call.shapes.value(outputs[0])  # which refuses a marked tensor of the wrong length
+    outputs = ragged_calls(group, operands, {**inputs, parsed.graph.seed: call.seed}, call.shapes)
     return Result(outputs, parsed.graph.output_names, parsed.pack)
 
 

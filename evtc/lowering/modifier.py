@@ -9,7 +9,7 @@ import torch
 from evtc.errors import EpilogueError, Origin
 from evtc.ir import build
 from evtc.ir.graph import Graph
-from evtc.ir.node import VIEWS, Node, compute_dtype, walk
+from evtc.ir.node import PRODUCTS, VIEWS, Node, compute_dtype, walk
 from evtc.ir.shapes import Shape, Shapes
 from evtc.ir.stage import Access, Buffer
 from evtc.ir.sweep import MAX_LENGTH
@@ -35,12 +35,16 @@ _REACH: dict[str, Callable[[list[int]], int]] = {
 
 
 def check_modifier(graph: Graph, shapes: Shapes) -> None:
-    """Refuse what is not pointwise in the scores. Views of arguments are free."""
+    """Refuse what is not pointwise in the scores. Views of arguments are free, and so are their products."""
     assert graph.accumulator is not None
     shape, touched = shapes[graph.accumulator], {graph.accumulator}
+    own = set(walk(graph.outputs, stop=lambda node: node.op in PRODUCTS))
     for node in graph.nodes():
         origin = graph.origins.get(node)
-        if node.op in ("reduce", "cat"):
+        if node.op in PRODUCTS and touched.intersection(node.args):
+            advice = f"{_POINTWISE} For `scores @ w`, pass `w.mT @ k` as the keys."
+            raise EpilogueError("a score modifier cannot multiply the scores by a matrix", origin, advice)
+        if node.op in ("reduce", "cat") and (node in own or touched.intersection(node.args)):
             action = "reduce" if node.op == "reduce" else "join tensors"
             advice = _POINTWISE if touched.intersection(node.args) else "Do that before the call, and pass the result."
             raise EpilogueError(f"a score modifier cannot {action}", origin, advice)

@@ -122,12 +122,12 @@ def _ragged(call: _Stored, body: Any) -> Upgraded:
     operands, (graph, inputs) = call.take(body["operands"]), call.function(body)
     a, b, offs = call.operands
     placed = {node: body["placements"][node.attrs[0]] for node in inputs if not node.is_host}
-    group = Group.of(graph, a, b, placed)
+    group = Group.of(graph, (a.dtype, b.dtype), len(b.shape) == 3, placed)
     args = dict(zip(group.graph.inputs, operands[:2], strict=False)) | inputs
     whole = {node: call.shapes[args.get(node, call.seed)] for node in group.graph.tensors}
     shapes = group.shapes(whole, offs.shape[0], a.shape[len(b.shape) == 2])
     group = replace(group, results=[placement_of(shapes[node]) for node in group.graph.outputs])
-    return ragged(group, operands, inputs, call.seed), body, False
+    return ragged(group, operands, {**inputs, graph.seed: call.seed}), body, False
 
 
 def _cross_entropy(call: _Stored, body: Any) -> Upgraded:

@@ -30,9 +30,6 @@ def _as_autocast_casts(x: Value) -> Value:
 def product(a: Value, parts: Sequence[Value], is_eager: bool = True) -> Value:
     """`a @ cat(parts, -1)`."""
     tracer = current()
-    if tracer.group or tracer.offsets_rows:
-        place = "a ragged call's function" if tracer.group else "a score modifier"
-        raise fail(f"{place} cannot have a product of its own", "Multiply outside it, and pass the result.")
     a, *parts = map(_as_autocast_casts, (a, *parts))
     if a.dtype not in ACCUMULATORS or (is_eager and a.dtype.itemsize == 1):
         raise fail(f"{a.dtype} matrices cannot be multiplied", "Cast them to a float of 16 bits or more.")

@@ -1,6 +1,7 @@
 """Attention inside a function. Its modifier is inlined on a stand-in for the scores, and then cut out as a graph."""
 
 import numbers
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,13 +18,13 @@ from evtc.frontend.tracer import Tracer
 from evtc.frontend.values import Number, Value
 from evtc.ir import build
 from evtc.ir.graph import Graph
-from evtc.ir.node import PRODUCTS, Node, tensors_under, walk
+from evtc.ir.node import PRODUCTS, Node, tensors_under
 from evtc.ir.shapes import Shapes
 from evtc.lowering.modifier import check_modifier
 from evtc.operators.attention.operands import broadcast, check_keywords, not_a_number, turned
 from evtc.operators.attention.operator import attend
 from evtc.operators.attention.steps import Setting
-from evtc.passes.autodiff import Names
+from evtc.passes.outline import outline
 
 
 def attention(
@@ -83,26 +84,13 @@ def _cut_out(
     tracer: Tracer, scores: Node, modified: Node, made: Mapping[Node, Origin]
 ) -> tuple[Graph, dict[Node, Node]]:
     """The modifier's graph, and the function's node for each of its inputs. It reads what was made before it ran."""
-    names = Names(Graph((), ()))
 
-    def is_read(node: Node) -> bool:
+    def is_earlier(node: Node) -> bool:
         # A write into part of a tensor leaves a `cat` that no op has made.
-        is_earlier = node not in made and (node in tracer.origins or node.op == "cat")
-        return node.op in ("input", "number") or (is_earlier and not node.is_host and bool(node.operands))
+        return node not in made and (node in tracer.origins or node.op == "cat") and bool(node.operands)
 
-    new = {scores: build.tensor(names.new("scores"), scores.dtype, scores.rank)}
-    for node in walk([modified], stop=is_read):
-        if node.op == "number":
-            new[node] = node
-        elif is_read(node) and node not in new:
-            name = node.attrs[0] if node.op == "input" else getattr(tracer.origins.get(node), "variable", "")
-            new[node] = build.tensor(names.new(name or "value"), node.dtype, node.rank)
-        elif node not in new:
-            new[node] = node.with_args(new[arg] for arg in node.args)
-    inputs = {own: node for node, own in new.items() if is_read(node)}
-    origins = {own: made[node] for node, own in new.items() if node in made}
-    seed = tracer.seed and new.get(tracer.seed)
-    return Graph(tuple(inputs), (new[modified],), new[scores], seed, origins=origins), inputs
+    origins = ChainMap({**made}, tracer.origins)
+    return outline([modified], scores, tracer.seed, is_earlier, {scores: "scores"}, origins)
 
 
 def _operand(tracer: Tracer, name: str, x: Any) -> Node:

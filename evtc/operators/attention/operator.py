@@ -15,7 +15,7 @@ from evtc.compiler.training import needed_gradients
 from evtc.errors import Origin
 from evtc.ir import build
 from evtc.ir.graph import Graph
-from evtc.ir.node import Node, compute_dtype
+from evtc.ir.node import PRODUCTS, Node, compute_dtype
 from evtc.ir.operators import Operator, call, result
 from evtc.ir.products import as_multiplied
 from evtc.ir.schedule import View
@@ -25,6 +25,7 @@ from evtc.ir.text import from_text, to_text
 from evtc.lowering.modifier import ROW_OFFSET, SCALE, modifier_inputs
 from evtc.operators.attention.operands import padded_width, turned, turned_node
 from evtc.operators.attention.steps import Setting, Steps
+from evtc.passes.outline import outline
 from evtc.passes.simplify import simplify
 from evtc.passes.unslice import zeros
 
@@ -42,6 +43,8 @@ def attend(
 ) -> list[Node]:
     """The output and perhaps the logsumexp. `inputs` has a node for each input of the modifier but the scores."""
     q, modifier = operands[0], simplify(modifier)
+    if any(node.op in PRODUCTS for node in modifier.nodes()):
+        modifier, inputs = _without_products(modifier, operands, inputs, q_offset)
     if scale is None:
         width = build.host("max", int, build.size(q, q.rank - 1), build.const(1))
         scale = build.host("reciprocal", float, build.host("math.sqrt", float, width))
@@ -49,6 +52,25 @@ def attend(
     args = [*operands, *(inputs[node] for node in modifier_inputs(modifier)), scale, q_offset]
     node = call("attention", json.dumps({"modifier": text, "setting": setting}), args)
     return [turned_node(result(node, OUT), setting.rows_first[0]), *[result(node, LSE)] * setting.lse]
+
+
+def _without_products(
+    modifier: Graph, operands: Sequence[Node], inputs: Mapping[Any, Node], q_offset: Node
+) -> tuple[Graph, dict[Node, Node]]:
+    """Each becomes an argument, which the outer graph computes. None needs more of the scores than their shape."""
+    q, k, _ = operands
+    blank = build.expand(build.scalar(0.0, q.dtype), [*build.sizes(q)[:-1], build.size(k, k.rank - 2)])
+    given = {**inputs, modifier.accumulator: blank, build.bound(0): build.scalar(q_offset, torch.int64)}
+    modifier, read = outline(
+        modifier.outputs,
+        modifier.accumulator,
+        modifier.seed,
+        lambda x: x.op in ("matmul", "result"),
+        {},
+        modifier.origins,
+    )
+    outer = Graph((), tuple(read.values())).transform(lambda old, node, new: given.get(old, node))
+    return modifier, dict(zip(read, outer.outputs, strict=True))
 
 
 class _Sweeps(Operator):

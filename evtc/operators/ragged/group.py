@@ -61,7 +61,10 @@ def placement_of(shape: Shape) -> int:
 
 @dataclass(frozen=True)
 class Group:
-    """The graph has at most one product, which is of its first two inputs. `lowering.ragged` explains placements."""
+    """Once `inner_products` has cut it, the graph has at most one product, which is of its first two inputs.
+
+    `lowering.ragged` explains placements.
+    """
 
     graph: Graph
     placements: Sequence[int]  # of its tensors
@@ -71,10 +74,16 @@ class Group:
     is_plain: bool = False  # whether it is an operand's gradient, which a plan's config is not meant for
 
     @staticmethod
-    def of(graph: Graph, a: Any, b: Any, placed: Mapping[Node, int], results: Sequence[int] = ()) -> "Group":
-        """From an epilogue that holds for any rows, and the dtypes and ranks of the operands."""
-        names, by_rows = Names(graph), len(b.shape) == 3
-        left, right = build.tensor(names.new("a"), a.dtype, 2), build.tensor(names.new("b"), b.dtype, 2)
+    def of(
+        graph: Graph,
+        dtypes: Sequence[torch.dtype],
+        by_rows: bool,
+        placed: Mapping[Node, int],
+        results: Sequence[int] = (),
+    ) -> "Group":
+        """From an epilogue that holds for any rows, and the dtypes of the operands."""
+        names = Names(graph)
+        left, right = (build.tensor(names.new(name), dtype, 2) for name, dtype in zip("ab", dtypes, strict=True))
         product, accumulator = products.multiply(left, [right]), graph.accumulator
         graph = simplify(graph.rewrite(lambda node: product if node is accumulator else node))
         unused = None if graph.seed in set(graph.nodes()) else graph.seed
@@ -96,7 +105,7 @@ class Group:
             shapes = for_single_row(graph, shapes, whole)
         placed = dict.fromkeys(read, STACKED) | {node: 0 if ROWS in shapes[node] else SHARED for node in whole}
         results = [placement_of(shapes[node]) for node in graph.outputs]
-        return Group.of(for_any_rows(graph, shapes), a, b, placed, results)
+        return Group.of(for_any_rows(graph, shapes), (a.dtype, b.dtype), len(b.shape) == 3, placed, results)
 
     @functools.cached_property
     def product(self) -> Node | None:

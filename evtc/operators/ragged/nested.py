@@ -13,14 +13,14 @@ from evtc.frontend.parse import outputs_of
 from evtc.frontend.spec import PerGroup, PerRow
 from evtc.frontend.values import Value
 from evtc.ir import build
-from evtc.ir.graph import Graph
-from evtc.ir.node import Node, walk
+from evtc.ir.node import Node
 from evtc.ir.rows import RowCheck
 from evtc.ir.shapes import ROWS, Shapes
 from evtc.ir.symbols import example, is_open
 from evtc.operators.ragged.group import Group, accumulator_of
-from evtc.operators.ragged.operator import ragged
+from evtc.operators.ragged.inner_products import ragged_calls
 from evtc.operators.ragged.slicing import with_fewest_sliced
+from evtc.passes.outline import outline
 
 _CLOSURES = "Inside a function, a tensor is sliced only if it is one of grouped_gemm's arguments."
 _ACCUMULATOR = "<accum>"
@@ -37,7 +37,10 @@ def _evaluate(evaluator: Evaluator, a: Any, b: Any, offs: Any, fn: Any, args: An
     given = {**{f"argument_{i + 1}": x for i, x in enumerate(args)}, **kwargs}
     marked = [x.tensor for x in given.values() if type(x) in (PerGroup, PerRow)]
     if tracer.group or tracer.offsets_rows:
-        raise tracer.error("a ragged call cannot be inside another, or inside a score modifier")
+        raise tracer.error(
+            "a ragged call cannot be inside another, or inside a score modifier",
+            "Call it outside, and pass the result.",
+        )
     if not all(type(x) is Value and x.ndim for x in (a, b, offs, *marked)):
         raise tracer.error("with `offs`, the operands and any marked argument are real tensors with dimensions")
     earlier, sites, left, right = set(tracer.origins), tracer.sites, _spec(a), _spec(b)
@@ -85,27 +88,13 @@ def _evaluate(evaluator: Evaluator, a: Any, b: Any, offs: Any, fn: Any, args: An
         if tracer.sites != sites:
             raise tracer.error("a ragged call inside a function cannot draw random numbers", "Draw them outside it.")
 
-        roots, shapes = [x.node for x in outputs], Shapes({})
-        new: dict[Node, Node] = {}
-        outer: dict[Node, Node] = {}  # what each input of the group's graph reads
-        for node in walk(roots, stop=is_input):
-            if not is_input(node):
-                new[node] = node.with_args(map(new.__getitem__, node.args))
-            elif node.is_host:
-                new[node] = outer[node] = node
-            else:
-                own = new[node] = build.tensor(labels.get(node, f"<{len(outer)}>"), node.dtype, node.rank)
-                shapes[own] = tuple(map(example, tracer.shapes[node]))
-                outer[own] = sources.get(labels.get(node, ""), node)
-        accumulator = next((node for node in outer if node.attrs[0] == _ACCUMULATOR), None)
-        origins = {own: tracer.origins[node] for node, own in new.items() if node in tracer.origins}
-        graph = Graph(tuple(outer), tuple(map(new.__getitem__, roots)), accumulator, origins=origins)
-        read = {
-            node: TensorSpec(tracer.shapes[outer[node]], node.dtype)
-            for node in graph.tensors
-            if node is not accumulator
-        }
-        results = ragged(Group.traced(graph, shapes, left, right, read), [a.node, b.node, offs.node], outer)
+        accumulator = next(node for node, label in reversed(labels.items()) if label == _ACCUMULATOR)
+        graph, inputs = outline([x.node for x in outputs], accumulator, None, is_input, labels, tracer.origins)
+        shapes = Shapes({own: tuple(map(example, tracer.shapes[inputs[own]])) for own in graph.tensors})
+        inputs = {own: sources.get(labels.get(node, ""), node) for own, node in inputs.items()}
+        read = {own: TensorSpec(tracer.shapes[inputs[own]], own.dtype) for own in graph.tensors[1:]}
+        group = Group.traced(graph, shapes, left, right, read)
+        results = ragged_calls(group, [a.node, b.node, offs.node], inputs, tracer.shapes)
         return structure.pack([*map(tracer.value, results)])
     except OperandError as error:
         raise tracer.error(error.reason, error.advice) from None

@@ -28,11 +28,10 @@ from evtc.passes.unslice import known_sizes
 _ONES = 8  # rows of the operand that sums another's, so that its lines fill 16 bytes
 
 
-def ragged(group: Group, operands: Sequence[Node], inputs: Mapping[Node, Node], seed: Node | None = None) -> list[Node]:
-    """A user's call, on `a`, `b` and `offs`. `inputs` has a node for each of the function's but the seed."""
+def ragged(group: Group, operands: Sequence[Node], inputs: Mapping[Any, Node]) -> list[Node]:
+    """A user's call, on `a`, `b` and `offs`. `inputs` has a node for each of the function's."""
     (a, b, offs), graph = operands, group.graph
-    others = (seed if seed and x is graph.seed else inputs[x] for x in graph.inputs[2:])
-    args = [a, b, *others, offs, build.size(a, int(b.rank == 2))]
+    args = [a, b, *(inputs[x] for x in graph.inputs[2:]), offs, build.size(a, int(b.rank == 2))]
     return _results(replace(group, zeroed=len(group.results), checks=True), args)
 
 
@@ -190,7 +189,11 @@ def _of_operands(operands: Sequence[Node], g: Node, cut: Sequence[Node], b_is_ac
     """That of `a` waits for the other, so that its zeroing does not come between the two products."""
     (a, b), turned = (build.convert(as_multiplied(x), g.dtype) for x in operands), build.transpose(g)
     is_turned = b.rank == 3 and any(x.op == "permute" for x in products.view_chain(b))
-    of_b = build.transpose(_product(turned, a, cut)) if is_turned else _product(build.transpose(a), g, cut)
+    # A weight that all groups share gets the sum of theirs, which is rounded only once.
+    dtype = compute_dtype(g.dtype) if b.rank == 3 and operands[1].op == "expand" else g.dtype
+    of_b = (
+        build.transpose(_product(turned, a, cut, dtype)) if is_turned else _product(build.transpose(a), g, cut, dtype)
+    )
     cut = [*cut, *products.view_chain(of_b)[:1] * b_is_active]
     return _product(g, build.transpose(b), cut) if b.rank == 3 else build.transpose(_product(b, turned, cut)), of_b
 

@@ -67,7 +67,10 @@ def _carried(node: Node, dim: int, shapes: Shapes) -> Iterator[tuple[Node, int]]
     shape, sizes = shapes[node], [arg for arg in node.args if arg.is_host]
     if node.op in ("iota", "random", "expand", "reshape") and sizes[dim].op == "size":
         yield sizes[dim].args[0], sizes[dim].attrs[0]
-    for arg in () if node.op == "random" else (arg for arg in node.args if not arg.is_host):
+    operands = [] if node.op == "random" else node.operands
+    if node.op == "matmul" and dim >= node.rank - 2:  # its rows are the left operand's, and its columns the others'
+        operands = operands[:1] if dim == node.rank - 2 else operands[1:]
+    for arg in operands:
         if node.op == "reshape":
             dims = [d for d in range(arg.rank) if math.prod(shapes[arg][:d]) == math.prod(shape[:dim])]
         else:
@@ -121,7 +124,7 @@ def _covers_rows(node: Node, among: set[Node], shapes: Shapes) -> bool:
     if node.op == "scalar":
         sizes = (each for each in walk([node], lambda each: each.op == "size") if each.op == "size")
         return any(each.args[0] in among and shapes.value(each) == ROWS for each in sizes)
-    return node.op == "reduce" and node.args[0] in among and ROWS not in shapes[node]
+    return node.op in ("reduce", "matmul") and not among.isdisjoint(node.args) and ROWS not in shapes[node]
 
 
 def _holds(graph: Graph, shapes: Shapes) -> bool:
@@ -132,9 +135,11 @@ def _holds(graph: Graph, shapes: Shapes) -> bool:
             rows.check(node, None)
         except EpilogueError:
             return False
-        if node.is_host or node.op in ("reshape", "permute", "slice", "reduce", "random"):
+        if node.op == "matmul" and any(shapes[b][-2] != shapes[node.args[0]][-1] for b in node.args[1:]):
+            return False
+        if node.is_host or node.op in ("reshape", "permute", "slice", "reduce", "random", "matmul"):
             continue
-        for arg in (arg for arg in node.args if not arg.is_host):
+        for arg in node.operands:
             pairs = zip(reversed(shapes[arg]), reversed(shapes[node]), strict=False)
             if any(n != m and (n != 1 or node.op == "cat") for n, m in pairs if ROWS in (n, m)):
                 return False

@@ -78,6 +78,37 @@ def test_a_modifier_reads_what_the_function_computed(device):
     check(fn, *qkv(device, 70, 90), randn(70, 8, device=device, scale=0.3), randn(8, 90, device=device))
 
 
+def relative(scores, q, rel):
+    return scores + q @ rel.T
+
+
+def test_a_modifier_with_a_product(device):
+    (q, k, v), rel = qkv(device, 70, 90), randn(90, HEAD, device=device, scale=1 / 8)
+    check_against(
+        lambda q, k, v, rel: evtc.attention(q, k, v, relative, q, rel, is_causal=True),
+        lambda q, k, v, rel: eager(q, k, v, relative, q, rel, is_causal=True),
+        *(q, k, v, rel),
+    )
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, evtc.fuse], ids=["alone", "fused"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        relative,
+        lambda s, q, rel: s * F.linear(F.normalize(q, dim=-1), rel).sigmoid() + rel[:, 0],
+        lambda s, q, rel: s + (q * evtc.rows(s)[:, :1] / 8) @ torch.cat([rel, rel])[: s.shape[-1]].T,
+        lambda s, q, rel: s + torch.ones_like(s) @ rel @ rel.T / 64,
+    ],
+)
+def test_a_modifiers_products_may_read_anything_but_the_scores(fn, wrap):
+    def call(attention, q, k, v, rel):
+        return attention(q, k, v, fn, q, rel, q_offset=2)
+
+    inputs = *qkv("cpu", 7, 9, dtype=torch.float64, rows_first=True), torch.randn(9, HEAD, dtype=torch.float64)
+    assert_same(functools.partial(wrap(call), evtc.attention), functools.partial(call, eager), *leaves_like(inputs))
+
+
 def test_two_calls_share_a_modifier_and_broadcast(device):
     def stepped(scores, table):
         return scores + table * (evtc.rows(table) % 3)
@@ -145,7 +176,7 @@ def test_torch_compile_needs_no_new_graph_for_a_new_length(device):
     "fn, reason",
     [
         (lambda q, k, v: evtc.attention(q, k, v, lambda s: s - s.mean(-1, keepdim=True)), "cannot reduce"),
-        (lambda q, k, v: evtc.attention(q, k, v, lambda s: s + q @ k.mT), "a product of its own"),
+        (lambda q, k, v: evtc.attention(q, k, v, lambda s: s @ (k @ k.mT)), "cannot multiply the scores"),
         (lambda q, k, v: evtc.attention(q, k, v, lambda s: evtc.attention(s, s, s)), "cannot call attention"),
         (lambda q, k, v: evtc.attention(q, k, v, lambda s: (s, s)), "one tensor of floats"),
         (lambda q, k, v: evtc.attention(q, k, v, lambda s, scale=2.0: s * scale, scale=0.5), "ambiguous"),
