@@ -58,6 +58,8 @@ class RowCheck:
             or any(other[node] != _with_rows(shape, rows) for rows, other in self._others.items())
         ):
             raise EpilogueError("this cuts across the rows of a ragged group", origin, _ADVICE)
+        if max(shape, default=0) > ROWS:  # lowering could cut or factor it into an axis that passes for the rows
+            raise EpilogueError(f"each size in a ragged call must be under {ROWS:,}", origin)
         if ROWS in shape and math.prod(shape) // ROWS >= _LONGEST_ROW:
             raise EpilogueError(f"a ragged group's rows must each have under {_LONGEST_ROW} elements", origin)
 

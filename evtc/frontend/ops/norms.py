@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from evtc.frontend.ops.operands import Dims, Scalar, apply, axis, floating, listed, select, typed, wrap
+from evtc.frontend.ops.operands import Dims, Scalar, apply, axis, extent, floating, listed, select, typed, wrap
 from evtc.frontend.ops.reductions import count, in_dtype, norm, reduce
 from evtc.frontend.ops.table import current, fail, op
 from evtc.frontend.values import Value, static
@@ -75,7 +75,7 @@ def softmin(x: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any =
 
 
 def _normalized_axes(x: Value, normalized_shape: Any, *parameters: Value | None) -> list[int]:
-    sizes = static(tuple(listed([normalized_shape])))
+    sizes = tuple(map(extent, static(listed([normalized_shape]))))
     if not sizes or floating(x).sizes[-len(sizes) :] != sizes:
         raise fail(f"normalized_shape {sizes} is not the end of the input's shape, {x.sizes}")
     for parameter in parameters:

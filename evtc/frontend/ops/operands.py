@@ -267,7 +267,10 @@ def extent(n: Any, along: int = ROWS) -> Any:
     n = n.settled() if isinstance(n, Number) else n
     if isinstance(n, Number) and n.tracer.rows and not n.is_run_time:
         n.tracer.rows.check_extent(n.node, n.tracer.origin, along)
-    return static(n) if isinstance(n, Number) and n.is_run_time else n
+    n = static(n) if isinstance(n, Number) and n.is_run_time else n
+    if not isinstance(n, Number) and current().rows and n == ROWS:  # it would pass for the number of a group's rows
+        raise fail("a size in a ragged call's function is too large", f"Each must be under {ROWS:,}.")
+    return n
 
 
 def size_node(n: Any) -> Node:

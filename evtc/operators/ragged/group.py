@@ -47,8 +47,8 @@ def accumulator_of(a: Any, b: Any, offs: Any) -> GroupSpec:
         raise OperandError(f"`b` has {b.shape[0]} groups, but `offs` has {offs.shape[0]}", advice=_FORMS)
     if b.shape[-2] != a.shape[1]:
         raise OperandError(f"`a` {tuple(a.shape)} and `b` {tuple(b.shape)} cannot be multiplied", advice=_FORMS)
-    if example(offs.shape[0]) > MAX_GROUPS or example(a.shape[not by_rows]) >= ROWS:
-        raise OperandError(f"a ragged call takes at most {MAX_GROUPS} groups, and fewer than {ROWS} rows")
+    if example(offs.shape[0]) > MAX_GROUPS:
+        raise OperandError(f"a ragged call takes at most {MAX_GROUPS} groups")
     check_product("ab", [a, TensorSpec(b.shape[-2:], b.dtype)], False)
     m, n, dtype = a.shape[0], b.shape[-1], products.ACCUMULATORS[a.dtype]
     return GroupSpec((ROWS, n), dtype, m) if by_rows else GroupSpec((m, n), dtype)
@@ -120,6 +120,10 @@ class Group:
         shapes = Shapes({})
         for node, placement in self.placed.items():
             shape = shapes[node] = whole[node]
+            if any(example(n) >= ROWS for n in shape):
+                raise OperandError(
+                    f"each size in a ragged call must be under {ROWS:,}, but `{node.attrs[0]}` is {shape}"
+                )
             if placement == STACKED and shape[0] != groups:
                 raise OperandError(f"`{node.attrs[0]}` has {shape[0]} groups, but `offs` has {groups}")
             if placement >= 0 and not are_equal(shape[placement], total):

@@ -69,7 +69,7 @@ class _Splitter:
         if node.op != "matmul":
             return node
         if len(node.args) > 2:
-            return build.cat([self._normalised(_product(node.args[0], x)) for x in node.args[1:]], node.rank - 1)
+            node = _product(node.args[0], build.cat(node.args[1:], node.args[1].rank - 1))
         return build.transpose(transposed(node)) if node.rank == 2 and placement_of(self.shapes[node]) == 1 else node
 
     def outputs(self) -> list[Node]:

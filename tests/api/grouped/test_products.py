@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import evtc
 from tests.api.grouped.common import SIZES, by_rows, check_ragged, ends, marked, ragged_operands
 from tests.api.grouped.test_pytorch import leaves
-from tests.gradients import gradients_of, leaves_like
+from tests.gradients import check_against, gradients_of, leaves_like
 from tests.pytorch.common import assert_same, compiled
 from tests.support import poisoned, randn
 
@@ -31,7 +31,7 @@ def sized_by_others(y, x, w, v):
 
 
 def counted(y, w):
-    return (y / max(len(y), 1) + evtc.rows(y) / 64) @ (w * len(y))
+    return (y / max(len(y), 1) + evtc.rows(y).to(y.dtype) / 64) @ (w * len(y))
 
 
 def shared_twice(y, w):
@@ -95,6 +95,11 @@ def test_a_second_product_keeps_the_promise(name, kind, device):
 def test_products_with_no_rows_keep_the_promise(name, device):
     inputs, kinds = example(name, "g", device, torch.bfloat16)
     check_ragged(CASES[name][0], *inputs, kinds=kinds, stacked=CASES[name][2])
+
+
+def test_weights_side_by_side_keep_the_promise():
+    inputs, kinds = example("parts", "g", "cpu", torch.bfloat16)
+    check_against(*calls("parts", kinds), *inputs)
 
 
 @pytest.mark.parametrize("kind", ["a", "ga"])
