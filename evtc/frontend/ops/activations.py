@@ -6,36 +6,28 @@ its input masked, since its gradient would otherwise be 0 × inf.
 
 import torch
 
-from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, floating, not_bool, same_dtype, select, typed, wrap
+from evtc.frontend.ops.operands import (
+    Operand,
+    Scalar,
+    apply,
+    axis,
+    floating,
+    not_bool,
+    same_dtype,
+    select,
+    typed,
+    unary,
+    wrap,
+)
 from evtc.frontend.ops.random import uniform
-from evtc.frontend.ops.table import Op, current, fail, op, register
+from evtc.frontend.ops.table import Op, current, fail, formula, op, register
 from evtc.frontend.values import Number, Value
-
-
-@op("torch.relu Tensor.relu")
-def relu(x: Value) -> Value:
-    return apply("relu", x)
-
-
-@op("F.relu", in_place=False)
-def relu_function(x: Value, inplace: bool = False) -> Value:
-    return relu(x)
-
-
-@op("silu")
-def silu(x: Value, inplace: bool = False) -> Value:
-    return apply("silu", floating(x))
 
 
 def _gelu_primitive(approximate: str) -> str:
     if approximate not in ("none", "tanh"):
         raise fail(f"approximate must be 'none' or 'tanh', not {approximate!r}")
     return "gelu" if approximate == "none" else "gelu_tanh"
-
-
-@op("gelu")
-def gelu(x: Value, approximate: str = "none") -> Value:
-    return apply(_gelu_primitive(approximate), floating(x))
 
 
 def gelu_backward(grad_output: Value, x: Value, *, approximate: str = "none") -> Value:
@@ -102,7 +94,7 @@ def hardtanh(x: Value, min_val: Scalar = -1.0, max_val: Scalar = 1.0, inplace: b
 
 @op("relu6")
 def relu6(x: Value, inplace: bool = False) -> Value:
-    return select(x >= 6, 6, relu(x))
+    return select(x >= 6, 6, apply("relu", x))
 
 
 @op("hardsigmoid")
@@ -110,28 +102,8 @@ def hardsigmoid(x: Value, inplace: bool = False) -> Value:
     return relu6(floating(x) + 3) / 6
 
 
-@op("hardswish")
-def hardswish(x: Value, inplace: bool = False) -> Value:
-    return x * hardsigmoid(x)
-
-
 def _exponential(x: Value, alpha: Scalar, inner: Value) -> Value:
     return select(floating(x) > 0, x, alpha * select(x > 0, 0, inner).expm1())
-
-
-@op("elu")
-def elu(x: Value, alpha: Scalar = 1.0, inplace: bool = False) -> Value:
-    return _exponential(x, alpha, x)
-
-
-@op("celu")
-def celu(x: Value, alpha: Scalar = 1.0, inplace: bool = False) -> Value:
-    return _exponential(x, alpha, x * (1 / alpha))
-
-
-@op("selu")
-def selu(x: Value, inplace: bool = False) -> Value:
-    return 1.0507009873554805 * elu(x, 1.6732632423543772)
 
 
 @op("softplus")
@@ -140,33 +112,23 @@ def softplus(x: Value, beta: Scalar = 1.0, threshold: Scalar = 20.0) -> Value:
     return select(scaled > threshold, x, apply("softplus", scaled) / beta)
 
 
-@op("logsigmoid")
-def logsigmoid(x: Value) -> Value:
-    return -apply("softplus", -floating(x))
-
-
-@op("mish")
-def mish(x: Value, inplace: bool = False) -> Value:
-    return x * apply("softplus", floating(x)).tanh()
-
-
-@op("softsign")
-def softsign(x: Value) -> Value:
-    return x / (x.abs() + 1)
-
-
-@op("tanhshrink")
-def tanhshrink(x: Value) -> Value:
-    return x - x.tanh()
-
-
-@op("hardshrink")
-def hardshrink(x: Value, lambd: Scalar = 0.5) -> Value:
-    return select(floating(x).abs() <= lambd, 0, x)
-
-
 @op("softshrink")
 def softshrink(x: Value, lambd: Scalar = 0.5) -> Value:
     if current().holds(lambd < 0):
         raise fail("lambd cannot be negative")
     return select(floating(x).abs() <= lambd, 0, x - apply("copysign", lambd, x))
+
+
+unary("relu", "torch.relu Tensor.relu")
+formula("F.relu", lambda x, inplace=False: apply("relu", x), in_place=False)
+formula("silu", lambda x, inplace=False: apply("silu", floating(x)))
+formula("gelu", lambda x, approximate="none": apply(_gelu_primitive(approximate), floating(x)), approximate=str)
+formula("hardswish", lambda x, inplace=False: x * hardsigmoid(x))
+formula("elu", lambda x, alpha=1.0, inplace=False: _exponential(x, alpha, x), alpha=Scalar)
+formula("celu", lambda x, alpha=1.0, inplace=False: _exponential(x, alpha, x * (1 / alpha)), alpha=Scalar)
+formula("selu", lambda x, inplace=False: 1.0507009873554805 * _exponential(x, 1.6732632423543772, x))
+formula("logsigmoid", lambda x: -apply("softplus", -floating(x)))
+formula("mish", lambda x, inplace=False: x * apply("softplus", floating(x)).tanh())
+formula("softsign", lambda x: x / (x.abs() + 1))
+formula("tanhshrink", lambda x: x - x.tanh())
+formula("hardshrink", lambda x, lambd=0.5: select(floating(x).abs() <= lambd, 0, x), lambd=Scalar)

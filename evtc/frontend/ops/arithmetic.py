@@ -15,7 +15,6 @@ from evtc.frontend.ops.operands import (
     is_bool,
     narrow_bound,
     not_bool,
-    of_tensors,
     peek,
     promote,
     reflected,
@@ -28,7 +27,7 @@ from evtc.frontend.ops.operands import (
     unary,
     wrap,
 )
-from evtc.frontend.ops.table import fail, op
+from evtc.frontend.ops.table import fail, formula, op
 from evtc.frontend.values import Number, Value, on_host
 from evtc.ir.host import FUNCTIONS
 from evtc.ir.terms import POWERS, Term
@@ -100,33 +99,19 @@ reflected("__rpow__", power)
 reflected("__rmul__", binary("mul", "mul multiply __mul__"))
 reflected("__rfloordiv__", binary("floordiv", "floor_divide __floordiv__"))
 reflected("__rmod__", binary("remainder", "remainder __mod__"))
-for _name in ("fmod", "copysign"):
-    binary(_name, _name)
-for _name in ("maximum", "minimum"):
-    of_tensors(_name, _name)
+binary("fmod", "fmod")
+binary("copysign", "copysign")
 unary("neg", "neg negative __neg__")
 unary("abs", "abs absolute __abs__")
+formula("positive __pos__", lambda x: not_bool(x))
+formula("square", lambda x: power(x, 2))
+formula("reciprocal", lambda x: 1 / x)
 
 
 @op("hypot")
 def hypot(x: Value, other: Value) -> Value:
     floating(other if other.dtype.is_floating_point else x)
     return apply("hypot", x, other)
-
-
-@op("positive __pos__")
-def positive(x: Value) -> Value:
-    return not_bool(x)
-
-
-@op("square")
-def square(x: Value) -> Value:
-    return power(x, 2)
-
-
-@op("reciprocal")
-def reciprocal(x: Value) -> Value:
-    return 1 / x
 
 
 @op("sign sgn")
@@ -161,15 +146,14 @@ def lerp(x: Value, end: Value, weight: Operand) -> Value:
     return select(w.abs() < 0.5, from_start, from_stop)
 
 
-def _rounding(primitive: str, names: str) -> None:
-    @op(names)
-    def implementation(x: Value) -> Value:
-        return apply(primitive, x) if x.dtype.is_floating_point else not_bool(x).clone()
+def _whole(primitive: str, x: Value) -> Value:
+    return apply(primitive, x) if x.dtype.is_floating_point else not_bool(x).clone()
 
 
-_rounding("floor", "floor")
-_rounding("ceil", "ceil")
-_rounding("trunc", "trunc fix")
+formula("floor", lambda x: _whole("floor", x))
+formula("ceil", lambda x: _whole("ceil", x))
+formula("trunc fix", lambda x: _whole("trunc", x))
+formula("frac", lambda x: floating(x) - x.trunc())
 
 
 @op("round")
@@ -180,11 +164,6 @@ def round_(x: Value, *, decimals: int | None = None) -> Value:
         return apply("round", floating(x))
     scale = 10.0 ** abs(decimals)
     return apply("round", floating(x) * scale) / scale if decimals > 0 else apply("round", floating(x) / scale) * scale
-
-
-@op("frac")
-def frac(x: Value) -> Value:
-    return floating(x) - x.trunc()
 
 
 def _limited(name: str, bound: Operand, dtype: torch.dtype) -> Operand:
@@ -221,30 +200,18 @@ def clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> V
     return y if len(limits) == 1 else select((x < limits[0]) & (limits[0] == limits[1]), y.detach(), y)
 
 
-@op("clamp_min")
-def clamp_min(x: Value, min: Operand) -> Value:
-    return clamp(x, min=min)
-
-
-@op("clamp_max")
-def clamp_max(x: Value, max: Operand) -> Value:
-    return clamp(x, max=max)
-
-
 def _skipping_nan(x: Value, other: Value, extreme: Value, wins: Value) -> Value:
     if _SHARES_TIES:
         return select(other.isnan(), x, select(x.isnan(), other, extreme))
     return select(wins | other.isnan(), x, other)
 
 
-@op("fmax")
-def fmax(x: Value, other: Value) -> Value:
-    return _skipping_nan(x, other, x.maximum(other), x >= other)
-
-
-@op("fmin")
-def fmin(x: Value, other: Value) -> Value:
-    return _skipping_nan(x, other, x.minimum(other), x <= other)
+formula("clamp_min", lambda x, min: clamp(x, min=min), min=Operand)
+formula("clamp_max", lambda x, max: clamp(x, max=max), max=Operand)
+formula("maximum", lambda x, other: apply("maximum", x, other))
+formula("minimum", lambda x, other: apply("minimum", x, other))
+formula("fmax", lambda x, other: _skipping_nan(x, other, x.maximum(other), x >= other))
+formula("fmin", lambda x, other: _skipping_nan(x, other, x.minimum(other), x <= other))
 
 
 @op("heaviside")

@@ -6,7 +6,7 @@ import torch
 
 from evtc.frontend.aliases import Alias
 from evtc.frontend.ops.operands import Operand, axis, by_part, representable, result_type, supported, typed, wrap
-from evtc.frontend.ops.table import current, fail, op, tensor_property
+from evtc.frontend.ops.table import current, fail, formula, op, tensor_property
 from evtc.frontend.values import Complex, Value
 from evtc.ir import build
 from evtc.ir.node import Node, compute_dtype
@@ -16,6 +16,12 @@ def maybe_copy(x: Value, node: Node) -> Value:
     """A result that PyTorch gives as a view of `x` or as a copy, depending on strides."""
     current().note(node)
     return Value(current(), Alias(node, maybe_copy=x.alias))
+
+
+def view_of(x: Value, node: Node) -> Value:
+    """`node`, a view op on `x.node`, as a tensor that shares `x`'s memory."""
+    current().note(node)
+    return Value(current(), Alias(node, base=x.alias))
 
 
 def cast(x: Value, dtype: Any) -> Value:
@@ -59,26 +65,16 @@ def to(
     return clone(y) if copy else y
 
 
-@op("Tensor.type")
-def type_(x: Value, dtype: torch.dtype, non_blocking: bool = False) -> Value:
-    return cast(x, dtype)
-
-
-@op("Tensor.type_as")
-def type_as(x: Value, other: Value) -> Value:
-    return cast(x, other.dtype)
-
-
 def _named_cast(name: str, dtype: torch.dtype) -> None:
-    @op(f"Tensor.{name}")
-    def implementation(x: Value, memory_format: Any = None) -> Value:
-        return cast(x, dtype)
+    formula(f"Tensor.{name}", lambda x, memory_format=None: cast(x, dtype), memory_format=Any)
 
 
 for _name in ("float", "double", "half", "bfloat16", "int", "long", "short", "bool"):
     _named_cast(_name, getattr(torch, _name))
 _named_cast("char", torch.int8)
 _named_cast("byte", torch.uint8)
+formula("Tensor.type", lambda x, dtype, non_blocking=False: cast(x, dtype), dtype=torch.dtype, non_blocking=bool)
+formula("Tensor.type_as", lambda x, other: cast(x, other.dtype))
 
 
 @op("clone")
@@ -97,9 +93,7 @@ def contiguous(x: Value, memory_format: Any = None) -> Value:
 @op("detach", in_place=False)
 @by_part
 def detach(x: Value) -> Value:
-    node = build.pointwise("detach", x.node)
-    current().note(node)
-    return Value(current(), Alias(node, base=x.alias))
+    return view_of(x, build.pointwise("detach", x.node))
 
 
 @op("Tensor.copy")
@@ -115,52 +109,14 @@ def fill(x: Value, value: Operand) -> Value:
     return copy(x, representable(value, x.dtype))
 
 
-@op("Tensor.zero")
-def zero(x: Value) -> Value:
-    return copy(x, 0)
-
-
-@op("Tensor.size")
-def size(x: Value, dim: int | None = None) -> Any:
-    return x.shape if dim is None else x.shape[axis(dim, x.ndim)]
-
-
-@op("Tensor.dim Tensor.ndimension")
-def rank(x: Value) -> int:
-    return x.ndim
-
-
-@op("numel Tensor.nelement")
-def numel(x: Value) -> Any:
-    return x.shape.numel()
-
-
-@tensor_property("itemsize")
-@op("Tensor.element_size")
-def element_size(x: Value) -> int:
-    return x.dtype.itemsize
-
-
-@op("is_floating_point")
-def is_floating_point(x: Value) -> bool:
-    return x.dtype.is_floating_point
-
-
-@op("result_type")
-def promoted_type(tensor: Operand, other: Operand) -> torch.dtype:
-    return result_type(tensor, other)
-
-
-@tensor_property("is_cuda")
-def is_cuda(x: Value) -> bool:
-    return x.device.type == "cuda"
-
-
-@tensor_property("is_cpu")
-def is_cpu(x: Value) -> bool:
-    return x.device.type == "cpu"
-
-
-@op("is_complex")
-def is_complex(x: Value) -> bool:
-    return x.dtype.is_complex
+formula("Tensor.zero", lambda x: copy(x, 0))
+formula("Tensor.size", lambda x, dim=None: x.shape if dim is None else x.shape[axis(dim, x.ndim)], dim=int | None)
+formula("Tensor.dim Tensor.ndimension", lambda x: x.ndim)
+formula("numel Tensor.nelement", lambda x: x.shape.numel())
+formula("Tensor.element_size", lambda x: x.dtype.itemsize)
+formula("is_floating_point", lambda x: x.dtype.is_floating_point)
+formula("is_complex", lambda x: x.dtype.is_complex)
+formula("result_type", lambda tensor, other: result_type(tensor, other), tensor=Operand, other=Operand)
+tensor_property("itemsize")(lambda x: x.dtype.itemsize)
+tensor_property("is_cuda")(lambda x: x.device.type == "cuda")
+tensor_property("is_cpu")(lambda x: x.device.type == "cpu")

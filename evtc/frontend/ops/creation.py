@@ -1,7 +1,8 @@
 """Constants and ranges."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,43 +46,45 @@ def _constant(value: Operand, default: torch.dtype, options: dict[str, Any]) -> 
     return cast(x, x.dtype).clone() if options.get("dtype") else x
 
 
-def _filled(sizes: Sequence[Any], value: Operand, default: torch.dtype, options: dict[str, Any]) -> Value:
+def _filled(value: Operand, sizes: Sequence[Any], default: torch.dtype, options: dict[str, Any]) -> Value:
     representable(value, chosen_dtype(options, default))
     return _constant(value, default, options).expand(sizes).clone()
 
 
 @op("torch.full")
 def full(size: tuple | list, fill_value: Operand, **options: Any) -> Value:
-    return _filled(size, fill_value, dtype_of(fill_value), options)
+    return _filled(fill_value, size, dtype_of(fill_value), options)
 
 
 @op("torch.full_like")
 def full_like(x: Value, fill_value: Operand, **options: Any) -> Value:
-    return _filled(x.shape, fill_value, x.dtype, options)
+    return _filled(fill_value, x.shape, x.dtype, options)
 
 
 @op("Tensor.new_full")
 def new_full(x: Value, size: Any, fill_value: Operand, **options: Any) -> Value:
-    return _filled(size, fill_value, x.dtype, options)
+    return _filled(fill_value, size, x.dtype, options)
 
 
-def _uniformly(name: str, value: int) -> None:
+def factories(name: str, make: Callable[[Sequence[Any], torch.dtype, dict[str, Any]], Value]) -> None:
+    """Those of `name`'s forms that PyTorch has. `make` takes the sizes, the default dtype and the keywords."""
+
     @op(f"torch.{name}")
     def sized(*sizes: Any, size: Any = None, **options: Any) -> Value:
-        return _filled(listed(sizes, size), value, torch.get_default_dtype(), options)
+        return make(listed(sizes, size), torch.get_default_dtype(), options)
 
     @op(f"torch.{name}_like")
     def like(x: Value, **options: Any) -> Value:
-        return _filled(x.shape, value, x.dtype, options)
+        return make(x.shape, x.dtype, options)
 
     @op(f"Tensor.new_{name}")
     def new(x: Value, *sizes: Any, size: Any = None, **options: Any) -> Value:
-        return _filled(listed(sizes, size), value, x.dtype, options)
+        return make(listed(sizes, size), x.dtype, options)
 
 
-_uniformly("zeros", 0)
-_uniformly("empty", 0)
-_uniformly("ones", 1)
+factories("zeros", partial(_filled, 0))
+factories("empty", partial(_filled, 0))
+factories("ones", partial(_filled, 1))
 
 
 @op("torch.as_tensor")

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from evtc.frontend.ops.operands import Operand, Scalar, apply, floating, of_tensors, promote, select, some_tensor, unary
-from evtc.frontend.ops.table import op
+from evtc.frontend.ops.operands import Operand, Scalar, apply, floating, promote, select, some_tensor, unary
+from evtc.frontend.ops.table import formula, op
 from evtc.frontend.values import Value
 
 for _name in ("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv"):
@@ -14,17 +14,10 @@ for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
     unary(_name)
     unary(f"a{_name}", f"a{_name} arc{_name}")
 unary("sigmoid", "sigmoid expit")
-of_tensors("atan2", "atan2 arctan2")
-
-
-@op("deg2rad")
-def deg2rad(x: Value) -> Value:
-    return x * (math.pi / 180)
-
-
-@op("rad2deg")
-def rad2deg(x: Value) -> Value:
-    return x * (180 / math.pi)
+formula("atan2 arctan2", lambda x, other: apply("atan2", x, other))
+formula("deg2rad", lambda x: x * (math.pi / 180))
+formula("rad2deg", lambda x: x * (180 / math.pi))
+formula("ndtr", lambda x: 0.5 * (x * -math.sqrt(0.5)).erfc())
 
 
 @op("ldexp")
@@ -51,16 +44,6 @@ def logit(x: Value, eps: Scalar | None = None) -> Value:
     return (p / (1 - p)).log()
 
 
-@op("ndtr")
-def ndtr(x: Value) -> Value:
-    return 0.5 * (x * -math.sqrt(0.5)).erfc()
-
-
-@op("entr")
-def entr(x: Value) -> Value:
-    return select(x < 0, -math.inf, -xlogy(x, x))
-
-
 @op("logaddexp")
 def logaddexp(x: Value, other: Value) -> Value:
     # Equal infinities have no difference.
@@ -82,11 +65,6 @@ def _times_log(x: Operand, other: Operand, logarithm: str, pole: float) -> Value
     return x * apply(logarithm, select(unused, pole + 1, other))
 
 
-@op("xlogy")
-def xlogy(x: Operand, other: Operand) -> Value:
-    return _times_log(x, other, "log", 0)
-
-
-@op("xlog1py")
-def xlog1py(x: Operand, other: Operand) -> Value:
-    return _times_log(x, other, "log1p", -1)
+formula("xlogy", lambda x, other: _times_log(x, other, "log", 0), x=Operand, other=Operand)
+formula("xlog1py", lambda x, other: _times_log(x, other, "log1p", -1), x=Operand, other=Operand)
+formula("entr", lambda x: select(x < 0, -math.inf, -_times_log(x, x, "log", 0)))

@@ -10,7 +10,7 @@ from evtc.frontend.ops.creation import iota, positions
 from evtc.frontend.ops.norms import against_others, logits_of
 from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, extent, peek, representable, select
 from evtc.frontend.ops.pieces import cat, narrow, select_index, sliced
-from evtc.frontend.ops.table import assign, fail, op
+from evtc.frontend.ops.table import assign, fail, formula, op
 from evtc.frontend.values import Value, check_overlap, static
 
 
@@ -154,11 +154,5 @@ def _diagonals(x: Value, diagonal: Scalar) -> Value:
     return positions(x, -1) - positions(x, -2)
 
 
-@op("tril")
-def tril(x: Value, diagonal: Scalar = 0) -> Value:
-    return select(_diagonals(x, diagonal) <= diagonal, x, 0, x.dtype)
-
-
-@op("triu")
-def triu(x: Value, diagonal: Scalar = 0) -> Value:
-    return select(_diagonals(x, diagonal) >= diagonal, x, 0, x.dtype)
+formula("tril", lambda x, diagonal=0: select(_diagonals(x, diagonal) <= diagonal, x, 0, x.dtype), diagonal=Scalar)
+formula("triu", lambda x, diagonal=0: select(_diagonals(x, diagonal) >= diagonal, x, 0, x.dtype), diagonal=Scalar)

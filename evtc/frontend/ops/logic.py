@@ -19,7 +19,7 @@ from evtc.frontend.ops.operands import (
     same_dtype,
     select,
 )
-from evtc.frontend.ops.table import current, fail, op
+from evtc.frontend.ops.table import current, fail, formula, op
 from evtc.frontend.values import Value
 
 for _name in ("and", "or", "xor"):
@@ -46,38 +46,23 @@ def _compare(name: str, a: Operand, b: Operand) -> Value:
     return apply(name, a, b)
 
 
-def _comparison(primitive: str, names: str, order: int = 1) -> None:
-    @op(names)
-    def implementation(x: Value, other: Operand) -> Value:
-        return _compare(primitive, *(x, other)[::order])
-
-
-_comparison("eq", "eq __eq__")
-_comparison("ne", "ne not_equal __ne__")
-_comparison("lt", "lt less __lt__")
-_comparison("le", "le less_equal __le__")
-_comparison("lt", "gt greater __gt__", -1)
-_comparison("le", "ge greater_equal __ge__", -1)
-
-
-@op("bitwise_not __invert__")
-def bitwise_not(x: Value) -> Value:
-    return x ^ (True if x.dtype == torch.bool else 255 if x.dtype == torch.uint8 else -1)
-
-
-@op("logical_not")
-def logical_not(x: Value) -> Value:
-    return ~x.bool()
-
-
-def _logical(name: str) -> None:
-    @op(f"logical_{name}")
-    def implementation(x: Value, other: Value) -> Value:
-        return apply(name, x.bool(), other.bool())
-
-
-for _name in ("and", "or", "xor"):
-    _logical(_name)
+formula("eq __eq__", lambda x, other: _compare("eq", x, other), other=Operand)
+formula("ne not_equal __ne__", lambda x, other: _compare("ne", x, other), other=Operand)
+formula("lt less __lt__", lambda x, other: _compare("lt", x, other), other=Operand)
+formula("le less_equal __le__", lambda x, other: _compare("le", x, other), other=Operand)
+formula("gt greater __gt__", lambda x, other: _compare("lt", other, x), other=Operand)
+formula("ge greater_equal __ge__", lambda x, other: _compare("le", other, x), other=Operand)
+formula("bitwise_not __invert__", lambda x: x ^ {torch.bool: True, torch.uint8: 255}.get(x.dtype, -1))
+formula("logical_not", lambda x: ~x.bool())
+formula("logical_and", lambda x, other: apply("and", x.bool(), other.bool()))
+formula("logical_or", lambda x, other: apply("or", x.bool(), other.bool()))
+formula("logical_xor", lambda x, other: apply("xor", x.bool(), other.bool()))
+formula("isnan", lambda x: x != x)
+formula("isinf", lambda x: apply("abs", *promote(x, to_float=True)) == math.inf)
+formula("isfinite", lambda x: apply("abs", *promote(x, to_float=True)) < math.inf)
+formula("isposinf", lambda x: x == math.inf)
+formula("isneginf", lambda x: x == -math.inf)
+formula("signbit", lambda x: apply("copysign", 1, x) < 0)
 
 
 @op("torch.where")
@@ -89,9 +74,7 @@ def where(condition: Value, x: Operand | None = None, other: Operand | None = No
     return select(condition, x, other)
 
 
-@op("Tensor.where")
-def where_method(x: Value, condition: Value, other: Operand) -> Value:
-    return where(condition, x, other)
+formula("Tensor.where", lambda x, condition, other: where(condition, x, other), other=Operand)
 
 
 @op("masked_fill")
@@ -99,36 +82,6 @@ def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
     if isinstance(value, Value) and value.ndim:
         raise fail("masked_fill takes a number or a 0-dim tensor", "Write torch.where(mask, value, x).")
     return select(mask, representable(value, x.dtype), x, x.dtype)
-
-
-@op("isnan")
-def isnan(x: Value) -> Value:
-    return x != x
-
-
-@op("isinf")
-def isinf(x: Value) -> Value:
-    return apply("abs", *promote(x, to_float=True)) == math.inf
-
-
-@op("isfinite")
-def isfinite(x: Value) -> Value:
-    return apply("abs", *promote(x, to_float=True)) < math.inf
-
-
-@op("isposinf")
-def isposinf(x: Value) -> Value:
-    return x == math.inf
-
-
-@op("isneginf")
-def isneginf(x: Value) -> Value:
-    return x == -math.inf
-
-
-@op("signbit")
-def signbit(x: Value) -> Value:
-    return apply("copysign", 1, x) < 0
 
 
 @op("isclose")

@@ -1,6 +1,7 @@
 """Softmax and the normalisations. They use a reduction's result again elementwise."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,19 +60,15 @@ def against_others(x: Value, dim: int, chosen: Value, is_target: Value) -> tuple
     return apply("softplus", peak - chosen + rest), (peak - top + rest).logaddexp(chosen - top) - gap
 
 
-@op("F.softmax")
-def functional_softmax(x: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
-    return softmax(x, dim, dtype)
+def _functional(name: str, function: Callable[[Value, int | None, Any], Value]) -> None:
+    @op(name)
+    def implementation(x: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
+        return function(x, dim, dtype)
 
 
-@op("F.log_softmax")
-def functional_log_softmax(x: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
-    return log_softmax(x, dim, dtype)
-
-
-@op("F.softmin")
-def softmin(x: Value, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Value:
-    return softmax(-x, dim, dtype)
+_functional("F.softmax", softmax)
+_functional("F.log_softmax", log_softmax)
+_functional("F.softmin", lambda x, dim, dtype: softmax(-x, dim, dtype))
 
 
 def _normalized_axes(x: Value, normalized_shape: Any, *parameters: Value | None) -> list[int]:
@@ -149,9 +146,8 @@ def batch_norm(
     eps: Scalar = 1e-5,
 ) -> Value:
     if not training and running_mean is not None and running_var is not None:
-        wide = wrap(
-            typed(floating(x), compute_dtype(x.dtype))
-        )  # so that no step is saved rounded: eager's kernel rounds none
+        # So that no step is saved rounded: eager's kernel rounds none.
+        wide = wrap(typed(floating(x), compute_dtype(x.dtype)))
         y = (wide - _by_channel(x, running_mean)) * (_by_channel(x, running_var) + eps).rsqrt()
     elif training and running_mean is None and running_var is None:
         y = _standardized(floating(x), [dim for dim in range(x.ndim) if dim != axis(1, x.ndim)], eps)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from evtc.frontend.ops.table import Function, current, describe, fail, op
+from evtc.frontend.ops.table import Function, current, describe, fail, formula, op
 from evtc.frontend.values import Complex, Number, Value, static
 from evtc.ir import build
 from evtc.ir.node import Node, compute_dtype, walk
@@ -298,19 +298,9 @@ def binary(primitive: str, names: str) -> Callable[[Operand, Operand], Value]:
     return implementation
 
 
-def of_tensors(primitive: str, names: str) -> None:
-    @op(names)
-    def implementation(x: Value, other: Value) -> Value:
-        return apply(primitive, x, other)
-
-
 def reflected(name: str, function: Callable[[Operand, Operand], Value]) -> None:
-    @op(name, in_place=False)
-    def implementation(x: Value, other: Operand) -> Value:
-        return function(other, x)
+    formula(name, lambda x, other: function(other, x), in_place=False, other=Operand)
 
 
 def unary(primitive: str, names: str = "") -> None:
-    @op(names or primitive)
-    def implementation(x: Value) -> Value:
-        return apply(primitive, x)
+    formula(names or primitive, lambda x: apply(primitive, x))

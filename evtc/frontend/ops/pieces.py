@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from evtc.frontend.limits import MAX_PIECES
+from evtc.frontend.ops.casts import view_of
 from evtc.frontend.ops.operands import (
     Dims,
     Scalar,
@@ -19,7 +20,6 @@ from evtc.frontend.ops.operands import (
     wrap,
 )
 from evtc.frontend.ops.table import fail, op
-from evtc.frontend.ops.views import view_of
 from evtc.frontend.values import Complex, Value
 from evtc.ir import build
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from evtc.frontend.ops.operands import Scalar, peek, wrap
-from evtc.frontend.ops.table import current, fail, op, own_op
+from evtc.frontend.ops.table import current, fail, formula, op, own_op
 from evtc.frontend.values import Number, Value, static
 from evtc.ir import build, products
 from evtc.ir.node import Node
@@ -79,16 +79,6 @@ def refuse(reason: str, advice: str) -> None:
     raise fail(reason, advice)
 
 
-@op("matmul __matmul__ torch.linalg.matmul", in_place=False)
-def matmul(x: Value, other: Value) -> Value:
-    return product(x, [other])
-
-
-@op("__rmatmul__", in_place=False)
-def reflected_matmul(x: Value, other: Value) -> Value:
-    return product(other, [x])
-
-
 def _of_ranks(a: Value, b: Value, ranks: tuple[int, int]) -> Value:
     if (a.ndim, b.ndim) != ranks or a.sizes[:-2] != b.sizes[:-2]:
         wanted = f"{ranks[0]} and {ranks[1]} dimensions" + ", and one batch size" * (ranks[0] == 3)
@@ -96,19 +86,11 @@ def _of_ranks(a: Value, b: Value, ranks: tuple[int, int]) -> Value:
     return product(a, [b])
 
 
-@op("mm")
-def mm(x: Value, mat2: Value) -> Value:
-    return _of_ranks(x, mat2, (2, 2))
-
-
-@op("bmm")
-def bmm(x: Value, mat2: Value) -> Value:
-    return _of_ranks(x, mat2, (3, 3))
-
-
-@op("mv")
-def mv(x: Value, vec: Value) -> Value:
-    return _of_ranks(x, vec, (2, 1))
+formula("matmul __matmul__ torch.linalg.matmul", lambda x, other: product(x, [other]), in_place=False)
+formula("__rmatmul__", lambda x, other: product(other, [x]), in_place=False)
+formula("mm", lambda x, mat2: _of_ranks(x, mat2, (2, 2)))
+formula("bmm", lambda x, mat2: _of_ranks(x, mat2, (3, 3)))
+formula("mv", lambda x, vec: _of_ranks(x, vec, (2, 1)))
 
 
 def _added(y: Value, bias: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
@@ -126,12 +108,12 @@ def _added(y: Value, bias: Value, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
 
 @op("addmm")
 def addmm(x: Value, mat1: Value, mat2: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
-    return _added(mm(mat1, mat2), x, beta, alpha)
+    return _added(_of_ranks(mat1, mat2, (2, 2)), x, beta, alpha)
 
 
 @op("baddbmm")
 def baddbmm(x: Value, batch1: Value, batch2: Value, *, beta: Scalar = 1, alpha: Scalar = 1) -> Value:
-    return _added(bmm(batch1, batch2), x, beta, alpha)
+    return _added(_of_ranks(batch1, batch2, (3, 3)), x, beta, alpha)
 
 
 @own_op

@@ -1,14 +1,14 @@
 """Dropout and random tensors. Each call is a new site, independent of the others."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from evtc.frontend.ops.creation import chosen_dtype
+from evtc.frontend.ops.creation import chosen_dtype, factories
 from evtc.frontend.ops.operands import Operand, Scalar, apply, floating, listed, peek, select, size_nodes, typed, wrap
-from evtc.frontend.ops.table import Op, current, fail, op, register
+from evtc.frontend.ops.table import Op, current, fail, formula, op, register
 from evtc.frontend.values import Number, Value
 
 
@@ -26,11 +26,6 @@ def dropout(x: Value, p: Scalar = 0.5, training: bool = True, inplace: bool = Fa
     return floating(x) * select(uniform(x.shape) < chance, 0, scale, x.dtype)
 
 
-@op("torch.dropout")
-def dropout_function(x: Value, p: Scalar, train: bool) -> Value:
-    return dropout(x, p, train)
-
-
 @op("bernoulli", in_place=False)
 def bernoulli(x: Value, p: Scalar | None = None, *, generator: None = None) -> Value:
     return _coins(x, x if p is None else p)
@@ -42,6 +37,7 @@ def _coins(x: Value, p: Operand = 0.5, *, generator: None = None) -> Value:
     return select(uniform(x.shape) < apply("probability", floating(p).detach()), 1, 0, x.dtype)
 
 
+formula("torch.dropout", lambda x, p, train: dropout(x, p, train), p=Scalar, train=bool)
 register(Op("bernoulli_", _coins, in_place=True), "Tensor.bernoulli_", torch.Tensor.bernoulli_)
 
 
@@ -56,18 +52,8 @@ def _randn(sizes: Sequence[Any], dtype: torch.dtype) -> Value:
     return floating(wrap(typed(centred.erfinv() * math.sqrt(2), dtype)))
 
 
-def _factories(name: str, draw: Callable[[Sequence[Any], torch.dtype], Value]) -> None:
-    @op(f"torch.{name}")
-    def sized(*sizes: Any, size: Any = None, **options: Any) -> Value:
-        return draw(listed(sizes, size), chosen_dtype(options, torch.get_default_dtype()))
-
-    @op(f"torch.{name}_like")
-    def like(x: Value, **options: Any) -> Value:
-        return draw(x.shape, chosen_dtype(options, x.dtype))
-
-
-_factories("rand", _rand)
-_factories("randn", _randn)
+factories("rand", lambda sizes, dtype, options: _rand(sizes, chosen_dtype(options, dtype)))
+factories("randn", lambda sizes, dtype, options: _randn(sizes, chosen_dtype(options, dtype)))
 
 
 @op("Tensor.uniform")

@@ -1,6 +1,7 @@
 """Reductions."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -85,17 +86,7 @@ def all_(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return holds.byte() if x.dtype == torch.uint8 else holds
 
 
-@op("amax")
-def amax(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    return _extreme("amax", x, dim, keepdim)
-
-
-@op("amin")
-def amin(x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
-    return _extreme("amin", x, dim, keepdim)
-
-
-def _extreme(kind: str, x: Value, dim: Dims, keepdim: bool) -> Value:
+def _extreme(kind: str, /, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     if x.dtype.is_floating_point or x.dtype.itemsize >= 4:
         return reduce(kind, x, dim, keepdim)
     return reduce(kind, x.int(), dim, keepdim).to(x.dtype)
@@ -108,7 +99,7 @@ class Bounds(NamedTuple):
 
 @op("aminmax")
 def aminmax(x: Value, *, dim: int | None = None, keepdim: bool = False) -> Bounds:
-    return Bounds(amin(x, dim, keepdim), amax(x, dim, keepdim))
+    return Bounds(_extreme("amin", x, dim, keepdim), _extreme("amax", x, dim, keepdim))
 
 
 class Extreme(NamedTuple):
@@ -126,6 +117,8 @@ def _first_extreme(kind: str, x: Value, dim: int | None, keepdim: bool) -> Value
 
 
 def _extremes(name: str, kind: str, elementwise: str) -> None:
+    op(kind)(partial(_extreme, kind))
+
     @op(f"arg{name}")
     def index(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
         if x.dtype == torch.bool:
@@ -188,10 +181,6 @@ def linalg_norm(
     return norm(x, ord, dim, keepdim, dtype)
 
 
-def _variance(x: Value, dim: Dims, keepdim: bool, correction: Scalar) -> Value:
-    return reduce("m2", floating(x), dim, keepdim) / current().host("max", count(x, dim) - correction, 0)
-
-
 def _spread(name: str, root: bool, with_mean: bool) -> None:
     @op(name)
     def implementation(
@@ -204,7 +193,8 @@ def _spread(name: str, root: bool, with_mean: bool) -> None:
     ) -> Any:
         if isinstance(dim, bool):  # var(x, unbiased)
             dim, unbiased = None, dim
-        y = _variance(x, dim, keepdim, int(unbiased is not False) if correction is None else correction)
+        correction = int(unbiased is not False) if correction is None else correction
+        y = reduce("m2", floating(x), dim, keepdim) / current().host("max", count(x, dim) - correction, 0)
         y = _guarded(y).sqrt() if root else y
         return (y, mean(x, dim, keepdim)) if with_mean else y
 

@@ -165,6 +165,12 @@ def op(names: str, in_place: bool = True) -> Callable[[Function], Function]:
     return define
 
 
+def formula(names: str, function: Callable[..., Any], in_place: bool = True, **annotations: Any) -> None:
+    """As `op`, for a lambda. Its parameters are tensors, but for `inplace` and those that `annotations` name."""
+    function.__annotations__ = dict.fromkeys(function.__code__.co_varnames, Value) | {"inplace": bool} | annotations
+    op(names, in_place)(function)
+
+
 def own_op(function: Function) -> Function:
     """An op that PyTorch has no name for. The meanings of evtc's own calls are written with these."""
     _by_identity[id(function)] = function, Op(function.__name__, function)

@@ -6,20 +6,13 @@ from typing import Any
 
 import torch
 
-from evtc.frontend.aliases import Alias
 from evtc.frontend.ops.bits import reinterpret
-from evtc.frontend.ops.casts import maybe_copy
+from evtc.frontend.ops.casts import maybe_copy, view_of
 from evtc.frontend.ops.operands import Dims, axes, axis, by_part, common_shape, extent, listed, peek, size_nodes
-from evtc.frontend.ops.table import current, fail, op, tensor_property
+from evtc.frontend.ops.table import fail, formula, op, tensor_property
 from evtc.frontend.values import Value
 from evtc.ir import build
 from evtc.ir.node import Node
-
-
-def view_of(x: Value, node: Node) -> Value:
-    """`node`, a view op on `x.node`, as a tensor that shares `x`'s memory."""
-    current().note(node)
-    return Value(current(), Alias(node, base=x.alias))
 
 
 def _resolved(sizes: Sequence[Any], total: Any, what: str) -> list[Any]:
@@ -48,16 +41,6 @@ def view(x: Value, *sizes: Any, size: Any = None, dtype: Any = None) -> Value:
 @by_part
 def reshape(x: Value, *sizes: Any, shape: Any = None) -> Value:
     return maybe_copy(x, _reshaped(x, listed(sizes, shape)))
-
-
-@op("Tensor.view_as")
-def view_as(x: Value, other: Value) -> Value:
-    return view(x, other.shape)
-
-
-@op("Tensor.reshape_as")
-def reshape_as(x: Value, other: Value) -> Value:
-    return reshape(x, other.shape)
 
 
 @op("flatten ravel")
@@ -121,11 +104,6 @@ def t(x: Value) -> Value:
     return reversed_dims(x)
 
 
-@tensor_property("mT")
-def matrix_transpose(x: Value) -> Value:
-    return transpose(x, -2, -1)
-
-
 @op("Tensor.expand broadcast_to")
 @by_part
 def expand(x: Value, *sizes: Any, size: Any = None) -> Value:
@@ -135,11 +113,6 @@ def expand(x: Value, *sizes: Any, size: Any = None) -> Value:
         raise fail(f"a tensor of shape {x.sizes} cannot be expanded to {tuple(wanted)}")
     kept = [n if peek(m) == -1 else m for n, m in zip(x.shape, wanted[new:], strict=True)]
     return view_of(x, build.expand(x.node, size_nodes([*wanted[:new], *kept])))
-
-
-@op("Tensor.expand_as")
-def expand_as(x: Value, other: Value) -> Value:
-    return expand(x, other.shape)
 
 
 @op("broadcast_tensors")
@@ -188,3 +161,9 @@ def repeat_interleave(x: Value, repeats: Any, dim: int | None = None, *, output_
     if output_size is not None and peek(extent(output_size)) != x.sizes[dim] * peek(repeats):
         raise fail(f"output_size must be {x.sizes[dim] * peek(repeats)}, not {peek(output_size)}")
     return _repeated(x, dim, repeats, each=True).clone()
+
+
+formula("Tensor.view_as", lambda x, other: view(x, other.shape))
+formula("Tensor.reshape_as", lambda x, other: reshape(x, other.shape))
+formula("Tensor.expand_as", lambda x, other: expand(x, other.shape))
+tensor_property("mT")(lambda x: transpose(x, -2, -1))
