@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from evtc.frontend import epilogue
-
 __all__ = [
     "adam",
     "adamw",
@@ -33,39 +31,32 @@ def _biased(accum: Tensor, bias: Tensor | None) -> Tensor:
     return accum if bias is None else accum + bias
 
 
-@epilogue
 def bias_relu(accum: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.relu(_biased(accum, bias))
 
 
-@epilogue
 def bias_leaky_relu(accum: Tensor, bias: Tensor | None = None, negative_slope: float = 0.01) -> Tensor:
     return F.leaky_relu(_biased(accum, bias), negative_slope)
 
 
-@epilogue
 def bias_gelu(accum: Tensor, bias: Tensor | None = None, approximate: str = "none") -> Tensor:
     return F.gelu(_biased(accum, bias), approximate=approximate)
 
 
-@epilogue
 def bias_silu(accum: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.silu(_biased(accum, bias))
 
 
-@epilogue
 def bias_squared_relu(accum: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.relu(_biased(accum, bias)) ** 2
 
 
-@epilogue
 def bias_smelu(accum: Tensor, bias: Tensor | None = None, beta: Factor = 1.0) -> Tensor:
     """A ReLU whose corner is a parabola from -beta to beta."""
     x = _biased(accum, bias)
     return torch.where(x >= beta, x, F.relu(x + beta) ** 2 / (4 * beta))
 
 
-@epilogue
 def bias_star_relu(
     accum: Tensor, bias: Tensor | None = None, scale: Factor = 0.8944, shift: Factor = -0.4472
 ) -> Tensor:
@@ -73,38 +64,32 @@ def bias_star_relu(
     return scale * F.relu(_biased(accum, bias)) ** 2 + shift
 
 
-@epilogue
 def swiglu(accum: Tensor, bias: Tensor | None = None) -> Tensor:
     """The first half of the columns gates the second, as with the weights `(w_gate, w_up)`."""
     gate, up = _biased(accum, bias).chunk(2, dim=-1)
     return F.silu(gate) * up
 
 
-@epilogue
 def geglu(accum: Tensor, bias: Tensor | None = None, approximate: str = "none") -> Tensor:
     gate, up = _biased(accum, bias).chunk(2, dim=-1)
     return F.gelu(gate, approximate=approximate) * up
 
 
-@epilogue
 def reglu(accum: Tensor, bias: Tensor | None = None) -> Tensor:
     gate, up = _biased(accum, bias).chunk(2, dim=-1)
     return F.relu(gate) * up
 
 
-@epilogue
 def softcap(accum: Tensor, cap: Factor = 30.0) -> Tensor:
     return cap * torch.tanh(accum / cap)
 
 
-@epilogue
 def dropout_residual(
     accum: Tensor, residual: Tensor, p: float = 0.1, bias: Tensor | None = None, training: bool = True
 ) -> Tensor:
     return residual + F.dropout(_biased(accum, bias), p, training)
 
 
-@epilogue
 def residual_rms_norm(
     accum: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
@@ -113,7 +98,6 @@ def residual_rms_norm(
     return F.rms_norm(hidden, hidden.shape[-1:], weight, eps), hidden
 
 
-@epilogue
 def rotary(accum: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Rotates each head of `accum (..., rows, heads * D)`. `cos` and `sin` are `(..., rows, D / 2)`.
 
@@ -127,7 +111,6 @@ def rotary(accum: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -
     return joined.to(accum.dtype)
 
 
-@epilogue
 def dequantize(
     accum: Tensor, row_scale: Factor, col_scale: Factor, bias: Tensor | None = None, dtype: torch.dtype = torch.bfloat16
 ) -> Tensor:
@@ -137,7 +120,6 @@ def dequantize(
     return _biased(accum.float() * row_scale * col_scale, bias).to(dtype)
 
 
-@epilogue
 def adam(
     accum: Tensor,
     param: Tensor,
@@ -158,7 +140,6 @@ def adam(
     return (param - update).to(param.dtype), mean.to(exp_avg.dtype), square.to(exp_avg_sq.dtype)
 
 
-@epilogue
 def adamw(
     accum: Tensor,
     param: Tensor,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,8 +16,7 @@ from evtc.ir.numbers import evaluator
 Inputs = tuple[tuple[torch.Tensor, ...], dict[str, Any]]
 
 
-@dataclass(frozen=True)
-class Read:
+class Read(NamedTuple):
     """One step of a path that starts at the call: `kind` takes `key` from what the read numbered `parent` gave."""
 
     kind: str  # one of _STEPS
@@ -25,8 +24,7 @@ class Read:
     key: Any
 
 
-@dataclass(frozen=True)
-class Guard:
+class Guard(NamedTuple):
     """What the read numbered `read` must give for the graph to hold."""
 
     kind: str  # one of _TESTS
@@ -61,6 +59,11 @@ class Applied:
 
     def __call__(self, parent: Any) -> Any:
         return self.function(parent, *self.args, **dict(self.keywords))
+
+
+def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`operator.call`, which Python 3.10 lacks."""
+    return function(*args, **kwargs)
 
 
 _STEPS = {
@@ -109,56 +112,39 @@ class Binding:
         number included, so that the function must be parsed again. Tensors' shapes, dtypes and devices are the
         caller's to compare: a graph holds only for those that it was parsed with.
         """
-        return _Writer(self).function()
+        return _written(self)
 
 
-class _Writer:
-    """Writes a binding as straight-line Python. Keys and expected values go in as objects, never as text."""
+def _written(binding: Binding) -> Any:
+    """A binding as straight-line Python. Keys and expected values go in as objects, never as text."""
+    scope: dict[str, Any] = {"Tensor": torch.Tensor, "FunctionType": FunctionType}
 
-    def __init__(self, binding: Binding) -> None:
-        self.binding = binding
-        self.scope: dict[str, Any] = {"Tensor": torch.Tensor, "FunctionType": FunctionType}
-
-    def function(self) -> Any:
-        binding = self.binding
-        steps = [[f"v{index} = {self.step(read)}"] for index, read in enumerate(binding.reads)]
-        for guard in binding.guards:
-            steps[guard.read].append(f"if not ({self.test(guard)}): return None")
-        tensors = "".join(f"v{index}, " for _, index in binding.tensors)
-        numbers = ", ".join(f"{self.constant(name)}: v{index}" for name, index in binding.numbers)
-        lines = [
-            "def read(fn, args, kwargs):",
-            "    try:",
-            *(f"        {line}" for step in steps for line in step),
-            f"        numbers = {{{numbers}}}",
-            *self.conditions(),
-            "    except Exception:",  # the path is gone; parsing again says why, at the user's line
-            "        return None",
-            f"    return ({tensors}), numbers",
-        ]
-        exec(compile("\n".join(lines), "<evtc binding>", "exec"), self.scope)
-        return self.scope.pop("read")
-
-    def conditions(self) -> list[str]:
-        if not self.binding.conditions:
-            return []
-        nodes, outcomes = zip(*self.binding.conditions, strict=True)
-        evaluate, expected = self.constant(evaluator(nodes, unbounded=True)), self.constant(outcomes)
-        return [f"        if tuple(map(bool, {evaluate}(numbers))) != {expected}: return None"]
-
-    def step(self, read: Read) -> str:
-        key = read.key
-        if read.kind == "attribute" and key.isascii() and key.isidentifier() and not keyword.iskeyword(key):
-            return f"v{read.parent}.{key}"
-        return _STEPS[read.kind].format(
-            parent=f"v{read.parent}", key=key if read.kind == "call" else self.constant(key)
-        )
-
-    def test(self, guard: Guard) -> str:
-        expected = f"v{guard.expected}" if guard.kind in ("alias", "distinct") else self.constant(guard.expected)
-        return _TESTS[guard.kind].format(value=f"v{guard.read}", expected=expected)
-
-    def constant(self, value: object) -> str:
-        name = f"c{len(self.scope)}"
-        self.scope[name] = value
+    def constant(value: object) -> str:
+        scope[name := f"c{len(scope)}"] = value
         return name
+
+    def step(kind: str, parent: int, key: Any) -> str:
+        if kind == "attribute" and key.isascii() and key.isidentifier() and not keyword.iskeyword(key):
+            return f"v{parent}.{key}"
+        return _STEPS[kind].format(parent=f"v{parent}", key=key if kind == "call" else constant(key))
+
+    steps = [[f"v{index} = {step(*read)}"] for index, read in enumerate(binding.reads)]
+    for kind, read, expected in binding.guards:
+        expected = f"v{expected}" if kind in ("alias", "distinct") else constant(expected)
+        steps[read].append(f"if not ({_TESTS[kind].format(value=f'v{read}', expected=expected)}): return None")
+    body = [line for lines in steps for line in lines]
+    body.append(f"numbers = {{{', '.join(f'{constant(name)}: v{index}' for name, index in binding.numbers)}}}")
+    if binding.conditions:
+        nodes, outcomes = zip(*binding.conditions, strict=True)
+        evaluate = constant(evaluator(nodes, unbounded=True))
+        body.append(f"if tuple(map(bool, {evaluate}(numbers))) != {constant(outcomes)}: return None")
+    lines = [
+        "def read(fn, args, kwargs):",
+        "    try:",
+        *(f"        {line}" for line in body),
+        "    except Exception:",  # the path is gone; parsing again says why, at the user's line
+        "        return None",
+        f"    return ({''.join(f'v{index}, ' for _, index in binding.tensors)}), numbers",
+    ]
+    exec(compile("\n".join(lines), "<evtc binding>", "exec"), scope)
+    return scope.pop("read")

@@ -17,7 +17,7 @@ import torch
 
 from evtc import private
 from evtc.frontend import contexts, ops
-from evtc.frontend.binding import Applied
+from evtc.frontend.binding import Applied, called
 from evtc.frontend.kinds import ARITHMETIC, is_literal, own_members, own_operators, package_of
 from evtc.frontend.objects import Inner, Objects
 from evtc.frontend.spec import TensorSpec
@@ -152,10 +152,6 @@ def _module(cls: type, objects: Objects, /, *args: Any, **kwargs: Any) -> Any:
     return module
 
 
-def _forwarded(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
 def _callback(objects: Objects, function: Any) -> Callable[..., Any]:
     return lambda *args: objects.call(function, args, {})
 
@@ -227,7 +223,7 @@ def _reduce(objects: Objects, function: Any, items: Any, /, *initial: Any) -> An
 
 def _partial(objects: Objects, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(function, functools.partial):  # Python would copy that one's arguments, unseen by the reader
-        return functools.partial(_forwarded, function, *args, **kwargs)
+        return functools.partial(called, function, *args, **kwargs)
     return functools.partial(function, *args, **kwargs)
 
 
@@ -267,11 +263,8 @@ def _isinstance(objects: Objects, thing: Any, classes: Any) -> bool:
         if not isinstance(thing, Value):
             return False
         device = found.device if isinstance(found, torch.Tensor) else thing.device
-        return (thing.dtype, device.type, torch.strided) == (
-            classes.dtype,
-            "cuda" if classes.is_cuda else "cpu",
-            classes.layout,
-        )
+        wanted = classes.dtype, "cuda" if classes.is_cuda else "cpu", classes.layout
+        return (thing.dtype, device.type, torch.strided) == wanted
     if reader.is_outside(thing) or (found is not thing and not isinstance(found, TensorSpec)):
         return bool(reader.fact(Applied(_passes, (type(classes).__instancecheck__, classes)), thing))
     if isinstance(thing, Value) and package_of(classes) == "torch":
@@ -304,11 +297,7 @@ def _check(objects: Objects, condition: Any, message: Any = None) -> None:
 
 
 def _setting(getter: Any, objects: Objects) -> Any:
-    return objects.reader.fact(_ask, getter)
-
-
-def _ask(getter: Callable[[], Any]) -> Any:
-    return getter()
+    return objects.reader.fact(called, getter)
 
 
 def _operator(function: Any, objects: Objects, *operands: Any) -> Any:
@@ -345,7 +334,7 @@ def _handlers() -> dict[int, Handler]:
         super: lambda objects, *args: super(*args),
         type: Objects.type_of,
         functools.partial: _partial,
-        _forwarded: lambda objects, function, /, *args, **kwargs: objects.call(function, args, kwargs),
+        called: lambda objects, function, /, *args, **kwargs: objects.call(function, args, kwargs),
         itertools.accumulate: _accumulate,
         itertools.product: _product,
         itertools.starmap: _starmap,

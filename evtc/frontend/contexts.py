@@ -17,7 +17,7 @@ from evtc.frontend.values import Value
 Manager = contextlib.AbstractContextManager[None]
 
 
-class Block:
+class Context:
     """What `torch.no_grad()` and its kin give while a function is parsed."""
 
     def __init__(self, objects: Objects, manager: Callable[[], Manager]) -> None:
@@ -39,9 +39,9 @@ class Block:
         return decorated
 
 
-def as_block(objects: Objects, thing: Any) -> Block:
+def as_block(objects: Objects, thing: Any) -> Context:
     """What a `with` statement was given."""
-    if not isinstance(thing, Block):
+    if not isinstance(thing, Context):
         raise objects.tracer.error(
             f"a {objects.type_of(thing).__name__} cannot be entered in an epilogue",
             "Write torch.no_grad() or torch.autocast(...) in the `with` itself, or put the `with` around the call.",
@@ -50,7 +50,7 @@ def as_block(objects: Objects, thing: Any) -> Block:
 
 
 def no_grad(objects: Objects, function: Any = None) -> Any:
-    block = Block(objects, functools.partial(_untracked, objects))
+    block = Context(objects, functools.partial(_untracked, objects))
     return block if function is None else block(function)
 
 
@@ -76,7 +76,7 @@ def _detach(value: Value) -> None:
 
 def autocast(
     objects: Objects, device_type: str, dtype: Any = None, enabled: Any = True, cache_enabled: Any = None
-) -> Block:
+) -> Context:
     tracer, is_on = objects.tracer, objects.truth(enabled)
 
     @contextlib.contextmanager
@@ -87,14 +87,14 @@ def autocast(
         yield
         tracer.autocast = before
 
-    return Block(objects, manager)
+    return Context(objects, manager)
 
 
-def no_effect(objects: Objects, *args: Any) -> Block:
-    return Block(objects, contextlib.nullcontext)
+def no_effect(objects: Objects, *args: Any) -> Context:
+    return Context(objects, contextlib.nullcontext)
 
 
-def decorator_of(objects: Objects, function: FunctionType) -> Block | None:
+def decorator_of(objects: Objects, function: FunctionType) -> Context | None:
     """The block that a decorator of torch's made `function` with."""
     if function.__code__.co_name not in ("decorate_context", "decorate_autocast"):
         return None

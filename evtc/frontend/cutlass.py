@@ -1,6 +1,7 @@
 """The helpers of `cutlass_cppgen.epilogue`. They are known by module and name, since importing it can crash."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -15,20 +16,17 @@ _PACKAGES = ("cutlass_cppgen", "cutlass")  # the second is its earlier name
 _RANK = 3  # batch, M and N
 
 
-def _reduction(method: str) -> Callable[..., Value]:
-    def reduction(x: Value, dim: int | tuple | list) -> Value:
-        """Its `dim` counts a batch even where the product is a matrix."""
-        tracer, given = current(), [dim] if isinstance(dim, int) else list(dim)
-        missing = int(x.ndim == (tracer.accumulator or x.node).rank == _RANK - 1)
-        rank = x.ndim + missing
-        if not given or not all(-rank <= each < rank for each in given):
-            raise fail(f"dim={given} does not fit a tensor of {rank} dimensions", "CUTLASS counts (batch, M, N).")
-        dims = sorted({each % rank - missing for each in given} - {-1})
-        result = getattr(x, method)(dims) if dims else x.clone()
-        tracer.kept[result.node] = tuple(each not in dims for each in range(x.ndim))
-        return result
-
-    return reduction
+def _reduction(method: str, /, x: Value, dim: int | tuple | list) -> Value:
+    """Its `dim` counts a batch even where the product is a matrix."""
+    tracer, given = current(), [dim] if isinstance(dim, int) else list(dim)
+    missing = int(x.ndim == (tracer.accumulator or x.node).rank == _RANK - 1)
+    rank = x.ndim + missing
+    if not given or not all(-rank <= each < rank for each in given):
+        raise fail(f"dim={given} does not fit a tensor of {rank} dimensions", "CUTLASS counts (batch, M, N).")
+    dims = sorted({each % rank - missing for each in given} - {-1})
+    result = getattr(x, method)(dims) if dims else x.clone()
+    tracer.kept[result.node] = tuple(each not in dims for each in range(x.ndim))
+    return result
 
 
 def _permute(x: Value, indices: tuple | list) -> Value:
@@ -45,11 +43,8 @@ def _reshape(x: Value, new_shape: Any) -> Value:
     return x.reshape(new_shape)
 
 
-def _extreme(name: str) -> Callable[..., Value]:
-    def extreme(x: Operand, y: Operand) -> Value:
-        return apply(name, x, y)
-
-    return extreme
+def _extreme(name: str, /, x: Operand, y: Operand) -> Value:
+    return apply(name, x, y)
 
 
 _FUNCTIONS: dict[str, dict[str, Callable[..., Any]]] = {
@@ -62,13 +57,13 @@ _FUNCTIONS: dict[str, dict[str, Callable[..., Any]]] = {
     },
     "epilogue.evt_ops": {
         "exp": torch.exp,
-        "max": _reduction("amax"),
-        "maximum": _extreme("maximum"),
-        "minimum": _extreme("minimum"),
+        "max": partial(_reduction, "amax"),
+        "maximum": partial(_extreme, "maximum"),
+        "minimum": partial(_extreme, "minimum"),
         "multiply_add": lambda x, y, z: x * y + z,
         "permute": _permute,
         "reshape": _reshape,
-        "sum": _reduction("sum"),
+        "sum": partial(_reduction, "sum"),
     },
 }
 _OPS = {

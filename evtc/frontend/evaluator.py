@@ -13,15 +13,15 @@ import torch
 from evtc import private
 from evtc.errors import EpilogueError, OperandError
 from evtc.frontend import builtins, contexts, cutlass, limits, ops
-from evtc.frontend.binding import Applied
-from evtc.frontend.expressions import Closure, Place, Scope
+from evtc.frontend.binding import Applied, called
+from evtc.frontend.expressions import Closure, Code, Scope
 from evtc.frontend.kinds import is_literal, is_record, package_of
 from evtc.frontend.native import Native
 from evtc.frontend.objects import Objects
 from evtc.frontend.parameters import BindError, Parameters, binding_advice
 from evtc.frontend.reader import Reader
 from evtc.frontend.source import Definition, find_definition
-from evtc.frontend.statements import Frame, can_evaluate
+from evtc.frontend.statements import Statements, can_evaluate
 from evtc.frontend.values import Number, Value, static
 from evtc.frontend.wrappers import FromSource, Traced
 
@@ -103,7 +103,7 @@ class Evaluator(Objects):
         """With static arguments it is the cache that knows the answer, so that is asked on each call."""
         if not all(map(_is_static, (*args, *kwargs.values()))):
             return self.call(self.attribute(function, "__wrapped__"), args, kwargs)
-        step = Applied(_called, static(tuple(args)), static(tuple(kwargs.items())))
+        step = Applied(called, static(tuple(args)), static(tuple(kwargs.items())))
         return self.reader.take("apply", function, step, step(function), function.__name__)
 
     def _call_function(self, function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -159,7 +159,7 @@ class Evaluator(Objects):
             self._definitions[id(code)] = find_definition(code, function.__globals__)
         definition = self._definitions[id(code)]
         is_library = _is_library(function)
-        place = Place(function, code.co_name, definition.lines if definition else (), is_library and self._in_user_code)
+        place = Code(function, code.co_name, definition.lines if definition else (), is_library and self._in_user_code)
         parameters = Parameters.of_code(code)
         if self._depth == 0:
             self.tracer.origin = place.origin(code.co_firstlineno)
@@ -168,7 +168,7 @@ class Evaluator(Objects):
             cells = dict(self._cells(function))
             if definition is None or not can_evaluate(definition.node):
                 return self._native.run(place, parameters, variables, cells)
-            return Frame(self, place, Scope({**cells, **variables}, parameters)).run(definition.node)
+            return Statements(self, place, Scope({**cells, **variables}, parameters)).run(definition.node)
 
     def _inline_closure(self, closure: Closure, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         parameters = Parameters.of_syntax(closure.node.args)
@@ -177,7 +177,7 @@ class Evaluator(Objects):
         except BindError as error:
             raise self.tracer.error(f"{closure.place.name}({parameters}) {error}") from None
         with self._entered(_is_library(closure.place.function)):
-            return Frame(self, closure.place, Scope(variables, parameters, closure.scope)).run(closure.node)
+            return Statements(self, closure.place, Scope(variables, parameters, closure.scope)).run(closure.node)
 
     def _bind(
         self, function: FunctionType, parameters: Parameters, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -270,10 +270,6 @@ def _any_hooks(cls: type) -> bool:
 
 def _is_static(thing: Any) -> bool:
     return all(map(_is_static, thing)) if isinstance(thing, tuple) else isinstance(thing, Number) or is_literal(thing)
-
-
-def _called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
 
 
 def _casts_of(traced: Traced) -> Any:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from evtc.errors import Origin
 from evtc.frontend.objects import Inner
 from evtc.frontend.parameters import Parameters
-from evtc.frontend.source import Function, name_of
+from evtc.frontend.source import FunctionNode, name_of
 from evtc.frontend.values import static
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ OPERATORS: dict[type, str] = {
 
 
 @dataclass(frozen=True)
-class Place:
+class Code:
     """The code that is being evaluated: `function` itself, or one that is defined inside it."""
 
     function: FunctionType
@@ -59,8 +59,8 @@ class Scope:
 
 @dataclass(frozen=True, eq=False)
 class Closure(Inner):
-    node: Function
-    place: Place
+    node: FunctionNode
+    place: Code
     scope: Scope
     defaults: dict[str, Any]
     evaluator: "Evaluator"
@@ -76,7 +76,7 @@ class Closure(Inner):
 class Expressions:
     """Has one method for each kind of expression, named after the AST's class."""
 
-    def __init__(self, evaluator: "Evaluator", place: Place, scope: Scope) -> None:
+    def __init__(self, evaluator: "Evaluator", place: Code, scope: Scope) -> None:
         self.evaluator, self.place, self.scope = evaluator, place, scope
 
     def value(self, node: ast.expr) -> Any:
@@ -117,7 +117,7 @@ class Expressions:
             raise ValueError(f"{len(items)} values cannot be unpacked into {count} targets")
         return items
 
-    def closure(self, node: Function) -> Closure:
+    def closure(self, node: FunctionNode) -> Closure:
         parameters, given = Parameters.of_syntax(node.args), node.args.defaults
         names = (*parameters.positional[len(parameters.positional) - len(given) :], *parameters.keyword_only)
         pairs = zip(names, (*given, *node.args.kw_defaults), strict=True)
@@ -238,10 +238,11 @@ class Expressions:
     def List(self, node: ast.List) -> Any:
         return self._items(node.elts)
 
-    def Set(self, node: ast.Set) -> Any:
-        items = self._items(node.elts)
-        self.at(node).identify(items)
-        return set(items)
+    def Set(self, node: ast.Set | ast.SetComp) -> Any:
+        items = self._items(node.elts) if isinstance(node, ast.Set) else self.ListComp(node)
+        return self.at(node).call(set, [items], {})
+
+    SetComp = Set
 
     def Dict(self, node: ast.Dict) -> Any:
         result = {}
@@ -273,11 +274,6 @@ class Expressions:
 
     def ListComp(self, node: ast.ListComp | ast.SetComp) -> Any:
         return list(self.GeneratorExp(node))
-
-    def SetComp(self, node: ast.SetComp) -> Any:
-        items = self.ListComp(node)
-        self.at(node).identify(items)
-        return set(items)
 
     def DictComp(self, node: ast.DictComp) -> Any:
         loop = self._comprehension(node.generators)

@@ -20,7 +20,7 @@ import torch
 
 from evtc.errors import EpilogueError, EvtcError
 from evtc.frontend.contexts import as_block
-from evtc.frontend.expressions import Place
+from evtc.frontend.expressions import Code
 from evtc.frontend.kinds import BINARY, CONSTANTS, UNARY, is_record, own_members
 from evtc.frontend.parameters import Parameters
 from evtc.frontend.reader import members
@@ -43,7 +43,7 @@ class Native:
         self._codes: dict[int, CodeType] = {}
         self._raised: Exception | None = None
 
-    def run(self, place: Place, parameters: Parameters, variables: dict[str, Any], cells: dict[str, Any]) -> Any:
+    def run(self, place: Code, parameters: Parameters, variables: dict[str, Any], cells: dict[str, Any]) -> Any:
         """Run `place.function`, given the values of its parameters and cells."""
         self._watch()
         code, scope = place.function.__code__, _Globals(self, place)
@@ -260,7 +260,7 @@ def _is_container(thing: Any) -> bool:
 class _Globals(dict[str, Any]):
     """Reads each global through the evaluator, when the code asks for it."""
 
-    def __init__(self, native: Native, place: Place) -> None:
+    def __init__(self, native: Native, place: Code) -> None:
         self.native, self.place = native, place
         self.super: tuple[Any, Any] | None = None  # what `super()` means here
         function: Any = place.function  # whose `__builtins__` the type stubs leave out

@@ -18,7 +18,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-Function = ast.FunctionDef | ast.Lambda
+FunctionNode = ast.FunctionDef | ast.Lambda
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 _MEANINGFUL_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
@@ -28,7 +28,7 @@ _compiling = threading.Lock()  # candidates are marked in a shared tree
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    node: Function
+    node: FunctionNode
     lines: tuple[str, ...]  # the whole file's
 
 
@@ -70,12 +70,12 @@ def _find(code: CodeType, lines: tuple[str, ...]) -> Definition | None:
 
 
 @lru_cache(maxsize=16)
-def _parse(lines: tuple[str, ...]) -> tuple[list[ast.stmt], dict[tuple[int, str], list[tuple[ast.stmt, Function]]]]:
+def _parse(lines: tuple[str, ...]) -> tuple[list[ast.stmt], dict[tuple[int, str], list[tuple[ast.stmt, FunctionNode]]]]:
     """A file's imports, and its functions by first line and name, each with the top-level statement that holds it."""
     tree, functions = ast.parse("".join(lines).removeprefix("\ufeff")), defaultdict(list)
     for statement in tree.body:
         for node in ast.walk(statement):
-            if isinstance(node, Function):
+            if isinstance(node, FunctionNode):
                 functions[_first_line(node), name_of(node)].append((statement, node))
     return _imports(tree), functions
 
@@ -92,7 +92,7 @@ def _imports(tree: ast.Module) -> list[ast.stmt]:
     return found
 
 
-def name_of(node: Function) -> str:
+def name_of(node: FunctionNode) -> str:
     return "<lambda>" if isinstance(node, ast.Lambda) else node.name
 
 
@@ -100,7 +100,7 @@ def _first_line(node: ast.stmt | ast.expr) -> int:
     return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
-def _compile(header: list[ast.stmt], statement: ast.stmt, node: Function, like: CodeType) -> list[CodeType]:
+def _compile(header: list[ast.stmt], statement: ast.stmt, node: FunctionNode, like: CodeType) -> list[CodeType]:
     """Compile `node` in its surroundings. A lambda is told from its neighbours by a line number of its own."""
     place = node.lineno, node.end_lineno, node.col_offset, node.end_col_offset
     if isinstance(node, ast.Lambda):

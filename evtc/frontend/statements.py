@@ -11,7 +11,7 @@ from typing import Any
 from evtc.frontend import limits
 from evtc.frontend.contexts import as_block
 from evtc.frontend.expressions import OPERATORS, Expressions
-from evtc.frontend.source import Function
+from evtc.frontend.source import FunctionNode
 from evtc.frontend.values import Value
 
 
@@ -21,12 +21,12 @@ class Jump(enum.Enum):
     RETURN = enum.auto()
 
 
-class Frame(Expressions):
+class Statements(Expressions):
     """One call of a function. A statement's method gives the jump that it makes, if any."""
 
     result: Any = None
 
-    def run(self, node: Function) -> Any:
+    def run(self, node: FunctionNode) -> Any:
         if isinstance(node, ast.Lambda):
             return self.value(node.body)
         self.block(node.body)
@@ -159,12 +159,12 @@ def _leaves(node: ast.expr | None) -> Iterator[ast.expr | None]:
 
 
 @lru_cache(maxsize=512)
-def can_evaluate(function: Function) -> bool:
+def can_evaluate(function: FunctionNode) -> bool:
     """Whether all of a function's syntax is known here. Python itself runs the rest (`match`, `yield`, `nonlocal`)."""
     for node in ast.walk(function):
         if isinstance(node, ast.stmt | ast.expr) and not isinstance(node, ast.Starred):
             name = getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "arg", "")
             is_mangled = name.startswith("__") and not name.endswith("__")
-            if is_mangled or not hasattr(Frame, type(node).__name__):
+            if is_mangled or not hasattr(Statements, type(node).__name__):
                 return False
     return True

@@ -23,13 +23,13 @@ from evtc.frontend.spec import TensorSpec
 from evtc.ir.graph import Graph
 from evtc.ir.text import to_text
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 
 @overload
 def epilogue(fn: str) -> Callable[..., Any]: ...
 @overload
-def epilogue(fn: Function) -> Function: ...
+def epilogue(fn: Decorated) -> Decorated: ...
 def epilogue(fn: Any) -> Any:
     """Mark a function whose first parameter is the accumulator. It stays callable as plain Python.
 

@@ -56,8 +56,8 @@ def exported(api, patch):
     patch.setattr(standalone, "_call", lambda name, *args: getattr(api, name.removesuffix("_v2"))(*args))
     patch.setattr(standalone, "_context", lambda index: FIRST + index)
     patch.setattr(standalone, "_raw_stream", lambda index: 0)
-    patch.setattr(standalone, "_Launch", lambda *args: api.launch)
-    launcher = standalone.Launcher([{"formulas": {"steps": [], "results": []}, "host_tensors": []}], None)
+    patch.setattr(standalone, "_CubinLaunch", lambda *args: api.launch)
+    launcher = standalone.CubinLauncher([{"formulas": {"steps": [], "results": []}, "host_tensors": []}], None)
     return lambda: launcher.run(torch.device("cuda", 1), [], [])
 
 

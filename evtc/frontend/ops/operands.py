@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from evtc.frontend.ops.table import Function, current, describe, fail, formula, op
+from evtc.frontend.ops.table import Decorated, current, describe, fail, formula, op
 from evtc.frontend.values import Complex, Number, Value, static
 from evtc.ir import build
 from evtc.ir.node import Node, compute_dtype, walk
@@ -24,7 +24,7 @@ Dims = int | tuple[int, ...] | list[int] | None
 ON_COMPLEX: dict[str, Callable[..., Value]] = {}  # what some primitives do with a complex operand
 
 
-def by_part(function: Function) -> Function:
+def by_part(function: Decorated) -> Decorated:
     """For an op that only moves elements, and so moves a complex tensor's parts alike."""
 
     @wraps(function)

@@ -28,20 +28,8 @@ class _OnNumbers(Op):
         return on_host(current(), self.name, *operands)
 
 
-class _Length(Op):
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if len(args) == 1 and not kwargs and isinstance(args[0], Value) and args[0].ndim:
-            return args[0].shape[0]
-        return len(*args, **kwargs)
-
-
-class _IsTensor(Op):
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.function(*args, **kwargs) or isinstance(args[0], Value)
-
-
 for _name, _function in FUNCTIONS.items():
     if _name.startswith("math.") or _function is getattr(builtins, _name, None):
         register(_OnNumbers(_name, _function), _name, _function)
-register(_Length("len", len), "len", len)
-register(_IsTensor("is_tensor", torch.is_tensor), "torch.is_tensor", torch.is_tensor)
+register(Op("len", lambda x: x.shape[0] if isinstance(x, Value) and x.ndim else len(x)), "len", len)
+register(Op("is_tensor", lambda obj: isinstance(obj, Value)), "torch.is_tensor", torch.is_tensor)

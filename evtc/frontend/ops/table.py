@@ -19,7 +19,7 @@ from evtc.frontend.tracer import Tracer
 from evtc.frontend.values import Number, Value, check_overlap, plain, static
 from evtc.ir import build
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 _NAMESPACES = {
     "torch": torch,
@@ -145,10 +145,10 @@ def register(implementation: Op, spelling: str, function: Any) -> None:
     _by_identity[id(function)] = function, implementation
 
 
-def op(names: str, in_place: bool = True) -> Callable[[Function], Function]:
+def op(names: str, in_place: bool = True) -> Callable[[Decorated], Decorated]:
     """Implements the named functions. A bare name means that name wherever PyTorch has it, and `name_` too."""
 
-    def define(function: Function) -> Function:
+    def define(function: Decorated) -> Decorated:
         for name in names.split():
             prefix, _, name = name.rpartition(".")
             variants = {name: Op(name, function)}
@@ -171,14 +171,14 @@ def formula(names: str, function: Callable[..., Any], in_place: bool = True, **a
     op(names, in_place)(function)
 
 
-def own_op(function: Function) -> Function:
+def own_op(function: Decorated) -> Decorated:
     """An op that PyTorch has no name for. The meanings of evtc's own calls are written with these."""
     _by_identity[id(function)] = function, Op(function.__name__, function)
     return function
 
 
-def tensor_property(name: str) -> Callable[[Function], Function]:
-    def define(function: Function) -> Function:
+def tensor_property(name: str) -> Callable[[Decorated], Decorated]:
+    def define(function: Decorated) -> Decorated:
         PROPERTIES[name] = Op(name, function)
         return function
 

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if args.kind == "evt" and len(sizes) > 1:
         raise OperandError("a header serves every size", advice="Leave --rows out.")
     Folder(args.output, args.kind)  # it refuses a folder now, and not after minutes of compiling
-    with _expecting_many_kernels(), _allowing_tf32() if args.tf32 else contextlib.nullcontext():
+    with _exporting(args.tf32):
         first, *others = _compile(args, example, sizes)
         folder = first.export(args.output, args.kind, name=args.name, also=others, multiprocessors=args.multiprocessors)
     manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -52,25 +52,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _expecting_many_kernels() -> Iterator[None]:
-    def is_news(record: logging.LogRecord) -> bool:
-        return record.module != "recompiles"
-
-    logging.getLogger("evtc").addFilter(is_news)
-    try:
+def _exporting(tf32: bool) -> Iterator[None]:
+    """Many kernels for one function are expected here, so there is no warning of them."""
+    logger, matmul = logging.getLogger("evtc"), torch.backends.cuda.matmul
+    with contextlib.ExitStack() as undo:
+        logger.addFilter(is_news := lambda record: record.module != "recompiles")
+        undo.callback(logger.removeFilter, is_news)
+        if tf32:
+            undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "tf32"
         yield
-    finally:
-        logging.getLogger("evtc").removeFilter(is_news)
-
-
-@contextlib.contextmanager
-def _allowing_tf32() -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before
 
 
 def parse_sizes(text: str) -> list[int]:

@@ -59,7 +59,7 @@ def extension(device, tmp_path, monkeypatch):
         if device == "cpu":
             driver = sys.modules[f"{name}._runtime.driver"]
             monkeypatch.setattr(driver, "describe", lambda device: ("sm_90a", 132))
-            monkeypatch.setattr(driver.Launcher, "run", interpret)
+            monkeypatch.setattr(driver.CubinLauncher, "run", interpret)
         return package
 
     if device == "cpu":

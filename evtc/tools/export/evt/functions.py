@@ -42,23 +42,16 @@ _OWN = {
     "nonzero": "{0} != 0.f",
 }
 
+_MATH = "sqrt exp expm1 log log2 log10 log1p sin cos tan tanh erf floor ceil trunc fabs"
 # On doubles, which hold a Python int exactly up to 2**53.
 HOST = {
-    **{
-        name: f"({{0}} {symbol} {{1}})" for name, symbol in {"add": "+", "sub": "-", "mul": "*", "truediv": "/"}.items()
-    },
-    **{
-        name: f"double({{0}} {symbol} {{1}})"
-        for name, symbol in {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}.items()
-    },
+    **{"add": "({0} + {1})", "sub": "({0} - {1})", "mul": "({0} * {1})", "truediv": "({0} / {1})"},
+    **{"eq": "double({0} == {1})", "ne": "double({0} != {1})", "lt": "double({0} < {1})", "le": "double({0} <= {1})"},
     **{"gt": "double({0} > {1})", "ge": "double({0} >= {1})", "bool": "double({0} != 0)", "not_": "double({0} == 0)"},
     **{"neg": "(-{0})", "pos": "{0}", "float": "{0}", "reciprocal": "(1 / {0})", "int": "std::trunc({0})"},
     **{"abs": "std::fabs({0})", "min": "std::fmin({0}, {1})", "max": "std::fmax({0}, {1})"},
     **dict.fromkeys(("pow", "math.pow"), "std::pow({0}, {1})"),
-    **{
-        f"math.{name}": f"std::{name}({{0}})"
-        for name in re.findall(r"\w+", "sqrt exp expm1 log log2 log10 log1p sin cos tan tanh erf floor ceil trunc fabs")
-    },
+    **{f"math.{name}": f"std::{name}({{0}})" for name in _MATH.split()},
 }
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from evtc.ir.node import Node, walk
 from evtc.tools.export.calls import identifiers
 from evtc.tools.export.evt import functions
 from evtc.tools.export.evt.conditions import conditions_of
-from evtc.tools.export.evt.tree import Argument, Tree, Visitor
+from evtc.tools.export.evt.tree import Argument, EvtNode, Tree
 from evtc.tools.export.folder import FORMAT
 
 _TYPES = {
@@ -31,7 +30,7 @@ _MOST_STAGED = 72  # bytes a point: at 128 × 16 points, the mainloop still has 
 _FREE = ("accumulator", "number", "scalar")  # cost nothing to visit twice
 
 
-class Field(NamedTuple):
+class Member(NamedTuple):
     name: str
     type: str
     note: str = ""
@@ -46,7 +45,7 @@ class Written(NamedTuple):
 class Header:
     def __init__(self, tree: Tree, name: str) -> None:
         self.tree, self.name = tree, name
-        self.order = list(dict.fromkeys(_post_order([*tree.sinks, tree.root], set())))
+        self.order: list[EvtNode] = [*walk([*tree.sinks, tree.root])]  # type: ignore[list-item]
         loads = [visitor.detail for visitor in self.order if visitor.kind in ("scalar", "row", "column", "load")]
         matrices = [visitor.detail for visitor in self.order if visitor.kind == "load"]
         # One matrix goes through the collective's own C, which has the best pipeline.
@@ -69,20 +68,20 @@ class Header:
         reads = sorted([*bound.parsed.binding.tensors, *bound.parsed.binding.numbers], key=lambda pair: pair[1])
         entries = [(name, tensors.get(name)) for name, _ in reads if name in tensors or name in used]
         entries += [(each.name, each) for each in self.tree.outputs]
-        self.fields: list[Field] = []
+        self.fields: list[Member] = []
         self._stems: dict[tuple[str, bool], str] = {}
         strides = []
         for stem, (name, tensor) in zip(identifiers([name for name, _ in entries]), entries, strict=True):
             self._stems[name, bool(tensor and tensor.is_output)] = stem
             if tensor is None:
-                self.fields.append(Field(f"in_{stem}", "double", default=_double(bound.numbers[name])))
+                self.fields.append(Member(f"in_{stem}", "double", default=_double(bound.numbers[name])))
                 continue
             note = f"({', '.join(axis.upper() for axis in sorted(tensor.axes) if axis)})"
             if {"m", "n"} <= {*tensor.axes}:
                 note += ", row-major" if tensor.inner == "n" else ", column-major"
-                strides.append(Field(f"ld_{stem}", "int64_t"))
+                strides.append(Member(f"ld_{stem}", "int64_t"))
             kind = _TYPES[tensor.dtype] + ("*" if tensor.is_output else " const*")
-            self.fields.append(Field(self._pointer(tensor).removeprefix("t."), kind, note, "nullptr"))
+            self.fields.append(Member(self._pointer(tensor).removeprefix("t."), kind, note, "nullptr"))
         self.fields += strides
 
     def _pointer(self, tensor: Argument) -> str:
@@ -129,7 +128,7 @@ class Header:
         lines, self._host, self._host_lines = self._host_lines, {}, []
         return [*lines, f"return {' && '.join(tests) or 'true'};"]
 
-    def _node(self, visitor: Visitor) -> Written:
+    def _node(self, visitor: EvtNode) -> Written:
         """Without its children."""
         kind, detail = visitor.kind, visitor.detail
         if kind == "accumulator":
@@ -168,25 +167,22 @@ class Header:
 
     def _write_fusion(self) -> Written:
         """Whatever is used once nests in an `Sm90EVT`. A value that is used again needs an `Sm90TopologicalVisitor`."""
-        uses = Counter(child for visitor in self.order for child in visitor.children)
-        nested: dict[Visitor, Written] = {}  # subtrees that share nothing
-        ops: dict[Visitor, tuple[Written, list[int]]] = {}  # of the topological visitor, with their edges
+        uses = Counter(child for visitor in self.order for child in visitor.args)
+        nested: dict[EvtNode, Written] = {}  # subtrees that share nothing
+        ops: dict[EvtNode, tuple[Written, list[int]]] = {}  # of the topological visitor, with their edges
         for visitor in self.order:
             node = self._declare("Node", self._node(visitor))
-            if all(child in nested and (uses[child] == 1 or child.kind in _FREE) for child in visitor.children):
-                children = [nested[child] for child in visitor.children]
-                nested[visitor] = (
-                    self._declare("Tree", _joined("Sm90EVT<", [node, *children], [*children, node]))
-                    if children
-                    else node
-                )
+            if all(child in nested and (uses[child] == 1 or child.kind in _FREE) for child in visitor.args):
+                children = [nested[child] for child in visitor.args]
+                whole = _joined("Sm90EVT<", [node, *children], [*children, node])
+                nested[visitor] = self._declare("Tree", whole) if children else node
                 if visitor in self.tree.sinks:
                     ops[visitor] = nested[visitor], []
                 continue
-            for child in visitor.children:
+            for child in visitor.args:
                 if child not in ops:
                     ops[child] = nested[child], []
-            ops[visitor] = node, [list(ops).index(child) for child in visitor.children]
+            ops[visitor] = node, [list(ops).index(child) for child in visitor.args]
         root = self.tree.root
         if root in nested and not ops:
             return nested[root]
@@ -251,14 +247,6 @@ class Header:
             batch_a="int64_t(M) * K" if len(a.shape) == 3 and a.stride(0) else "0",
             batch_b="int64_t(N) * K" if len(b.shape) == 3 and b.stride(0) else "0",
         )
-
-
-def _post_order(visitors: "list[Visitor] | tuple[Visitor, ...]", seen: set[Visitor]) -> Iterator[Visitor]:
-    for visitor in visitors:
-        if visitor not in seen:
-            seen.add(visitor)
-            yield from _post_order(visitor.children, seen)
-            yield visitor
 
 
 def _joined(start: str, types: list[Written], arguments: list[Written]) -> Written:

@@ -42,7 +42,7 @@ class Argument:
 
 
 @dataclass(frozen=True, eq=False)
-class Visitor:
+class EvtNode:
     """
     | kind | detail |
     |---|---|
@@ -55,7 +55,7 @@ class Visitor:
 
     kind: str
     detail: Any = None
-    children: tuple["Visitor", ...] = ()
+    args: tuple["EvtNode", ...] = ()  # named as a node's are, for `walk`
 
 
 class Tree:
@@ -89,7 +89,7 @@ class Tree:
         self.operands = [x.expand(*self.shape[:-2], -1, -1) for x in (a, b.mT if request.settings[2] else b)]
         self.examples = dict(zip(self.bound.parsed.binding.nodes, self.bound.tensors, strict=True))
         self.axes_of: dict[Node, Axes] = {self.graph.accumulator: self.axes}
-        self._pulled: dict[tuple[Node, Axes], Visitor] = {}
+        self._pulled: dict[tuple[Node, Axes], EvtNode] = {}
         self._check_ops()
 
         names = self.graph.output_names or [f"output{i}" for i in range(len(self.graph.outputs))]
@@ -100,7 +100,7 @@ class Tree:
             self.refuse("a function that returns no tensor of the product's shape", self.graph.outputs[0])
         self.sinks.remove(last)
         self.result: Argument = last.detail
-        self.root = Visitor("compute", ("identity", self.result.dtype), last.children)
+        self.root = EvtNode("compute", ("identity", self.result.dtype), last.args)
 
     def refuse(self, what: str, node: Node) -> NoReturn:
         origin = next((self.graph.origins[each] for each in (node, *node.args) if each in self.graph.origins), None)
@@ -119,11 +119,11 @@ class Tree:
         if len(nodes) > MAX_OPS:
             raise EpilogueError(f"the function has {len(nodes)} ops, and a stock EVT is limited to {MAX_OPS}")
 
-    def _output(self, name: str, node: Node) -> Visitor:
+    def _output(self, name: str, node: Node) -> EvtNode:
         if node.dtype not in FLOATS:
             self.refuse(f"an output of {node.dtype}", node)
         if self.shapes[node] == self.shape:
-            return Visitor("store", Argument(name, node.dtype, self.axes, "n", True), (self._pull(node, self.axes),))
+            return EvtNode("store", Argument(name, node.dtype, self.axes, "n", True), (self._pull(node, self.axes),))
 
         # A mean is a sum and a factor, which can as well come before it.
         inner, factors = node, []
@@ -141,9 +141,9 @@ class Tree:
             self.refuse(f"a deterministic {kind} over {'batches' if 'm' in axes else 'both rows and columns'}", inner)
         pulled = self._pull(value, self.axes)
         for factor in factors:
-            pulled = Visitor("compute", ("mul", torch.float32), (pulled, self._pull(factor, ())))
+            pulled = EvtNode("compute", ("mul", torch.float32), (pulled, self._pull(factor, ())))
         argument = Argument(name, node.dtype, axes, "n" if "n" in axes else "m", True)
-        return Visitor("row_reduction" if "n" in axes else "column_reduction", (argument, kind), (pulled,))
+        return EvtNode("row_reduction" if "n" in axes else "column_reduction", (argument, kind), (pulled,))
 
     def _changes_no_value(self, node: Node, stored: torch.dtype) -> bool:
         if node.op == "reshape":
@@ -157,7 +157,7 @@ class Tree:
             self.refuse(f"arithmetic on a {reductions[0].attrs[0]}, or one over part of an axis", node)
         self.refuse(f"an output of shape {self.shapes[node]} from a product of {self.shape}", node)
 
-    def _pull(self, node: Node, axes: Axes) -> Visitor:
+    def _pull(self, node: Node, axes: Axes) -> EvtNode:
         """`axes` are those of what `node` is broadcast to."""
         axes = tuple(axis * (n > 1) for axis, n in zip(axes[len(axes) - node.rank :], self.shapes[node], strict=True))
         if (node, axes) not in self._pulled:
@@ -165,16 +165,16 @@ class Tree:
             self._pulled[node, axes] = self._visitor(node, axes)
         return self._pulled[node, axes]
 
-    def _visitor(self, node: Node, axes: Axes) -> Visitor:
+    def _visitor(self, node: Node, axes: Axes) -> EvtNode:
         if node is self.graph.accumulator:
             if axes != self.axes:
                 permutes = (each for each in self.graph.nodes() if each.op == "permute" and node in walk([each]))
                 self.refuse("a transposed product", next(permutes, node))
-            return Visitor("accumulator")
+            return EvtNode("accumulator")
         if node.op == "input":
             return self._input(node, axes)
         if node.op == "scalar":
-            return Visitor("number", node.args[0])
+            return EvtNode("number", node.args[0])
         source = node.args[0]
         if node.op == "reduce":
             self.refuse(f"a {node.attrs[0]} that is used again in the function, as in a softmax or a norm", node)
@@ -194,23 +194,23 @@ class Tree:
             self.refuse(f"{node.op} on {dtype}", node)
         if node.op not in functions.STOCK and functions.expression(node.op) is None:
             self.refuse(node.op, node)
-        return Visitor("compute", (node.op, torch.float32), tuple(self._pull(arg, axes) for arg in node.args))
+        return EvtNode("compute", (node.op, torch.float32), tuple(self._pull(arg, axes) for arg in node.args))
 
-    def _converted(self, node: Node, value: Visitor) -> Visitor:
+    def _converted(self, node: Node, value: EvtNode) -> EvtNode:
         if node.dtype == torch.bool:
-            return Visitor("compute", ("nonzero", torch.float32), (value,))
+            return EvtNode("compute", ("nonzero", torch.float32), (value,))
         if node.dtype not in FLOATS:
             self.refuse(f"a cast to {node.dtype}", node)
         rounds = node.op == "cast" and node.dtype != torch.float32
-        return Visitor("compute", ("identity", node.dtype), (value,)) if rounds else value
+        return EvtNode("compute", ("identity", node.dtype), (value,)) if rounds else value
 
-    def _input(self, node: Node, axes: Axes) -> Visitor:
+    def _input(self, node: Node, axes: Axes) -> EvtNode:
         if node.dtype not in (*FLOATS, torch.bool):
             self.refuse(f"an argument of {node.dtype}", node)
         strides = {axis: stride for axis, stride in zip(axes, self.examples[node].stride(), strict=True) if axis}
         along = "".join(axis for axis in "mn" if axis in strides)
         inner = "m" if along == "m" or (along == "mn" and strides["m"] == 1 != strides["n"]) else "n"
-        return Visitor(_LOADS[along], Argument(node.attrs[0], node.dtype, axes, inner))
+        return EvtNode(_LOADS[along], Argument(node.attrs[0], node.dtype, axes, inner))
 
 
 def _long(shape: tuple[int, ...]) -> list[int]:

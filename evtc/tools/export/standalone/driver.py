@@ -91,12 +91,12 @@ def _function(path: Path, index: int, shared_bytes: int) -> c_void_p:
     return function
 
 
-class Launcher:
+class CubinLauncher:
     """The launches of one step, whose cubins are in `folder`."""
 
     def __init__(self, launches: Sequence[Mapping[str, Any]], folder: Path) -> None:
         self._launches, self._folder = launches, folder
-        self._loaded: dict[int, list[_Launch]] = {}
+        self._loaded: dict[int, list[_CubinLaunch]] = {}
         self._lock = threading.Lock()  # the records are patched in place
 
     def run(self, device: torch.device, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> None:
@@ -111,14 +111,14 @@ class Launcher:
         try:
             with self._lock:
                 if index not in self._loaded:
-                    self._loaded[index] = [_Launch(each, self._folder, index) for each in self._launches]
+                    self._loaded[index] = [_CubinLaunch(each, self._folder, index) for each in self._launches]
                 for launch, values in zip(self._loaded[index], scalars, strict=True):
                     launch(addresses, values, stream)
         finally:
             _call("cuCtxPopCurrent_v2", None)
 
 
-class _Launch:
+class _CubinLaunch:
     """A kernel has one parameter, a record. Its constant fields are exported, and the others are filled here."""
 
     def __init__(self, facts: Mapping[str, Any], folder: Path, index: int) -> None:

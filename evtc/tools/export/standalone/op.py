@@ -16,7 +16,7 @@ from torch import Tensor
 
 from . import driver
 from .numbers import evaluate
-from .schedules import Data, Layout, Schedule
+from .schedules import Data, ExportedSchedule, TensorLayout
 
 FORMAT = 2
 _SHOWN = 8  # exported calls, in an error
@@ -29,13 +29,13 @@ def _let_autograd_finish() -> None:
         time.sleep(0.05)
 
 
-class Call:
+class Variant:
     """The function at one set of shapes and dtypes, on one kind of GPU."""
 
-    def __init__(self, op: "Op", number: int, facts: Data, line: bytes) -> None:
+    def __init__(self, op: "ExportedOp", number: int, facts: Data, line: bytes) -> None:
         self.op, self.facts, self._line = op, facts, line
         self.label = f"{op.digest}:{number}"
-        self.layouts = [*map(Layout, facts["tensors"])]
+        self.layouts = [*map(TensorLayout, facts["tensors"])]
         self.grads = [each["grad"] for each in facts["tensors"]]
         shapes = [x.shape for x in self.layouts]
         for i in facts["turned"]:
@@ -47,9 +47,9 @@ class Call:
         return json.loads(self._line)
 
     @functools.cached_property
-    def schedules(self) -> dict[str, Schedule]:
+    def schedules(self) -> dict[str, ExportedSchedule]:
         folder = self.op.folder / "kernels" / self.facts["arch"]
-        return {name: Schedule(each, folder) for name, each in self.body["schedules"].items()}
+        return {name: ExportedSchedule(each, folder) for name, each in self.body["schedules"].items()}
 
     def objection(self, numbers: Sequence[Any], grads: Sequence[bool], autocast: str) -> str:
         """Why it cannot serve a call of its shapes, if it cannot."""
@@ -93,7 +93,7 @@ class Call:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, numbers: Any, device: torch.device, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: Variant, numbers: Any, device: torch.device, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.call, ctx.numbers, ctx.device = call, numbers, device
         inputs = call.inputs(tensors, device)
         outputs = call.run("forward", inputs, numbers, device)
@@ -120,7 +120,7 @@ class _Function(torch.autograd.Function):
         return None, None, None, *totals
 
 
-class Op:
+class ExportedOp:
     """`torch.ops.{namespace}.{function}`, from the package in `folder`."""
 
     def __init__(self, namespace: str, folder: Path) -> None:
@@ -136,9 +136,9 @@ class Op:
         self._tensors = [i for i in places if parameters[i][1] == "Tensor"]
         self._numbers = [i for i in places if parameters[i][1] != "Tensor"]
         self.tensor_names, self.number_names = ([parameters[i][0] for i in x] for x in (self._tensors, self._numbers))
-        self.calls = [Call(self, i, *pair) for i, pair in enumerate(zip(facts["calls"], lines, strict=True))]
+        self.calls = [Variant(self, i, *pair) for i, pair in enumerate(zip(facts["calls"], lines, strict=True))]
         self._labelled = {call.label: call for call in self.calls}
-        self._keyed: dict[Any, list[Call]] = {}
+        self._keyed: dict[Any, list[Variant]] = {}
         for call in self.calls:
             self._keyed.setdefault(call.key, []).append(call)
 
@@ -178,7 +178,7 @@ class Op:
 
     def _choose(
         self, tensors: Sequence[Tensor], numbers: Sequence[Any], grads: Sequence[bool], autocast: str, device: Any
-    ) -> Call:
+    ) -> Variant:
         arch, multiprocessors = driver.describe(device)
         elsewhere = [x.device != device for x in tensors]
         for name, x, apart in zip(self.tensor_names, tensors, elsewhere, strict=True):
@@ -192,7 +192,7 @@ class Op:
         if not calls:
             raise ValueError(f"{self.name}: {self._keyed[key][-1].objection(numbers, grads, autocast)}")
 
-        def cost(call: Call) -> tuple[bool, bool, int, int]:
+        def cost(call: Variant) -> tuple[bool, bool, int, int]:
             copies = sum(
                 not layout.has_strides_of(x) for layout, x in zip(call.layouts, call.turned(tensors), strict=True)
             )
@@ -225,7 +225,7 @@ class Op:
         lines = [f"{self.name} was not exported for", described(key), "but for", *map(described, nearest), *more]
         return "\n".join(line if i in (0, 2) else f"  {line}" for i, line in enumerate(lines))
 
-    def _schedule(self, label: str, name: str) -> Schedule:
+    def _schedule(self, label: str, name: str) -> ExportedSchedule:
         if label not in self._labelled:
             raise RuntimeError(f"this graph was traced with another export of {self.name}: trace or compile it again")
         return self._labelled[label].schedules[name]

@@ -12,7 +12,7 @@ from . import driver
 Data = Mapping[str, Any]
 
 
-class Layout:
+class TensorLayout:
     def __init__(self, facts: Data) -> None:
         self.shape, self.strides = tuple(facts["shape"]), tuple(facts["strides"])
         self.dtype, self.on_host = getattr(torch, facts["dtype"]), facts["host"]
@@ -42,14 +42,14 @@ class Layout:
         return x.as_strided((span,), (1,)).clone().as_strided(self.shape, self.strides)
 
 
-class Schedule:
+class ExportedSchedule:
     """`inputs` are the positions of the tensors that it reads, among those of its call."""
 
     def __init__(self, facts: Data, folder: Path) -> None:
-        self.inputs, self.steps, self._slots = facts["inputs"], facts["steps"], [*map(Layout, facts["slots"])]
-        self._outputs = [(view, Layout(layout)) for view, layout in facts["outputs"]]
+        self.inputs, self.steps, self._slots = facts["inputs"], facts["steps"], [*map(TensorLayout, facts["slots"])]
+        self._outputs = [(view, TensorLayout(layout)) for view, layout in facts["outputs"]]
         self.reads_host = any(self._slots[slot].on_host for slot in self.inputs)
-        self._launchers = [step.get("launches") and driver.Launcher(step["launches"], folder) for step in self.steps]
+        self._launchers = [x.get("launches") and driver.CubinLauncher(x["launches"], folder) for x in self.steps]
 
     def allocate(self, device: torch.device) -> list[Tensor]:
         return [layout.empty(device) for _, layout in self._outputs]
