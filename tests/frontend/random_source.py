@@ -30,7 +30,7 @@ CASES = op_cases.POINTWISE + op_cases.INTEGER + op_cases.STRUCTURAL
 # Eager's values are not ours to match: they are random, or never written.
 SPELLINGS = [
     name
-    for name in ops.SPELLINGS
+    for name in sorted(ops.SPELLINGS)
     if "__" not in name and not any(word in name for word in ("rand", "dropout", "bernoulli", "empty", "rrelu"))
 ]
 

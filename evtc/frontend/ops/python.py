@@ -28,8 +28,13 @@ class _OnNumbers(Op):
         return on_host(current(), self.name, *operands)
 
 
+class _Unchecked(Op):
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.function(*args, **kwargs)
+
+
 for _name, _function in FUNCTIONS.items():
     if _name.startswith("math.") or _function is getattr(builtins, _name, None):
         register(_OnNumbers(_name, _function), _name, _function)
-register(Op("len", lambda x: x.shape[0] if isinstance(x, Value) and x.ndim else len(x)), "len", len)
-register(Op("is_tensor", lambda obj: isinstance(obj, Value)), "torch.is_tensor", torch.is_tensor)
+register(_Unchecked("len", lambda x: x.shape[0] if isinstance(x, Value) and x.ndim else len(x)), "len", len)
+register(_Unchecked("is_tensor", lambda obj: isinstance(obj, Value)), "torch.is_tensor", torch.is_tensor)
