@@ -68,9 +68,10 @@ def backward(tape: Tape, loss: Loss, g: Tensor, saved: Saved, needs: Needs) -> S
     width, is_turned = slice_width(x, classes, needs[0], tape.machine), is_column_major(weight)
     grad_x, grad_bias = None, tape.empty(bias.dtype, classes) if needs[2] and bias is not None else None
     grad_weight = tape.empty(x.dtype, *weight.mT.shape).mT if is_turned else tape.empty(x.dtype, *weight.shape)
+    pitch = PITCH if tape.machine else 1  # on a CPU with AMX, PyTorch's bfloat16 product reads a row's padding
     for start in range(0, classes, width):
         part, count = slice(start, start + width), min(width, classes - start)
-        g = tape.empty(x.dtype, len(x), count + -count % PITCH, name="grad_logits")[:, :count]
+        g = tape.empty(x.dtype, len(x), count + -count % pitch, name="grad_logits")[:, :count]
         args = None if bias is None else bias[part], *rows, start, classes, loss.softcap, loss.smoothing, needs[2]
         out = (g,) if grad_bias is None else (g, grad_bias[part])
         tape.product(cross_entropy_backward, x, weight[part].mT, *args, out=out, config=_UNSPLIT)

@@ -12,7 +12,7 @@ from evtc.api import losses
 from evtc.operators.loss import cross_entropy
 from evtc.pytorch import ops
 from tests.gradients import check_against, frozen, gradients_of, leaves_like, saved_by
-from tests.support import randn
+from tests.support import poisoned, randn
 
 
 def forget_plans():
@@ -51,6 +51,14 @@ def both(**options):
 def test_the_plain_loss(device):
     assert cross_entropy.slice_width(problem(device)[0], 1003, True) == 256
     check_against(*both(), *problem(device)[:3])
+
+
+def test_no_gradient_reads_the_padding_of_a_slice(device):
+    x, weight = leaves_like((randn(70, 24, device=device), randn(136, 24, device=device, scale=0.2)))
+    with poisoned():
+        loss = evtc.linear_cross_entropy(x, weight, torch.randint(136, (70,), device=device))
+        gradients = torch.autograd.grad(loss, (x, weight))
+    assert all(each.isfinite().all() for each in gradients)
 
 
 def test_every_option_at_once(device):

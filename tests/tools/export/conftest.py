@@ -63,6 +63,8 @@ def extension(device, tmp_path, monkeypatch):
         return package
 
     if device == "cpu":
+        # A GPU's schedule pads rows, and oneDNN's bfloat16 product reads that padding on a CPU with AMX.
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
         monkeypatch.setattr(Target, "build", building)
         monkeypatch.setattr(kernels, "build", sweeping)
         monkeypatch.setattr(Writer, "_launch", noting)
