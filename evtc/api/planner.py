@@ -15,11 +15,15 @@ from evtc.compiler.memo import Memo, are_aligned, signature
 from evtc.compiler.operands import allows_tf32, check_tensor
 from evtc.compiler.options import Options
 from evtc.compiler.outputs import as_outputs
+from evtc.compiler.templates import Templates
 from evtc.compiler.training import Backwards, Training, needed_gradients
 from evtc.errors import EpilogueError, OperandError
 from evtc.frontend import Binding, Parsed, TensorSpec, function_key, parse
 from evtc.frontend.autocast import autocast_dtype
 from evtc.frontend.composer import KINDS, Composer, Function, Result, function_name, number_name
+from evtc.frontend.resized import Resized
+from evtc.ir.shapes import Shape
+from evtc.ir.variables import Untraceable, Variable
 from evtc.pytorch.autograd import record
 from evtc.pytorch.capture import is_traced, traced_call
 from evtc.runtime.executor import Executor
@@ -34,6 +38,24 @@ class Bound(NamedTuple):
     parsed: Parsed
     tensors: Sequence[Tensor]
     numbers: Mapping[str, Any]
+
+
+class Inputs(NamedTuple):
+    read: Read
+    tensors: list[Tensor]
+    numbers: dict[str, Any]
+
+
+class Outline(NamedTuple):
+    """What is left of a description without its tensors. It holds for many sizes."""
+
+    result: Result
+    forward: CompiledGraph
+    training: Training | None
+
+    @property
+    def graphs(self) -> tuple[Any, ...]:
+        return self.forward.graph, self.training and (self.training.graph, self.training.saving)
 
 
 @dataclass(frozen=True)
@@ -51,17 +73,21 @@ class Described:
     def forward(self) -> CompiledGraph:
         return self.training.forward if self.training else self.compiled
 
+    @property
+    def outline(self) -> Outline:
+        return Outline(self.result, self.forward, self.training)
+
 
 class Call:
     """A call, planned for one signature of its tensors."""
 
-    def __init__(self, described: Described, has_out: bool) -> None:
-        self.pack, self.flatten_out = described.result.pack, described.result.flatten_out
-        self.compiled, training = described.forward, described.training
-        self.device, self.is_random = self.compiled.device(described.tensors), self.compiled.graph.seed is not None
+    def __init__(self, outline: Outline, tensors: Sequence[Tensor], has_out: bool) -> None:
+        self.pack, self.flatten_out = outline.result.pack, outline.result.flatten_out
+        self.compiled, training = outline.forward, outline.training
+        self.device, self.is_random = self.compiled.device(tensors), self.compiled.graph.seed is not None
         self.tf32 = allows_tf32() if self.compiled.takes_tf32 else None
-        self.backwards = training and Backwards(training, described.tensors)
-        self.execute: Executor = self.compiled if has_out else self.compiled.build(described.tensors).run
+        self.backwards = training and Backwards(training, tensors)
+        self.execute: Executor = self.compiled if has_out else self.compiled.build(tensors).run
 
     def run(self, tensors: list[Tensor], numbers: Mapping[str, Any], out: Any) -> Any:
         if self.is_random:
@@ -79,6 +105,7 @@ class Planner:
     def __init__(self, kind: str, options: Options) -> None:
         self.kind, self.options = kind, options
         self._readers: Memo[dict[Readings, Read]] = Memo(_FUNCTIONS)
+        self._outlines = Templates(have_sizes=False)
         self._calls: Memo[Call] = Memo(_CALLS)
         # In front of `_calls`, since a signature is slow to make: the last call for each reader and pair of sizes.
         self._recent: Memo[tuple[Callable[..., bool], tuple[Any, ...], Call]] = Memo(_CALLS)
@@ -103,6 +130,7 @@ class Planner:
             # A dual tensor looks like any other, so under forward-mode AD nothing is taken from an earlier call.
             private.dual_level() >= 0 and object(),
         )
+        known = None
         for read in self._readers.get(key, {}).values():
             if (inputs := read(functions)) is None:
                 continue
@@ -116,16 +144,46 @@ class Planner:
                 tensors = resolved(tensors)
                 facts = _facts(tensors)
             except (AttributeError, IndexError, RuntimeError, TypeError):  # not a dense tensor: planning says which
+                known = None
                 break
             if (found := self._calls.get((read, modes, facts))) is not None:
                 if is_usual and not facts[0]:
                     self._recent.store(sizes, (private.matcher(tensors), modes, found))
                 return found.run(tensors, inputs[1], out)
+            known = known or Inputs(read, tensors, inputs[1])
 
-        described = self.describe(settings, operands, functions, out)
-        planned, read = Call(described, out is not None), self._remember(key, described.composer)
-        self._calls.store((read, modes, _facts(described.tensors)), planned)
-        return planned.run(described.tensors, described.numbers, out)
+        describe = functools.partial(self.describe, settings, operands, functions, out)
+        outline, (read, tensors, numbers) = self._outline(key, modes, describe, known)
+        planned = self._calls.store((read, modes, _facts(tensors)), Call(outline, tensors, out is not None))
+        return planned.run(tensors, numbers, out)
+
+    def _outline(
+        self, key: Any, modes: Any, describe: Callable[[], Described], known: Inputs | None
+    ) -> tuple[Outline, Inputs]:
+        """From a template if one holds for what a known reader gave, and else by describing the call."""
+        found: list[tuple[Outline, Inputs]] = []
+
+        def described() -> tuple[Outline, Inputs]:
+            if not found:
+                call = describe()
+                found.append((call.outline, Inputs(self._remember(key, call.composer), call.tensors, call.numbers)))
+            return found[0]
+
+        def plan(sizes: Sequence[Shape]) -> Outline:
+            """The frontend looks at the types of numbers, so a traced description serves only for its guards."""
+            outline = described()[0]
+            if any(type(n) is Variable for shape in sizes for n in shape):
+                with Resized(tensors, [*zip(sizes[::2], sizes[1::2], strict=True)]):
+                    traced = describe()
+                is_alike = traced.outline.graphs == outline.graphs and self._remember(key, traced.composer) is read
+                if not is_alike or [*map(id, traced.tensors)] != [*map(id, tensors)]:
+                    raise Untraceable("the function reads something else when its sizes are left open")
+            return outline
+
+        read, tensors, _ = inputs = known or described()[1]
+        sizes = [n for x in tensors for n in (x.shape, x.stride())]
+        outline = self._outlines.get((read, modes, _facts(tensors, has_sizes=False)), sizes, plan)
+        return found[0] if found else (outline, inputs)
 
     def describe(self, settings: tuple[Any, ...], operands: Sequence[Any], functions: Functions, out: Any) -> Described:
         bind = functools.partial(bind_function, functions)
@@ -183,11 +241,11 @@ def _named(numbers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {number_name(name, i): value for i, each in enumerate(numbers) for name, value in each.items()}
 
 
-def _facts(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+def _facts(tensors: Sequence[Tensor], has_sizes: bool = True) -> tuple[Any, ...]:
     """Which of them are one tensor, if any are, and all else that a plan depends on."""
     first = {id(x): position for position, x in reversed(list(enumerate(tensors)))}
     repeats = len(first) < len(tensors) and tuple([first[id(x)] for x in tensors])
-    return repeats, signature(tensors), any(x.dtype is torch.float32 for x in tensors) and allows_tf32()
+    return repeats, signature(tensors, has_sizes), any(x.dtype is torch.float32 for x in tensors) and allows_tf32()
 
 
 def resolved(tensors: Sequence[Tensor]) -> list[Tensor]:

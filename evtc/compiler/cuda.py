@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 
 import torch
 
 from evtc.backends.cuda import analysis
-from evtc.backends.cuda.config import Choices, check_config, rank_tilings
+from evtc.backends.cuda.config import Choices, check_config, judge_tilings, ranked
 from evtc.backends.cuda.copies import Copies
 from evtc.backends.cuda.cost import Exact
 from evtc.backends.cuda.kernel import Generated, KernelWriter, Machine
@@ -70,9 +71,10 @@ class CudaTarget:
             return (Tiling(),), _tiles(segments, Tiling())
         if self.pinned:
             return self.pinned, _tiles(segments, self.pinned[0])
-        best, *others = rank_tilings(segments, self.machine, self.config, self.exact)
+        tilings = judge_tilings(segments, self.machine, self.config, self.exact)
+        best = next(ranked(tilings))
         tiles = _tiles(segments, best)
-        others = [other for other in others if (other.splits, other.kernel) == (best.splits, best.kernel)]
+        others = [x for x in tilings if x is not best and (x.splits, x.kernel) == (best.splits, best.kernel)]
         if any(analysis.partials(segment) for segment in segments):
             others = [other for other in others if _tiles(segments, other) == tiles]
         return (best, *others), tiles
@@ -92,6 +94,9 @@ class CudaProgram:
         self._launcher = Launcher(program, built)
         self.places, self.workspace_bytes = self._launcher.places, self._launcher.workspace_bytes
         self.run: Callable[..., None] = self._launcher.run
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return CudaProgram, (self.program, self.built, self.report)
 
 
 def together(lowerings: Sequence[Callable[[CudaTarget], Program]], target: CudaTarget) -> Program:
@@ -172,7 +177,8 @@ class _Choice:
         self, stage: Stage, exact: Sequence[frozenset[Node]], target: CudaTarget, name: str, listed: bool
     ) -> None:
         self.name, self.arch = name, target.arch
-        self.writers = (KernelWriter(stage.segments, exact, tiling, target.machine, listed) for tiling in stage.config)
+        tilings = chain(stage.config[:1], ranked(stage.config[1:]))
+        self.writers = (KernelWriter(stage.segments, exact, tiling, target.machine, listed) for tiling in tilings)
         first = next(self.writers)
         writer = first if first.fits else next((other for other in self.writers if other.fits), first)
         self.tiling, self.generated = writer.tiling, writer.write(name)

@@ -33,7 +33,7 @@ def are_aligned(tensors: Iterable[Any]) -> bool:
     return True
 
 
-def signature(tensors: Iterable[Any]) -> tuple[Any, ...]:
+def signature(tensors: Iterable[Any], has_sizes: bool = True) -> tuple[Any, ...]:
     """All that planning and its checks may depend on. It raises for what is not a dense tensor."""
     facts: list[Any] = []
     for t in tensors:
@@ -41,5 +41,6 @@ def signature(tensors: Iterable[Any]) -> tuple[Any, ...]:
             facts.append(None)
         else:
             address = t.data_ptr()
-            facts += t.shape, t.stride(), t.dtype, t.device, address & 15 if address else None, t.requires_grad, type(t)
+            facts += (t.shape, t.stride()) if has_sizes else ()
+            facts += t.dtype, t.device, address & 15 if address else None, t.requires_grad, type(t)
     return tuple(facts)

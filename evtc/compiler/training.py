@@ -1,5 +1,6 @@
 """A call's forward and backward as plain functions of tensors, which know nothing of autograd."""
 
+import functools
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,10 +12,11 @@ from evtc.compiler.compiled import CompiledGraph, shapes_of
 from evtc.compiler.memo import Memo
 from evtc.compiler.pipeline import rewrite, rewrite_backward
 from evtc.compiler.target import Settings
+from evtc.compiler.templates import Templates
 from evtc.ir import operators
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node
-from evtc.ir.shapes import Shapes
+from evtc.ir.shapes import Shape, Shapes
 from evtc.ir.symbols import example
 from evtc.ir.text import from_text, to_text
 from evtc.passes.autodiff import differentiable, reached
@@ -48,6 +50,7 @@ class Training:
         self.constant = [i for i, x in enumerate(self.written.outputs) if x not in self.active]  # they take no gradient
         positions = {node: position for position, node in enumerate(graph.tensors)}
         self.saved = [*map(positions.__getitem__, saving.inputs), *(len(positions) + i for i in saved_outputs(saving))]
+        self.backwards = Templates(have_sizes=True)
 
     @staticmethod
     def plan(compiled: CompiledGraph, tensors: Sequence[Any], needs: Sequence[bool]) -> "Training":
@@ -99,14 +102,11 @@ class Backwards:
     """A training's backward for one set of sizes. Each gradient lies by rows or by columns, as its tensor does."""
 
     def __init__(self, training: Training, tensors: Sequence[Any], may_join: bool = True) -> None:
-        self.training, self.count, self._shapes = (
-            training,
-            len(training.graph.tensors),
-            shapes_of(training.graph, tensors),
-        )
-        self._column_major = {
-            node for node, x in zip(training.graph.tensors, tensors, strict=False) if is_column_major(x)
-        }
+        self.training, self.count = training, len(training.graph.tensors)
+        shapes = shapes_of(training.graph, tensors)
+        self._sizes = [shapes[node] for node in training.graph.tensors]
+        pairs = zip(training.graph.tensors, tensors, strict=False)
+        self._column_major = frozenset(node for node, x in pairs if is_column_major(x))
         self._settings = replace(training.settings.backward(), may_join=may_join)
         self._known: Memo[Backward] = Memo(_PATTERNS)
 
@@ -127,15 +127,17 @@ class Backwards:
 
     def given(self, given: tuple[int, ...]) -> Backward:
         """When the outputs at these positions have gradients."""
-        return self._known.get(given) or self._known.store(given, self._derive(given))
+        key, derive = (given, self._column_major, self._settings.may_join), functools.partial(self._derive, given)
+        return self._known.get(given) or self._known.store(given, self.training.backwards.get(key, self._sizes, derive))
 
-    def _derive(self, given: Sequence[int]) -> Backward:
+    def _derive(self, given: Sequence[int], sizes: Sequence[Shape]) -> Backward:
         training, forward = self.training, self.training.graph
+        known = Shapes(dict(zip(forward.tensors, sizes, strict=True)))
         wanted = training.wanted & reached((training.written.outputs[i] for i in given), training.active)
-        derived = backward_graph(forward, self._shapes, wanted, training.saving, given)
+        derived = backward_graph(forward, known, wanted, training.saving, given)
         graph, pool = derived.graph, [*forward.tensors, *training.forward.graph.outputs]
         sources = [*(pool[position] for position in training.saved), *(forward.outputs[i] for i in given)]
-        shapes = Shapes({node: self._shapes[source] for node, source in zip(graph.tensors, sources, strict=True)})
+        shapes = Shapes({node: known[source] for node, source in zip(graph.tensors, sources, strict=True)})
         column_major = {i for i, node in enumerate(derived.targets) if node in self._column_major}
         graph = rewrite_backward(graph, shapes, self._settings, column_major)
         positions = {node: position for position, node in enumerate(forward.tensors)}

@@ -41,6 +41,6 @@ def check_shape(shape: Sequence[int]) -> str:
     """Why no tensor may have this shape, if there is a reason."""
     if len(shape) > MAX_RANK:
         return f"this tensor passes the limit of {MAX_RANK} dimensions"
-    if max(shape, default=0) > 2**MAX_SIZE_BITS:
+    if any(size > 2**MAX_SIZE_BITS for size in shape):
         return f"a size of this tensor passes the limit of 2**{MAX_SIZE_BITS}"
     return "this tensor has too many elements to count in 64 bits" if math.prod(shape) >= 2**63 else ""

@@ -119,7 +119,7 @@ class Tracer:
             value = float(value)  # whichever operand wins on a later call
         if function == "pow" and isinstance(value, int):
             static(operands[1])  # a negative exponent would give a float
-        return Number(self, self._host_node(function, type(value), nodes), value, sources)
+        return Number(self, self._host_node(function, value.__class__, nodes), value, sources)
 
     def _host_node(self, function: str, kind: type, numbers: Sequence[Node]) -> Node:
         node = build.host(function, kind, *numbers)

@@ -11,7 +11,7 @@ Size = int | Node
 
 
 def const(value: bool | int | float) -> Node:
-    return Node("const", (), (value,), type(value))
+    return Node("const", (), (value,), value.__class__)
 
 
 def number(name: str, kind: type) -> Node:
@@ -23,7 +23,7 @@ def size(x: Node, dim: int) -> Node:
 
 
 def known(value: bool | int | float) -> Node:
-    return Node("known", (), (value,), type(value))
+    return Node("known", (), (value,), value.__class__)
 
 
 def host(function: str, kind: type, *numbers: Node) -> Node:

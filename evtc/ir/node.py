@@ -40,6 +40,8 @@ from typing import Any
 
 import torch
 
+from evtc.ir.variables import Variable, fixed
+
 DType = torch.dtype | type
 MAX_RANK = 64
 VIEWS = frozenset({"reshape", "expand", "permute", "slice"})
@@ -61,8 +63,13 @@ class Node:
 
     def __new__(cls, op: str, args: Iterable["Node"], attrs: Iterable[Any], dtype: DType, rank: int = 0) -> "Node":
         args, attrs = tuple(args), tuple(attrs)
+        if Variable in map(type, attrs):
+            attrs = attrs if op == "known" else tuple(map(fixed, attrs))  # it alone reaches no kernel's source
+            text = repr([(id(x),) if type(x) is Variable else x for x in attrs] if op == "known" else attrs)
+        else:
+            text = repr(attrs)
         # repr tells 1 from True and 0.0 from -0.0, and makes NaN equal to itself. A live node keeps its ids in use.
-        key = (op, tuple(map(id, args)), repr(attrs), dtype, rank)
+        key = (op, tuple(map(id, args)), text, dtype, rank)
         with _interning:
             node = _interned.get(key)
             if node is None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from evtc.errors import OperandError
+from evtc.ir.variables import Variable
 
 DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -23,7 +24,7 @@ class TensorSpec:
 
     def __post_init__(self) -> None:
         try:
-            shape = tuple(n if isinstance(n, torch.SymInt) else operator.index(n) for n in self.shape)
+            shape = tuple(n if type(n) in (torch.SymInt, Variable) else operator.index(n) for n in self.shape)
         except TypeError:
             raise OperandError(f"a shape is a sequence of ints, not {self.shape!r}") from None
         if any(size < 0 for size in shape):

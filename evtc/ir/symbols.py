@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from evtc.ir.variables import fixed
+
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _EXACT: dict[str, Any] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "pos")},
@@ -46,7 +48,7 @@ def settle(value: Any) -> Any:
     """`value` as a Python number, which the traced program is then tied to."""
     if isinstance(value, SYMBOLS):
         return bool(value) if isinstance(value, torch.SymBool) else value.node.pytype(value)
-    return value
+    return fixed(value)
 
 
 def sizes_of(shape: Iterable[Any]) -> tuple[Any, ...]:

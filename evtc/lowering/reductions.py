@@ -144,7 +144,7 @@ def _square(x: Node) -> Node:
 
 
 def _divided(x: Node, count: int) -> Node:
-    return build.pointwise("div", x, build.scalar(build.known(float(count)), x.dtype))
+    return build.pointwise("div", x, build.scalar(build.known(count * 1.0), x.dtype))
 
 
 def _logsumexp(values: Sequence[Node]) -> Node:

@@ -212,7 +212,7 @@ def _logsumexp(g: Term, y: Term, x: Term, shape: Shape) -> Term:
 
 
 def _m2(g: Term, y: Term, x: Term, shape: Shape) -> Term:
-    count = build.known(float(math.prod(shape[dim] for dim in y.node.attrs[1:])))
+    count = build.known(math.prod((shape[dim] for dim in y.node.attrs[1:]), start=1.0))
     return (g * 2) * (x - _over("sum", x, y) / Term(build.scalar(count, x.node.dtype)))
 
 

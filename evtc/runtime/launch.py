@@ -89,11 +89,11 @@ class _Launch:
         self._config = driver.launch_config(blocks, generated.threads, generated.shared_bytes, overlap)
         self._stream: int | None = None
 
-        self._storage = ctypes.create_string_buffer(len(record.data) + 64)
+        self._storage = ctypes.create_string_buffer(record.size + 64)
         skipped = -ctypes.addressof(self._storage) % 64  # tensor maps lie on 64 bytes
         start = ctypes.addressof(self._storage) + skipped
-        memory: Any = memoryview(self._storage).cast("B")[skipped : skipped + len(record.data)]
-        memory[:] = record.data
+        memory: Any = memoryview(self._storage).cast("B")[skipped : skipped + record.size]
+        memory[:] = record.packed()
         self._arguments = ctypes.c_void_p(start)
         self._arguments_at = ctypes.addressof(self._arguments)
 

@@ -1,7 +1,7 @@
 """Chooses a stage's kernel and tiling, by the cycles that `cost.py` gives each."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from evtc.backends.cuda.kernel import Machine
 from evtc.backends.cuda.tiling import MMA_WIDTHS, Tiling, ceil_div, frame_of, part_width
 from evtc.errors import OperandError
 from evtc.ir.stage import Segment
+from evtc.ir.variables import guarded, maximum, minimum
 from evtc.lowering.split_k import GRAIN
 
 Choices = tuple[tuple[str, Any], ...]
@@ -70,33 +71,46 @@ def check_config(config: object) -> Choices:
     return tuple(sorted(choices.items()))
 
 
-def rank_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact) -> list[Tiling]:
-    """The tilings that can run these segments of a product, the best first."""
-    estimates, work = _estimates(segments, machine, choices, exact)
-    for tiling in estimates:
+def judge_tilings(segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact) -> list[Tiling]:
+    """The tilings that can run these segments of a product, each with the `cycles` that `ranked` goes by."""
+    tilings, work = _estimates(segments, machine, choices, exact)
+    estimates = []
+    for tiling in tilings:
+        found = tiling.cycles
         is_usual = (tiling.tile_m, tiling.tile_n, tiling.pingpong, tiling.cluster) in _USUAL
         # fp8 holds each product twice, so other tiles suit it.
         if tiling.kernel == "hopper" and not is_usual and work[0].dtype not in FP8:
-            estimates[tiling] += min(estimates[tiling] * _UNUSUAL + _LEAST_GAIN, _AMPLE_GAIN)
-        if tiling.thread_share > 128 and any(may_spill(tiling, each, len(segments) == 1) for each in work):
-            estimates[tiling] *= _SPILL
+            found += minimum(found * _UNUSUAL + _LEAST_GAIN, _AMPLE_GAIN)
+        spills = tiling.thread_share > 128 and any(may_spill(tiling, each, len(segments) == 1) for each in work)
+        estimates.append(found * _SPILL if spills else found)
     # Near ties go to the order of preference, so that neighbouring sizes share a kernel.
-    best = min(estimates.values())
-    close = max(best, _BRIEF_CYCLES) if tiling.kernel == "hopper" else best + _TIE_CYCLES
-    return sorted(estimates, key=lambda tiling: max(estimates[tiling], close))
+    best = minimum(math.inf, *estimates)
+    close = maximum(best, _BRIEF_CYCLES) if tiling.kernel == "hopper" else best + _TIE_CYCLES
+    return [replace(tiling, cycles=maximum(found, close)) for tiling, found in zip(tilings, estimates, strict=True)]
+
+
+def ranked(tilings: Iterable[Tiling]) -> Iterator[Tiling]:
+    """The best first. Each is found when it is asked for, so that a template depends on no more of the order."""
+    left = list(tilings)
+    while left:
+        yield left.pop(guarded(_position_of_least, *(tiling.cycles for tiling in left)))
+
+
+def _position_of_least(*values: float) -> int:
+    return values.index(min(values))
 
 
 def estimate(segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact) -> float:
     """The cycles of the tiling that these choices lead to."""
-    return _estimates(segments, machine, choices, exact)[0][rank_tilings(segments, machine, choices, exact)[0]]
+    best = next(ranked(judge_tilings(segments, machine, choices, exact)))
+    return next(tiling.cycles for tiling in _estimates(segments, machine, choices, exact)[0] if tiling == best)
 
 
 def candidates(segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact) -> list[dict[str, Any]]:
     """The configs that are worth timing. They leave the band to the size, but for a few."""
-    estimates, _ = _estimates(segments, machine, choices, exact)
-    limit = min(estimates.values()) * _CANDIDATE_SLACK
+    estimates = list(ranked(_estimates(segments, machine, choices, exact)[0]))
     distinct: dict[Any, Tiling] = {}  # several widths can give a narrow product the same tile
-    for tiling in sorted((each for each in estimates if estimates[each] <= limit), key=estimates.__getitem__):
+    for tiling in (each for each in estimates if each.cycles <= estimates[0].cycles * _CANDIDATE_SLACK):
         frames = frozenset(frame_of(segment, tiling) for segment in segments)
         distinct.setdefault((frames, tiling.cluster, tiling.splits), replace(tiling, band=0))
     tilings, rows = list(distinct.values())[:_CANDIDATES], max(segment.sizes[-2] for segment in segments)
@@ -112,8 +126,8 @@ def _as_config(tiling: Tiling) -> dict[str, Any]:
 
 def _estimates(
     segments: Sequence[Segment], machine: Machine, choices: Choices, exact: Exact
-) -> tuple[dict[Tiling, float], list[Work]]:
-    """Each tiling's cycles, in the order of preference, and the segments that they were judged by."""
+) -> tuple[list[Tiling], list[Work]]:
+    """Each tiling with its cycles, in the order of preference, and the segments that they were judged by."""
     wanted = dict(choices)
     kernel = _kernel(segments, machine, wanted.pop("kernel", None))
     work = [work_of(segment, exact) for segment in segments]
@@ -129,7 +143,7 @@ def _estimates(
     sample = work[:: ceil_div(len(work), _SAMPLE)]
     machine = replace(machine, multiprocessors=ceil_div(machine.multiprocessors * len(sample), len(work)))
     tilings = [split for tiling in tilings for split in _splits(tiling, sample, machine, wanted.get("splits"), most)]
-    return {_banded(tiling, sample): cycles(tiling, sample, machine) for tiling in tilings}, sample
+    return [replace(_banded(x, sample), cycles=cycles(x, sample, machine)) for x in tilings], sample
 
 
 def _banded(tiling: Tiling, work: Sequence[Work]) -> Tiling:
@@ -139,8 +153,8 @@ def _banded(tiling: Tiling, work: Sequence[Work]) -> Tiling:
     *batch, rows, _ = work[0].segment.sizes
     height, row_bytes = 512, work[0].segment.total_depth * work[0].dtype.itemsize
     if operand_bytes(work[0])[1] > _RESIDENT_BYTES * math.prod(batch):
-        height = min(max(_BAND_BYTES // row_bytes, 1024), 4096)
-    bands = max(round(rows / height), 1)  # of one height, so that none is a sliver
+        height = minimum(maximum(_BAND_BYTES // row_bytes, 1024), 4096)
+    bands = maximum(round(rows / height), 1)  # of one height, so that none is a sliver
     return replace(tiling, band=_clusters(tiling, ceil_div(rows, bands)))
 
 

@@ -16,6 +16,7 @@ from evtc.backends.cuda.access import ragged_axis, side_a
 from evtc.backends.cuda.kernel import MAX_UNROLLED, Machine
 from evtc.backends.cuda.tiling import Tiling, ceil_div, cluster_count, frame_of
 from evtc.ir.stage import Segment, Store
+from evtc.ir.variables import maximum, minimum
 
 # Which of a program's writes need exact arithmetic. A partial result may end in any of its outputs.
 Exact = Literal["all", "wide", "none"]
@@ -97,7 +98,7 @@ def cycles(tiling: Tiling, work: Sequence[Work], machine: Machine) -> float:
         partials = sum(_points(each.segment) for each in work) * tiling.splits
         finish = _FINISH + _TERM * tiling.splits + _TERM_BYTES * partials / (16 * sms)
     if tiling.kernel != "hopper":
-        return max(busy, 1.3 * memory) + 0.2 * min(busy, 1.3 * memory) + finish
+        return maximum(busy, 1.3 * memory) + 0.2 * minimum(busy, 1.3 * memory) + finish
     slowed = 1 + _THROTTLE * busy / (busy + _THROTTLE_CYCLES)
     on_chip = _overlapped(4, busy, tiles * fetched / (_L2_BYTES * sms))
     return _START + _CROWDED * (2 * tiles > sms) + _overlapped(2.9, slowed * on_chip, memory) + finish
@@ -130,7 +131,7 @@ def _hopper_tile(tiling: Tiling, work: Work, rounds: int, machine: Machine) -> t
     """An SM's cycles for so many tiles, and the bytes that one tile moves through L2."""
     segment, m, steps = work.segment, tiling.tile_m, _steps(tiling, work)
     rows, cols = segment.sizes[-2], frame_of(segment, tiling).cols
-    n, a_lines = cols * len(segment.b), min(m, rows)
+    n, a_lines = cols * len(segment.b), minimum(m, rows)
     # Few tiles share a group's weights, so these come from memory, and a cluster that shares them waits less.
     ragged = ragged_axis(segment) == "rows"
     b_lines = n * (1.6 if tiling.cluster == 1 else 0.7) if ragged else n
@@ -139,10 +140,10 @@ def _hopper_tile(tiling: Tiling, work: Work, rounds: int, machine: Machine) -> t
     multiply, blocks = m * n / 32, m * 2 // tiling.tile_threads
     if ragged and blocks > 1:  # a group's last tile often skips a block
         tiles_down = tile_count(tiling, segment) / ceil_div(segment.sizes[-1], cols)
-        multiply *= 1 - 0.3 * min(segment.sizes[0] / tiles_down, 1) / blocks
+        multiply *= 1 - 0.3 * minimum(segment.sizes[0] / tiles_down, 1) / blocks
     if work.dtype in FP8:  # adding up a block's products takes time, which only the other warpgroup's MMAs can fill
-        multiply = max(multiply * 1.7 if tiling.pingpong else multiply, m / tiling.tile_threads * (6 * n + 400) + 100)
-    stages = min(max((_SHARED_BYTES - _SCRATCH_BYTES * moved) / ((m + n) * _STEP_BYTES), 2), 12)
+        multiply = maximum(multiply * 1.7 if tiling.pingpong else multiply, m / tiling.tile_threads * (6 * n + 400) + 100)
+    stages = minimum(maximum((_SHARED_BYTES - _SCRATCH_BYTES * moved) / ((m + n) * _STEP_BYTES), 2), 12)
     limits, load = (multiply, _LATENCY / (stages - 1)), _LINE * (a_lines + b_lines)
     mainloop = steps * _overlapped(10, *limits, load) + 300
 
@@ -168,11 +169,11 @@ def _portable_tile(tiling: Tiling, work: Work, rounds: int, machine: Machine) ->
     cols = frame_of(segment, tiling).cols
     n = cols * len(segment.b)
     if work.dtype == torch.float32 and not machine.tf32:
-        step = max(m * n / 4, 2 * m + 36 * n) + 300 * wide  # arithmetic, or reads of shared memory
+        step = maximum(m * n / 4, 2 * m + 36 * n) + 300 * wide  # arithmetic, or reads of shared memory
     else:
-        step = max(m * n / 20, m + 4 * n + 2 * (m / wide + n)) + 100
-    load = 2.5 * (min(m, segment.sizes[-2]) / wide + n)
-    mainloop = _steps(tiling, work) * (max(step, load) + 0.1 * min(step, load))
+        step = maximum(m * n / 20, m + 4 * n + 2 * (m / wide + n)) + 100
+    load = 2.5 * (minimum(m, segment.sizes[-2]) / wide + n)
+    mainloop = _steps(tiling, work) * (maximum(step, load) + 0.1 * minimum(step, load))
     epilogue = m * cols / 64 * (3 if tiling.splits > 1 else work.weight + 2) + 1500
     epilogue += 1000 * work.row_reductions * m / tiling.tile_threads
     # A thread block that is alone on its SM waits at each barrier.

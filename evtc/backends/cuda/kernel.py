@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from evtc.backends.cuda.tree import TreeWriter
 from evtc.errors import EpilogueError, OperandError
 from evtc.ir.node import Node
 from evtc.ir.stage import Segment, Store
+from evtc.ir.variables import minimum
 
 _RECORD_SIZES = (4096, MAX_BYTES)  # of a list of segments
 MAX_UNROLLED = 2600  # instructions: past about 32 KiB of code, warps wait for the instruction cache
@@ -134,9 +134,9 @@ class KernelWriter:
         written = [self._tree(number) for number in range(len(self.segments))]
         trees = sorted({each.tree for each in written}) if self.listed else [each.tree for each in written]
         launches = self._list(written, trees) if self.listed else [self._join(written)]
-        size = len(launches[0][0].data)
+        size = launches[0][0].size
         for record, _ in launches:
-            check_size(len(record.data))
+            check_size(record.size)
 
         lines = [f'#include "{mainloop.header}"', "using namespace evtc;", ""]
         lines += [f"struct Tree{number} {{\n{tree}\n}};\n" for number, tree in enumerate(trees)]
@@ -150,15 +150,16 @@ class KernelWriter:
         shared = mainloop.warps * self.scratch + self.stages * mainloop.stage_bytes + mainloop.fixed_bytes
         return Generated(entry, source, tuple(launches), mainloop.threads, shared)
 
-    def _join(self, written: Sequence[_Written], header: bytes = b"") -> tuple[Record, int]:
-        record = Record(bytearray(header))
+    def _join(self, written: Sequence[_Written], header: Sequence[int] = ()) -> tuple[Record, int]:
+        record = Record()
+        record.add(f"{len(header)}i", *header)
         for each in written:
             record.extend(each.params)
         clusters, high = sum(each.clusters for each in written), self.tiling.cluster_shape[0]
         if clusters >= 2**31:
             raise OperandError("the batch is more than one launch can take", advice="Split it.")
         resident = self.machine.multiprocessors * self.mainloop.resident // high
-        return record, high * (min(clusters, resident) if self.persistent else clusters)
+        return record, high * (minimum(clusters, resident) if self.persistent else clusters)
 
     def _list(self, written: Sequence[_Written], trees: Sequence[str]) -> list[tuple[Record, int]]:
         """A record starts with each tree's `Many`."""
@@ -166,21 +167,22 @@ class KernelWriter:
         batches: list[list[_Written]] = []
         used = _RECORD_SIZES[-1]
         for each in written:
-            if used + len(each.params.data) > _RECORD_SIZES[-1]:
+            if used + each.params.size > _RECORD_SIZES[-1]:
                 batches.append([])
                 used = start
             batches[-1].append(each)
-            used += len(each.params.data)
+            used += each.params.size
         size = _RECORD_SIZES[0] if len(batches) == 1 and used <= _RECORD_SIZES[0] else _RECORD_SIZES[-1]
         launches = []
         for batch in batches:
             lists = [[each for each in batch if each.tree == tree] for tree in trees]
-            header, position = b"", start
+            header: list[int] = []
+            position = start
             for items in lists:
-                header += struct.pack("2i", position - len(header), len(items))
-                position += sum(len(each.params.data) for each in items)
+                header += position - 4 * len(header), len(items)
+                position += sum(each.params.size for each in items)
             record, blocks = self._join([each for items in lists for each in items], header)
-            record.data += bytes(max(size - len(record.data), 0))
+            record.size = max(size, record.size)
             launches.append((record, blocks))
         return launches
 
@@ -211,7 +213,7 @@ class KernelWriter:
             "struct alignas(64) Params {",
             *indent([f"{problem} problem;", *fields, *writer.fields, *maps]),
             "};",
-            f"static_assert(sizeof(Params) == {len(record.data)});",
+            f"static_assert(sizeof(Params) == {record.size});",
             "",
             "Params const& params;",
             *tree,
@@ -248,4 +250,4 @@ class KernelWriter:
             step = self.mainloop.step_bytes // side_a(segment).dtype.itemsize
             depth = sum(round_up(each.depth, step) for each in segment.factors)
         sizes = [rows, cols, depth, segment.split_depth]
-        return [*sizes, min(tiles, 2**31), down, across, min(band, down), fold, *batch]
+        return [*sizes, min(tiles, 2**31), down, across, minimum(band, down), fold, *batch]

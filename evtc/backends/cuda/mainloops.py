@@ -1,6 +1,5 @@
 """What each kind of kernel adds to a tree: its operands' types and parameters, and its use of shared memory."""
 
-import struct
 from collections.abc import Sequence
 
 import torch
@@ -87,7 +86,7 @@ def _fields(operand: str, segment: Segment, b: Side, record: Record) -> list[str
     """Declares the operands, which `record` has, and adds their depths if they are summed."""
     fields = [f"{template('Factors', operand, len(b.operands))} factors[{len(b.summands)}];"]
     if segment.more:
-        record.data += struct.pack(f"{len(b.summands)}I", *(each.depth for each in segment.factors))
+        record.add(f"{len(b.summands)}I", *(each.depth for each in segment.factors))
         fields.append(f"unsigned depths[{len(b.summands)}];")
     return fields
 

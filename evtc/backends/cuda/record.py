@@ -61,28 +61,42 @@ class Scalar:
 class Record:
     """The layouts are those of `Problem` and `Access` in tile.cuh, `Offsets` in groups.cuh and `Mapped` in tma.cuh."""
 
-    data: bytearray = field(default_factory=bytearray)
+    size: int = 0
+    constants: list[tuple[int, str, Sequence[int]]] = field(default_factory=list)  # each's position, format and values
     pointers: list[Pointer] = field(default_factory=list)
     maps: list[TensorMap] = field(default_factory=list)
     scalars: list[Scalar] = field(default_factory=list)
 
+    def packed(self) -> bytearray:
+        """With the constants filled in. They are packed last, since a template's are not yet numbers."""
+        data = bytearray(self.size)
+        for position, layout, values in self.constants:
+            struct.pack_into(layout, data, position, *values)
+        return data
+
+    def add(self, layout: str, *values: int) -> None:
+        """Constant fields, as `struct` describes them."""
+        self.constants.append((self.size, layout, values))
+        self.size += struct.calcsize(layout)
+
     def align(self, to: int) -> int:
-        self.data += bytes(-len(self.data) % to)
-        return len(self.data)
+        self.size += -self.size % to
+        return self.size
 
     def extend(self, other: "Record") -> None:
         start = self.align(64)
-        self.data += other.data
+        self.size += other.size
+        self.constants += [(position + start, layout, values) for position, layout, values in other.constants]
         self.pointers += [replace(pointer, position=pointer.position + start) for pointer in other.pointers]
         self.maps += [replace(each, at=replace(each.at, position=each.at.position + start)) for each in other.maps]
         self.scalars += [replace(scalar, position=scalar.position + start) for scalar in other.scalars]
 
     def problem(self, facts: Sequence[int], groups: Groups | None) -> str:
-        self.data += struct.pack(f"{len(facts)}I", *facts)
+        self.add(f"{len(facts)}I", *facts)
         if groups is not None:
             offs, itemsize = groups.offs, groups.offs.dtype.itemsize
             self.pointers.append(Pointer(self.align(8), offs, 0))
-            self.data += struct.pack("2q3i4x", 0, offs.strides[0] * itemsize, offs.shape[0], groups.total, itemsize)
+            self.add("2q3i4x", 0, offs.strides[0] * itemsize, offs.shape[0], groups.total, itemsize)
         return "F::Problem"
 
     def access(self, access: Access, rank: int, packed: int = 1) -> str:
@@ -93,7 +107,7 @@ class Record:
         *batch, row, col = (stride // packed for stride in access.strides[:rank])
         step = access.strides[rank] if len(access.strides) > rank else 0
         values = [0, access.offset, row, col, step, access.terms, *(batch or [0])]
-        self.data += struct.pack(f"{len(values)}q", *values)
+        self.add(f"{len(values)}q", *values)
         return "F::Access"
 
     def seeded_access(self, access: Access, rank: int) -> str:
@@ -128,7 +142,7 @@ class Record:
         whole_box = (*box, *[1] * len(batch))
         self.maps.append(TensorMap(at, (sizes[0], *counts), steps, whole_box, packed * itemsize, tf32, tail))
         flags |= _EXACT * exact | _HAS_TAIL * bool(tail)
-        self.data += struct.pack("2HI", 0, flags, box[0] * box[1] * packed * itemsize)
+        self.add("2HI", 0, flags, box[0] * box[1] * packed * itemsize)
         return "Mapped"
 
     def place_maps(self) -> list[str]:
@@ -136,17 +150,17 @@ class Record:
         start, fields, self.maps = self.align(64), self.maps, []
         check_size(start + sum(MAP_BYTES * (1 + (each.tail is not None)) for each in fields))
         for each in fields:
-            position = len(self.data)
-            struct.pack_into("H", self.data, each.at.position, position - each.at.position)
+            position = self.size
+            self.constants.append((each.at.position, "H", (position - each.at.position,)))
             self.maps.append(replace(each, at=replace(each.at, position=position)))
             if each.tail:
                 box = (each.box[0], each.tail, *each.box[2:])
                 self.maps.append(replace(each, at=replace(each.at, position=position + MAP_BYTES), box=box))
-            self.data += bytes(MAP_BYTES * (1 + (each.tail is not None)))
-        return [f"alignas(64) char tensor_maps[{(len(self.data) - start) // MAP_BYTES}][128];"] if fields else []
+            self.size += MAP_BYTES * (1 + (each.tail is not None))
+        return [f"alignas(64) char tensor_maps[{(self.size - start) // MAP_BYTES}][128];"] if fields else []
 
     def scalar(self, source: Node | Buffer, dtype: torch.dtype) -> str:
         size = compute_dtype(dtype).itemsize
         self.scalars.append(Scalar(self.align(size), source, compute_dtype(dtype)))
-        self.data += bytes(size)
+        self.size += size
         return held_type(dtype)

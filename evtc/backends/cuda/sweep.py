@@ -1,7 +1,6 @@
 """One of attention's sweeps becomes a kernel's source, and the record that launches it."""
 
 import math
-import struct
 from collections.abc import Sequence
 
 import torch
@@ -78,7 +77,7 @@ class SweepWriter:
             "struct alignas(64) Params {",
             *indent([*fields, *writer.fields, *maps]),
             "};",
-            f"static_assert(sizeof(Params) == {len(record.data)});",
+            f"static_assert(sizeof(Params) == {record.size});",
             "",
             "Params const& params;",
             *tree,
@@ -136,7 +135,7 @@ class SweepWriter:
         record.scalar(sweep.shift, torch.int32)
         record.scalar(sweep.scale, torch.float32)
         operands = sweep.resident[0], sweep.resident[-1], *sweep.streamed
-        record.data += struct.pack("6i", *(sweep.segment.sizes[-3] // x.shape[-3] for x in operands), *sweep.widths)
+        record.add("6i", *(sweep.segment.sizes[-3] // x.shape[-3] for x in operands), *sweep.widths)
         source = self._operands(sweep.resident, self.frame.rows, record)
         self._operands(sweep.streamed, self.frame.cols, record)
         for to in sweep.sums:

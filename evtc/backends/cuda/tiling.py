@@ -1,8 +1,9 @@
 """A kernel's configuration, and how it lays each segment over threads."""
 
 import math
-from dataclasses import dataclass
-from functools import lru_cache
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from functools import cache
 
 from evtc.backends.cuda import analysis
 from evtc.backends.cuda.access import dtype_of, has_wide_rows, ragged_axis
@@ -26,6 +27,7 @@ class Tiling:
     stages: int = 0
     band: int = 0  # rows of clusters that are walked together
     unroll: int = 0  # the most fragments that one turn of the epilogue's loop visits
+    cycles: float = field(default=0, compare=False, repr=False)  # what it is ranked by, for one stage
 
     def __str__(self) -> str:
         if self.kernel == "stream":
@@ -81,11 +83,15 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
-@lru_cache(maxsize=4096)
 def part_width(tile_n: int, parts: int, cols: int) -> int:
     """How many columns of each part a tile takes; 0 if it is too narrow for so many parts."""
-    widths = [n // parts for n in MMA_WIDTHS if n <= tile_n and n % (32 * parts) == 0]
-    return next((width for width in widths if width >= cols), max(widths, default=0))
+    widths = _part_widths(tile_n, parts)
+    return widths[min(bisect_left(widths, cols), len(widths) - 1)]
+
+
+@cache
+def _part_widths(tile_n: int, parts: int) -> list[int]:
+    return [n // parts for n in MMA_WIDTHS if n <= tile_n and n % (32 * parts) == 0] or [0]
 
 
 def frame_of(segment: Segment, tiling: Tiling) -> Frame:

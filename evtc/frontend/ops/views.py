@@ -1,7 +1,7 @@
 """Reshaping, transposing and expanding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,19 +15,19 @@ from evtc.ir import build
 from evtc.ir.node import Node
 
 
-def _resolved(sizes: Sequence[Any], total: Any, what: str) -> list[Any]:
+def _resolved(sizes: Sequence[Any], total: Any, what: Callable[[], str]) -> list[Any]:
     """`sizes` with its -1 worked out, so that they multiply to `total`."""
     sizes = [extent(n) for n in sizes]
     given = [n for n in sizes if peek(n) != -1]
     product, free = math.prod(map(peek, given)), len(sizes) - len(given)
     fits = product == peek(total) if not free else free == 1 and product > 0 and peek(total) % product == 0
     if not fits:
-        raise fail(f"{what} cannot be given the shape {tuple(sizes)}")
+        raise fail(f"{what()} cannot be given the shape {tuple(sizes)}")
     return [total // math.prod(given) if peek(n) == -1 else n for n in sizes]
 
 
 def _reshaped(x: Value, sizes: Sequence[Any]) -> Node:
-    return build.reshape(x.node, size_nodes(_resolved(sizes, x.shape.numel(), f"a tensor of shape {x.sizes}")))
+    return build.reshape(x.node, size_nodes(_resolved(sizes, x.shape.numel(), lambda: f"a tensor of shape {x.sizes}")))
 
 
 @op("Tensor.view")
@@ -54,7 +54,7 @@ def flatten(x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
 @op("unflatten")
 def unflatten(x: Value, dim: int, sizes: Any) -> Value:
     dim, shape = axis(dim, x.ndim), x.shape
-    parts = _resolved(sizes, shape[dim], f"a dimension of size {x.sizes[dim]}")
+    parts = _resolved(sizes, shape[dim], lambda: f"a dimension of size {x.sizes[dim]}")
     return view(x, [*shape[:dim], *parts, *shape[dim + 1 :]])
 
 

@@ -116,7 +116,7 @@ class Writer:
         computed = [(x.position, dtype_label(x.dtype), x.source) for x in record.scalars if isinstance(x.source, Node)]
         read = [(x.position, dtype_label(x.dtype), x.source) for x in record.scalars if isinstance(x.source, Buffer)]
         return {
-            "record": base64.b64encode(record.data).decode(),
+            "record": base64.b64encode(record.packed()).decode(),
             "pointers": [[p.position, tensor, starts[tensor] + offset + p.offset] for p, (tensor, offset) in pointers],
             "maps": [[x.at.position, x.sizes, x.strides, x.box, x.itemsize, x.round_to_tf32] for x in record.maps],
             "scalars": [[position, dtype] for position, dtype, _ in (*computed, *read)],
