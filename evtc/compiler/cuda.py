@@ -96,7 +96,8 @@ class CudaProgram:
         self.run: Callable[..., None] = self._launcher.run
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return CudaProgram, (self.program, self.built, self.report)
+        """For a template, whose copies are only run."""
+        return CudaProgram, (replace(self.program, stages=()), self.built, self.report)
 
 
 def together(lowerings: Sequence[Callable[[CudaTarget], Program]], target: CudaTarget) -> Program:

@@ -37,7 +37,12 @@ class _Template:
         del values[self.start :]
         fetch, append = values.__getitem__, values.append
         for function, operands, expected in self.steps:
-            value = expected if function is None else function(*map(fetch, operands))
+            if function is None:
+                value = expected
+            elif len(operands) == 2:  # most are, and this is twice as quick
+                value = function(values[operands[0]], values[operands[1]])
+            else:
+                value = function(*map(fetch, operands))
             if expected is not None and value is not expected and value != expected:
                 return len(values), value
             append(value)
