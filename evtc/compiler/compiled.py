@@ -129,7 +129,9 @@ class CompiledGraph:
         placed = tuple(i for i, out in enumerate(outs) if out is not None)
         given += [as_buffer(self._label(i), out) for i, out in enumerate(outs) if out is not None]
         target = Target(self.settings, device, machine, self.takes_tf32 and allows_tf32())
-        if self.settings.options.autotune or not running:  # tuning reads the tensors, and a report tells of each compile
+        if (
+            self.settings.options.autotune or not running
+        ):  # tuning reads the tensors, and a report tells of each compile
             return Executable(self._schedule(self.graph, Builder(target, given, tensors), placed, aliases), device)
         known = [node for node in self.graph.nodes() if node.op == "known"]
 

@@ -184,7 +184,9 @@ def _define_operators() -> None:
     for name in ("eq", "ne", "lt", "le", "gt", "ge"):
         setattr(Variable, f"__{name}__", _comparison(getattr(operator, name)))
     for function in (operator.neg, operator.pos, abs, round, math.ceil, math.floor, math.trunc):
-        setattr(Variable, f"__{function.__name__}__", lambda *operands, function=function: computed(function, *operands))
+        setattr(
+            Variable, f"__{function.__name__}__", lambda *operands, function=function: computed(function, *operands)
+        )
 
 
 _define_operators()

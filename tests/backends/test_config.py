@@ -45,9 +45,7 @@ def test_the_last_wave_is_nearly_full(facts, shape):
 
 
 def test_k_is_split_only_where_tiles_are_too_few_and_long(facts):
-    splits = [
-        rank_tilings(*facts(*shape))[0].splits for shape in [(64, 64, 65536), (64, 64, 256), (1, 16384, 4096)]
-    ]
+    splits = [rank_tilings(*facts(*shape))[0].splits for shape in [(64, 64, 65536), (64, 64, 256), (1, 16384, 4096)]]
     assert splits[0] > 8 and splits[1:] == [1, 1]
 
 

@@ -142,7 +142,9 @@ def _hopper_tile(tiling: Tiling, work: Work, rounds: int, machine: Machine) -> t
         tiles_down = tile_count(tiling, segment) / ceil_div(segment.sizes[-1], cols)
         multiply *= 1 - 0.3 * minimum(segment.sizes[0] / tiles_down, 1) / blocks
     if work.dtype in FP8:  # adding up a block's products takes time, which only the other warpgroup's MMAs can fill
-        multiply = maximum(multiply * 1.7 if tiling.pingpong else multiply, m / tiling.tile_threads * (6 * n + 400) + 100)
+        multiply = maximum(
+            multiply * 1.7 if tiling.pingpong else multiply, m / tiling.tile_threads * (6 * n + 400) + 100
+        )
     stages = minimum(maximum((_SHARED_BYTES - _SCRATCH_BYTES * moved) / ((m + n) * _STEP_BYTES), 2), 12)
     limits, load = (multiply, _LATENCY / (stages - 1)), _LINE * (a_lines + b_lines)
     mainloop = steps * _overlapped(10, *limits, load) + 300

@@ -1,0 +1,178 @@
+"""A new size is planned from a template, and gets just the plan that it would have got afresh."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
+
+import evtc
+from evtc.compiler import compiled, cuda
+from evtc.compiler.options import Options
+from evtc.compiler.templates import Templates
+from evtc.ir.node import walk
+from evtc.ir.schedule import Launch, View
+from evtc.runtime.nvrtc import Kernel
+from evtc.tools.bench import functions
+from tests.api.fuse.programs import random_program
+from tests.gradients import check_against
+from tests.support import calls_made, operands, randn
+
+
+def by_sizes(function):
+    """`function(*sizes)` through templates, and a list that has an entry for each time that it ran."""
+    templates, runs = Templates(have_sizes=True), []
+    return lambda *sizes: templates.get(None, [sizes], lambda shapes: runs.append(1) or function(*shapes[0])), runs
+
+
+ARITHMETIC = {
+    "branches": lambda m, n: {"tiles": -(-m // 8) * n, "odd": m % 2 == 1, "few": [m / n] if m < n else None},
+    "needs an int": lambda m, n: ([0] * (m % 3), f"{m % 2}", n << (m & 1)),
+    "is in a set": lambda m, n: (m // 10 in {0, 1}, len({m // 10, m // 20})),
+    "is compared with a fixed size": lambda m, n: len({m, n}),
+}
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_arithmetic_that(name):
+    planned, runs = by_sizes(ARITHMETIC[name])
+    for m in random.Random(0).sample(range(200), 200):
+        assert planned(m, 24) == ARITHMETIC[name](m, 24)
+    assert len(runs) < 10
+
+
+def test_sizes_that_were_equal_or_fixed_may_part():
+    planned, _ = by_sizes(lambda m, n, k: (m - n, k))
+    for sizes in [(5, 5, 2), (7, 7, 2), (9, 9, 2), (9, 4, 2), (3, 8, 2), (3, 8, 6), (4, 4, 5)]:
+        assert planned(*sizes) == (sizes[0] - sizes[1], sizes[2])
+
+
+def test_a_plan_that_hides_a_size_is_made_afresh():
+    planned, _ = by_sizes(lambda m: lambda: 2 * m)
+    assert [planned(m)() for m in range(2, 7)] == [4, 6, 8, 10, 12]
+
+
+def test_an_error_is_the_plans_own_and_spoils_no_template():
+    planned, runs = by_sizes(lambda m: 120 // (m - 9))
+    assert [planned(m) for m in (10, 11)] == [120, 60]
+    with pytest.raises(ZeroDivisionError):
+        planned(9)
+    runs.clear()
+    assert planned(12) == 40 and not runs
+
+
+@pytest.fixture
+def schedules(monkeypatch):
+    """Calls on meta tensors are planned for Hopper, with nothing compiled. It gives all that one would launch."""
+    built, executor = [], compiled.executor
+    monkeypatch.setattr(Options, "machine", lambda *_: ("sm_90a", 132))
+    monkeypatch.setattr(cuda, "compile_kernels", lambda sources, arch: [Kernel(*each, b"", 0, 0) for each in sources])
+    monkeypatch.setattr(compiled, "executor", lambda schedule, to: built.append(schedule) or executor(schedule, to))
+
+    def of(call, *args):
+        built.clear()
+        outputs = [y for y in tree_leaves(call(*args)) if y.requires_grad]
+        torch.autograd.backward(outputs, [torch.empty_like(y) for y in outputs])
+        return list(map(contents, built))
+
+    return of
+
+
+def contents(schedule):
+    def plain(x):
+        if isinstance(x, View):
+            return x.slot, x.offset, vars(x.buffer)
+        return list(map(plain, x)) if isinstance(x, tuple | list) else x
+
+    def launches(program):
+        for generated, _ in program.built:
+            for record, blocks in generated.launches:
+                pointers = [*record.pointers, *(each.at for each in record.maps)]
+                yield generated.source, generated.shared_bytes, blocks, record.packed(), program.workspace_bytes
+                yield [(each.position, program.places[each.buffer], each.offset) for each in pointers]
+                yield [(each.sizes, each.strides, each.box) for each in record.maps]
+                yield [(each.position, [node.attrs[:1] for node in walk([each.source])]) for each in record.scalars]
+
+    steps = [
+        (
+            plain(step.args),
+            [*launches(step.program)] if isinstance(step, Launch) else [step.op, *map(plain, step.kwargs.items())],
+        )
+        for step in schedule.steps
+    ]
+    return list(map(vars, schedule.slots)), steps, plain(schedule.outputs)
+
+
+def meta(*shape, grad=True):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=grad)
+
+
+def rotary_args(m):
+    return meta(m, 1024), meta(1536, 1024), meta(m, 1, 128, grad=False), meta(m, 1, 128, grad=False)
+
+
+def block_args(m):
+    weights = meta(512, 512), meta(512), meta(2048, 512), meta(512, 1024), meta(512), meta(768, 512)
+    return meta(m, 512), meta(m, 512), *weights, meta(m, 1, 64, grad=False), meta(m, 1, 64, grad=False)
+
+
+def reductions(y, scale):
+    return y.softmax(-1) * scale, y.mean(0), y.logsumexp(-1), y.var() / y.shape[0], F.dropout(y, 0.1)[1:]
+
+
+CALLS = {
+    "rotary": (partial(evtc.Linear, functions.qkv_rotary), rotary_args),
+    "block": (partial(evtc.fuse, functions.block), block_args),
+    "reductions": (partial(evtc.Linear, reductions), lambda m: (meta(m, 256), meta(1024, 256), meta(m, 1))),
+    "batches": (partial(evtc.Linear, functions.bias_gelu), lambda m: (meta(3, m, 256), meta(1024, 256), meta(1024))),
+    "columns": (partial(evtc.Gemm, functions.add_bias), lambda m: (meta(256, m).mT, meta(256, m), meta(m))),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_kernels_and_records_are_a_fresh_plans(schedules, name):
+    new_plan, args = CALLS[name]
+    plan, rng = new_plan(), random.Random(name)
+    for m in [*rng.sample(range(4100, 4400), 6), 1024, 4096, 2, *rng.sample(range(3, 20000), 4)]:
+        assert schedules(plan, *args(m)) == schedules(new_plan(), *args(m)), m
+
+
+@pytest.mark.parametrize("seed", range(3000, 3008))
+def test_so_are_those_of_random_programs(schedules, seed):
+    program = random_program(seed, (0, 2))
+    source, rows = program.source(torch.bfloat16), program.arguments[0][0][-2]
+    plan = evtc.fuse(source)
+    for m in random.Random(seed).sample(range(2100, 2300), 6):
+        args = [meta(*(m if n == rows else n for n in shape)) for shape, *_ in program.arguments]
+        assert schedules(plan, *args) == schedules(evtc.fuse(source), *args), program.text
+
+
+@pytest.mark.parametrize("name", ["rotary", "block"])
+def test_a_new_size_takes_a_small_part_of_the_work(schedules, name):
+    new_plan, args = CALLS[name]
+    plan = new_plan()
+    work = [calls_made(schedules, plan, *args(m)) for m in range(4104, 4200, 8)]
+    assert min(work) < calls_made(schedules, new_plan(), *args(4200)) / 8
+
+
+def by_rows(y, bias):
+    rows = y.shape[0]
+    y = (y + bias).tanh() if rows > 40 else y * bias
+    return y / rows + torch.arange(rows, device=y.device)[:, None] / 64, y.mean(0), y[rows // 2 :], y[: len(y) % 3 + 1]
+
+
+def test_values_and_gradients_follow_each_new_size(device):
+    plan = evtc.Gemm(by_rows)
+    for m in [45, 48, 51, 54, 57, 60, 33, 36, 39, 63]:
+        inputs = *operands(m, 24, 16, device), randn(24, device=device)
+        check_against(plan, lambda a, b, bias: by_rows(a @ b, bias), *inputs)
+
+
+def test_sizes_that_no_longer_fit_are_refused(device):
+    plan = evtc.Gemm(lambda y, residual: y + residual)
+    for m in range(10, 15):
+        plan(*operands(m, 24, 16, device), randn(m, 24, device=device))
+    with pytest.raises(evtc.EpilogueError, match=r"\(15, 24\) and \(16, 24\) do not broadcast"):
+        plan(*operands(15, 24, 16, device), randn(16, 24, device=device))
