@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from evtc.compiler.memo import Memo
-from evtc.errors import Origin
+from evtc.errors import EvtcError, Origin
 from evtc.ir.node import Node, walk
 from evtc.ir.shapes import Shape
 from evtc.ir.variables import Step, Trace, Variable
@@ -84,7 +84,7 @@ class Templates:
         while (template := siblings.get(branch)) and template.fill:
             try:
                 branch, siblings = template.replay(values), template.children
-            except (ArithmeticError, ValueError):  # planning raises too, and says why
+            except (ArithmeticError, ValueError, EvtcError):  # planning raises too, and says why
                 return plan(sizes)
             if branch is None:
                 return template.fill(values)

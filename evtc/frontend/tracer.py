@@ -11,7 +11,7 @@ from evtc.frontend.aliases import Alias
 from evtc.frontend.spec import GroupSpec
 from evtc.frontend.values import Number, Plain, Value, plain, static
 from evtc.ir import build, symbols
-from evtc.ir.host import FUNCTIONS
+from evtc.ir.host import FUNCTIONS, apply
 from evtc.ir.node import VIEWS, Node, walk
 from evtc.ir.rows import RowCheck
 from evtc.ir.shapes import ROWS, Shapes
@@ -110,7 +110,7 @@ class Tracer:
             sources += _open_symbols(function, values, bool(sources))
         self.check_bits(function, values)
         try:
-            value = FUNCTIONS[function](*map(symbols.example, values))
+            value = apply(function, map(symbols.example, values))
         except EvtcError as error:
             raise self.error(error.reason) from None
         except (ArithmeticError, TypeError, ValueError) as error:

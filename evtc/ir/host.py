@@ -2,10 +2,11 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from evtc.errors import OperandError
+from evtc.ir.variables import computed
 
 _OPERATORS = "add sub mul truediv floordiv mod neg pos abs and_ or_ xor invert lshift rshift not_ eq ne lt le gt ge"
 _MATH = (
@@ -39,3 +40,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (bool, int, float, min, max, round, reciprocal, probability)},
     "pow": power,
 }
+
+
+def apply(function: str, values: Iterable[Any]) -> Any:
+    """A template does it again for each size, but is tied to the outcome of a test."""
+    value = computed(FUNCTIONS[function], *values)
+    return bool(value) if isinstance(value, bool) else value

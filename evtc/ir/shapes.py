@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from evtc.ir import symbols
-from evtc.ir.host import FUNCTIONS
+from evtc.ir.host import apply
 from evtc.ir.node import Node, walk
 from evtc.ir.operators import operator_of
 
@@ -56,7 +56,7 @@ def _matmul(node: Node, a: Shape, *others: Shape) -> Shape:
 def _host(node: Node, *values: Any) -> Any:
     if any(value is None for value in values):
         return None
-    return symbols.exact(node.attrs[0], values) if symbols.is_open(values) else FUNCTIONS[node.attrs[0]](*values)
+    return symbols.exact(node.attrs[0], values) if symbols.is_open(values) else apply(node.attrs[0], values)
 
 
 def _resized(shape: Shape, dims: Iterable[int], size: int) -> Shape:

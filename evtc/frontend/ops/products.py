@@ -36,14 +36,8 @@ def product(a: Value, parts: Sequence[Value], is_eager: bool = True) -> Value:
     for b in parts:
         if b.dtype != (parts[0].dtype if a.dtype in FP8 and b.dtype in FP8 else a.dtype):
             raise fail(f"a {a.dtype} matrix cannot be multiplied by a {b.dtype} one", "Cast them to one dtype.")
-        shapes = f"the shapes {a.sizes} and {b.sizes} cannot be multiplied"
-        if not a.ndim or not b.ndim:
-            raise fail(f"{shapes}: each needs a dimension")
-        if a.sizes[-1] != (k := b.sizes[-min(b.ndim, 2)]):
-            raise fail(f"{shapes}: K is {a.sizes[-1]} in one and {k} in the other")
-        batches = zip(a.sizes[-3::-1], b.sizes[-3::-1], strict=False)
-        if any(not is_one(m) and not is_one(n) and m != n for m, n in batches):
-            raise fail(f"{shapes}: their batch dimensions do not broadcast")
+        if reason := _mismatch(a.sizes, b.sizes):
+            raise fail(f"the shapes {a.sizes} and {b.sizes} cannot be multiplied: {reason}")
         if len(parts) > 1 and (b.ndim < 2 or b.sizes[:-2] != parts[0].sizes[:-2]):
             raise fail(
                 f"only matrices with the same batch dimensions can be joined, not {parts[0].sizes} and {b.sizes}"
@@ -51,6 +45,15 @@ def product(a: Value, parts: Sequence[Value], is_eager: bool = True) -> Value:
     node = products.multiply(a.node, [b.node for b in parts])
     tracer.note(node.args[0] if node.op == "reshape" else node)
     return wrap(node)
+
+
+def _mismatch(a: Sequence[int], b: Sequence[int]) -> str:
+    if not a or not b:
+        return "each needs a dimension"
+    if a[-1] != (k := b[-min(len(b), 2)]):
+        return f"K is {a[-1]} in one and {k} in the other"
+    differ = any(not is_one(m) and not is_one(n) and m != n for m, n in zip(a[-3::-1], b[-3::-1], strict=False))
+    return "their batch dimensions do not broadcast" * differ
 
 
 @own_op
