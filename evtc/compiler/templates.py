@@ -21,7 +21,8 @@ from evtc.ir.shapes import Shape
 from evtc.ir.variables import Step, Trace, Variable
 
 Plan = TypeVar("Plan")
-_KEYS, _TEMPLATES = 256, 64  # the latter for each key, after which planning is no longer traced
+_KEYS = 256
+_TEMPLATES, _STEPS = 64, 200_000  # for each key. Past either, planning is no longer traced
 _logger = logging.getLogger("evtc")
 
 
@@ -55,6 +56,7 @@ class _Tree:
     varying: frozenset[int] = frozenset()
     roots: dict[Any, _Template] = field(default_factory=dict)
     count: int = 0
+    steps: int = 0
 
 
 class Templates:
@@ -89,7 +91,7 @@ class Templates:
             if branch is None:
                 return template.fill(values)
             shared[template.start - len(sizes) :] = template.steps[: len(values) - template.start]
-        if template or not tree.varying or tree.count >= _TEMPLATES:
+        if template or not tree.varying or tree.count >= _TEMPLATES or tree.steps >= _STEPS:
             return plan(sizes)
         tree.count += 1
         try:
@@ -99,7 +101,7 @@ class Templates:
             _logger.debug("each new size will be planned afresh: %r", error, exc_info=True)
             siblings[branch] = _Template((), 0, None)
             return found
-        siblings[branch] = template
+        siblings[branch], tree.steps = template, tree.steps + len(template.steps)
         return self._get(key, sizes, plan)
 
     def _traced(

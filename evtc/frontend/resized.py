@@ -13,8 +13,7 @@ from evtc.ir.variables import fixed
 
 # What these give follows from a call's signature without its sizes.
 _SIZELESS = frozenset(
-    "data_ptr device dim dtype is_complex is_cpu is_cuda is_floating_point is_meta is_neg is_nested is_quantized "
-    "layout ndim requires_grad untyped_storage".split()
+    ["data_ptr", "device", "dim", "dtype", "is_complex", "is_cpu", "is_cuda", "is_floating_point", "is_meta", "is_neg", "is_nested", "is_quantized", "layout", "ndim", "requires_grad", "untyped_storage"]
 )
 
 

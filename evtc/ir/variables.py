@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-_MAX_STEPS = 500_000  # past this, a replay would save too little for its memory
+_MAX_STEPS = 200_000  # past this, a replay would save too little for its memory
 
 
 class Untraceable(Exception):
@@ -57,12 +57,13 @@ class Trace:
     def close(self) -> None:
         """A set or a dict compares only what hashes alike, so this guards that the other values stay apart."""
         constants = [step.expected for step in self.steps if step.function is None]
-        fixed = {n for n in (0, 1, *constants) if type(n) is int}
-        fixed.update(n for n in self.sizes if all(n != x.value for x in self.hashed.values()))
+        others = {n for n in (0, 1, *constants) if type(n) is int}
+        others.update(n for n in self.sizes if all(n != x.value for x in self.hashed.values()))
         examples = tuple(x.value for x in self.hashed.values())
-        self.apply(_stay_apart, (frozenset(fixed), examples, *self.hashed.values()), is_guard=True)
-        self.is_open = False
-        self._known.clear()
+        try:
+            self.apply(_stay_apart, (frozenset(others), examples, *self.hashed.values()), is_guard=True)
+        finally:
+            self.is_open, self._known = False, {}
 
     def _constant(self, value: Any) -> "Variable":
         if type(value) is Variable:
@@ -76,10 +77,10 @@ class Trace:
         return Variable(self, len(self.sizes) + len(self.steps) - 1, value)
 
 
-def _stay_apart(fixed: frozenset[int], examples: Sequence[int], *values: int) -> bool:
+def _stay_apart(others: frozenset[int], examples: Sequence[int], *values: int) -> bool:
     was: dict[int, int] = {}
     pairs = zip(examples, values, strict=True)
-    return all((new == old or new not in fixed) and was.setdefault(new, old) == old for old, new in pairs)
+    return all((new == old or new not in others) and was.setdefault(new, old) == old for old, new in pairs)
 
 
 class Variable:

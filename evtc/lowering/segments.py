@@ -9,6 +9,7 @@ from evtc.ir.node import Node, walk
 from evtc.ir.peaks import finite_below
 from evtc.ir.shapes import ROWS, Shape
 from evtc.ir.stage import Access, Buffer, Factors, PartialReduce, Segment, Store
+from evtc.ir.variables import computed
 from evtc.lowering import axes, reductions
 from evtc.lowering.accumulator import Accumulator
 from evtc.lowering.groups import Group
@@ -154,7 +155,8 @@ def _product_axes(
 def _plain_axes(group: Group, reads: list[Access], tos: list[Access]) -> axes.Change:
     """Columns run along memory. Rows are a group's, or else the longest other axis, a reduced one if any is."""
     sizes = group.sizes
-    if len(sizes) == 1 and not group.width and _FLAT_ROW // 4 <= (inner := math.gcd(sizes[0], _FLAT_ROW)) < sizes[0]:
+    inner = computed(math.gcd, sizes[0], _FLAT_ROW) if len(sizes) == 1 and not group.width else 0
+    if inner >= _FLAT_ROW // 4 and inner < sizes[0]:
         return axes.factor(sizes, 0, inner)
     ragged = sizes.index(ROWS) if ROWS in sizes and group.width != ROWS else None
     others = [axis for axis in reversed(range(len(sizes))) if axis != ragged]

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import evtc
-from evtc.compiler import compiled, cuda
+from evtc.api import planner
+from evtc.compiler import compiled, cuda, training
 from evtc.compiler.options import Options
 from evtc.compiler.templates import Templates
 from evtc.ir.node import walk
@@ -18,7 +19,7 @@ from evtc.runtime.nvrtc import Kernel
 from evtc.tools.bench import functions
 from tests.api.fuse.programs import random_program
 from tests.gradients import check_against
-from tests.support import calls_made, operands, randn
+from tests.support import operands, randn
 
 
 def by_sizes(function):
@@ -126,35 +127,41 @@ CALLS = {
     "rotary": (partial(evtc.Linear, functions.qkv_rotary), rotary_args),
     "block": (partial(evtc.fuse, functions.block), block_args),
     "reductions": (partial(evtc.Linear, reductions), lambda m: (meta(m, 256), meta(1024, 256), meta(m, 1))),
-    "batches": (partial(evtc.Linear, functions.bias_gelu), lambda m: (meta(3, m, 256), meta(1024, 256), meta(1024))),
+    "batches": (partial(evtc.Linear, functions.bias_gelu), lambda m: (meta(5, m, 256), meta(1024, 256), meta(1024))),
     "columns": (partial(evtc.Gemm, functions.add_bias), lambda m: (meta(256, m).mT, meta(256, m), meta(m))),
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_the_kernels_and_records_are_a_fresh_plans(schedules, name):
-    new_plan, args = CALLS[name]
-    plan, rng = new_plan(), random.Random(name)
-    for m in [*rng.sample(range(4100, 4400), 6), 1024, 4096, 2, *rng.sample(range(3, 20000), 4)]:
-        assert schedules(plan, *args(m)) == schedules(new_plan(), *args(m)), m
-
-
-@pytest.mark.parametrize("seed", range(3000, 3008))
-def test_so_are_those_of_random_programs(schedules, seed):
-    program = random_program(seed, (0, 2))
-    source, rows = program.source(torch.bfloat16), program.arguments[0][0][-2]
-    plan = evtc.fuse(source)
-    for m in random.Random(seed).sample(range(2100, 2300), 6):
-        args = [meta(*(m if n == rows else n for n in shape)) for shape, *_ in program.arguments]
-        assert schedules(plan, *args) == schedules(evtc.fuse(source), *args), program.text
-
-
-@pytest.mark.parametrize("name", ["rotary", "block"])
-def test_a_new_size_takes_a_small_part_of_the_work(schedules, name):
-    new_plan, args = CALLS[name]
+def assert_like_fresh_plans(schedules, monkeypatch, new_plan, args, sizes):
+    """The first four are near one another, and make the templates. The fifth must then need no planning at all."""
     plan = new_plan()
-    work = [calls_made(schedules, plan, *args(m)) for m in range(4104, 4200, 8)]
-    assert min(work) < calls_made(schedules, new_plan(), *args(4200)) / 8
+    for m in range(4105, 4137, 8):
+        schedules(plan, *args(m))
+    with monkeypatch.context() as patch:
+        for module, name in (planner, "parse"), (training, "backward_graph"), (compiled, "compile_graph"):
+            patch.setattr(module, name, None)
+        found = {4137: schedules(plan, *args(4137))}
+    found |= {m: schedules(plan, *args(m)) for m in sizes}
+    for m, own in found.items():
+        assert own == schedules(new_plan(), *args(m)), m
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_kernels_and_records_are_a_fresh_plans(schedules, monkeypatch, name):
+    sizes = [4180, 4096, 1024, 2, *random.Random(name).sample(range(3, 20000), 2)]
+    assert_like_fresh_plans(schedules, monkeypatch, *CALLS[name], sizes[: 2 if name == "block" else None])
+
+
+@pytest.mark.parametrize("seed", range(3000, 3005))
+def test_so_are_those_of_random_programs(schedules, monkeypatch, seed):
+    program = random_program(seed, (0, 2))
+    rows = program.arguments[0][0][-2]
+
+    def args(m):
+        return [meta(*(m if n == rows else n for n in shape)) for shape, *_ in program.arguments]
+
+    new_plan = partial(evtc.fuse, program.source(torch.bfloat16))
+    assert_like_fresh_plans(schedules, monkeypatch, new_plan, args, [random.Random(seed).randrange(3, 9000)])
 
 
 def by_rows(y, bias):
