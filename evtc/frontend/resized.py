@@ -12,9 +12,10 @@ from evtc import private
 from evtc.ir.variables import fixed
 
 # What these give follows from a call's signature without its sizes.
-_SIZELESS = frozenset(
-    ["data_ptr", "device", "dim", "dtype", "is_complex", "is_cpu", "is_cuda", "is_floating_point", "is_meta", "is_neg", "is_nested", "is_quantized", "layout", "ndim", "requires_grad", "untyped_storage"]
-)
+_SIZELESS = {
+    *("data_ptr", "device", "dim", "dtype", "layout", "ndim", "requires_grad", "untyped_storage"),
+    *(f"is_{x}" for x in ("complex", "cpu", "cuda", "floating_point", "meta", "neg", "nested", "quantized")),
+}
 
 
 class Resized(TorchFunctionMode):
