@@ -1,4 +1,4 @@
-"""From a call's operands and functions to its result, at three speeds: compile, plan, or only launch."""
+"""From a call's operands and functions to its result, at four speeds: compile, plan, fill in, or only launch."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

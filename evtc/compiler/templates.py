@@ -146,14 +146,14 @@ class _Pickler(pickle.Pickler):
         data = self._file.getvalue()
 
         def fill(values: list[Any]) -> Any:
-            table = shared.copy()
+            table: list[Any] = shared.copy()
             fetch = table.__getitem__
             for place, slot in slots.items():
                 table[place] = values[slot]
             for place, (op, args, attrs, dtype, rank) in nodes.items():
                 table[place] = Node(op, map(fetch, args), map(fetch, attrs), dtype, rank)
             unpickler = pickle.Unpickler(io.BytesIO(data))
-            unpickler.persistent_load = fetch  # type: ignore[method-assign, assignment]
+            unpickler.persistent_load = fetch  # type: ignore[method-assign]
             return unpickler.load()
 
         return fill

@@ -167,7 +167,12 @@ def test_so_are_those_of_random_programs(schedules, monkeypatch, seed):
 def by_rows(y, bias):
     rows = y.shape[0]
     y = (y + bias).tanh() if rows > 40 else y * bias
-    return y / rows + torch.arange(rows, device=y.device)[:, None] / 64, y.mean(0), y[rows // 2 :], y[: len(y) % 3 + 1]
+    return (
+        y / rows + (torch.arange(rows, device=y.device) % (rows - 7))[:, None] / 64,
+        y.mean(0),
+        y[rows // 2 :],
+        y[: len(y) % 3 + 1],
+    )
 
 
 def test_values_and_gradients_follow_each_new_size(device):

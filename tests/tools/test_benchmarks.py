@@ -101,7 +101,7 @@ def test_costs(monkeypatch, capsys):
     monkeypatch.setattr(costs, "_first_call_in_new_process", lambda device, *_, **__: costs._first_call(device, False))
     status, found = bench("costs", *SMALL)
     printed = capsys.readouterr().out
-    assert status == 0 and printed.count("first call") == 3 and "import evtc" in printed
+    assert status == 0 and printed.count("first call") == 3 and "import evtc" in printed and "new M" in printed
     del found["costs"]["import_seconds"]  # stored results may lack it
     assert tables.costs(found).count("first call") == 3 and "import" not in tables.costs(found)
 

@@ -61,7 +61,7 @@ def dtype_of(x: Any) -> torch.dtype:
         return x.dtype
     if not isinstance(x, Scalar):
         raise fail(f"an operand cannot be {describe(x)}", "Give a tensor or a number.")
-    return {bool: torch.bool, int: torch.int64}.get(type(example(peek(x))), torch.get_default_dtype())
+    return {bool: torch.bool, int: torch.int64}.get(example(peek(x)).__class__, torch.get_default_dtype())
 
 
 def common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:

@@ -79,6 +79,12 @@ def lora_silu(x, weight, a, b):
     return F.silu(F.linear(x, weight) + F.linear(F.linear(x, a), b))
 
 
+def layers(x, weights):
+    for weight in weights:
+        x = x + F.silu(F.linear(x, weight))
+    return x
+
+
 def llama_norm(h, gain):
     return gain * (h.float() * torch.rsqrt(h.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(h.dtype)
 

@@ -89,6 +89,10 @@ def costs(results: Results, aligned: bool = False) -> str:
         ]:
             if seconds is not None:
                 table.append([title, f"{seconds:.2f} s", f"{limit:g} s{_missed(round(seconds, 2), limit)}"])
+        if "new_size_ms" in found:
+            planning = " and ".join(f"{found[f'{count}_products_seconds']:.2f}" for count in (20, 200))
+            table.append(["planning 20 and 200 products, with their backward", f"{planning} s", ""])
+            table.append(["host time of a QKV + rotary step with a new M", f"{found['new_size_ms']:.1f} ms", ""])
         target = f"`F.linear`'s {found['F.linear']:.1f} µs{_missed(found['evtc'], found['F.linear'])}"
         table.append([f"host time of a later call (eager: {found['eager']:.1f} µs)", f"{found['evtc']:.1f} µs", target])
     return _markdown(table, aligned)
