@@ -90,6 +90,11 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def version(tensor: Tensor) -> int:
+    """How often it, or a view of it, was changed in place. A fake tensor starts at 0."""
+    return tensor._version
+
+
 def pending_type() -> Any:
     """The class of a collective's result, or None if there can be none yet."""
     return getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)
@@ -230,7 +235,7 @@ def checkpointed(x: Tensor) -> Tensor:
 _DYNAMO = {
     "torch._dynamo": "variables",
     "torch._dynamo.comptime": "comptime",
-    "torch._dynamo.exc": "TorchDynamoException unimplemented",
+    "torch._dynamo.exc": "RestartAnalysis TorchDynamoException unimplemented",
     "torch._dynamo.guards": "GuardBuilder install_guard",
     "torch._dynamo.source": "AttrSource GetItemSource GlobalSource",
     "torch._dynamo.variables.base": "VariableTracker",
@@ -255,3 +260,26 @@ def translator(context: Any) -> Any:
 def function_source(method: Any) -> Any:
     """Where Dynamo read a bound method's function from, if it knows."""
     return method.im_func.source if hasattr(method, "im_func") else getattr(method, "source_fn", None)
+
+
+# The backend of torch.compile.
+
+
+def inductor(mode: str | None, options: dict[str, Any]) -> Any:
+    """The default backend. It has `.reset()`, and `.get_compiler_config()` for all of its settings."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def has_checkpoint_policy(body: torch.fx.GraphModule) -> bool:
+    return "_checkpoint_context_fn" in body.meta
+
+
+def copy_of(graph: torch.fx.Graph) -> torch.fx.Graph:
+    """With the source of each input, by which AOTAutograd writes its guards."""
+    copy = torch.fx.Graph()
+    copies: dict[Any, Any] = {}
+    copy.output(copy.graph_copy(graph, copies))
+    for node, new in copies.items():
+        if hasattr(node, "_dynamo_source"):
+            new._dynamo_source = node._dynamo_source
+    return copy

@@ -11,6 +11,7 @@ named `*_host` for a GPU call that reads a number from a CPU tensor, which a CUD
 import functools
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -53,7 +54,8 @@ def _device(tensors: Tensors) -> torch.device:
 
 def _call(program: str, numbers: str, tensors: Tensors, floats: Tensors, ints: Ints) -> list[Tensor]:
     program, compiled = _opened(program, numbers, tensors)
-    recipe = _recipe_for(program, tensors) if torch.is_grad_enabled() else ""
+    saves = torch.is_grad_enabled() and not _parsed(program).get("reruns")
+    recipe = _recipe_for(program, tensors) if saves else ""
     outputs = _op("forward", tensors, floats)(
         program, numbers, tensors, floats, ints, _seeds(compiled, tensors), recipe
     )
@@ -205,18 +207,39 @@ def _backward(
     ints: Ints,
     seeds: Tensors,
     recipe: str,
+    reruns: bool,
     gradients: Tensors,
     given: Ints,
     wanted: Ints,
     sizes: Ints,
 ) -> list[Tensor]:
-    """The gradients of the tensors at `wanted`, from those of the outputs at `given`. A seed is among the `saved`."""
+    """The gradients of the tensors at `wanted`, from those of the outputs at `given`. A seed is among the `saved`.
+
+    If it `reruns`, those are the forward's inputs.
+    """
     backwards, examples = _backwards(program, recipe, tuple(sizes))
     each = list(map(dict(zip(given, gradients, strict=True)).get, range(backwards.training.results)))
     with torch.no_grad():
-        found = backwards([*saved], _numbers(numbers, floats, ints), each)
+        named = _numbers(numbers, floats, ints)
+        found = backwards(_rerun(program, recipe, saved, named) if reruns else [*saved], named, each)
         taken = {x.untyped_storage().data_ptr() for x in (*saved, *gradients)}
         return [_as_promised(found[i], examples[i], gradients[0].device, taken) for i in wanted]
+
+
+def _rerun(program: str, recipe: str, tensors: Tensors, numbers: dict[str, Any]) -> list[Tensor]:
+    """What a forward would have saved."""
+    saved, saver = _recipe(program, recipe)[0].saved, _saver(program, recipe)
+    made = saver([*tensors], numbers) if saver.graph.outputs else []
+    return [*(tensors[position] for position in saved if position < len(tensors)), *made]
+
+
+@functools.lru_cache(maxsize=1024)
+def _saver(program: str, recipe: str) -> CompiledGraph:
+    """A forward with only the outputs that are saved, which seldom need its last product."""
+    training = _recipe(program, recipe)[0]
+    graph, count = training.forward.graph, len(training.graph.tensors)
+    outputs = tuple(graph.outputs[position - count] for position in training.saved if position >= count)
+    return CompiledGraph(replace(graph, outputs=outputs, output_names=()), training.settings, is_rewritten=True)
 
 
 def _as_promised(gradient: Tensor | None, like: Tensor, device: torch.device, taken: set[int]) -> Tensor:
@@ -231,23 +254,23 @@ def _as_promised(gradient: Tensor | None, like: Tensor, device: torch.device, ta
 
 
 def _fake_backward(*args: Any) -> list[Tensor]:
-    recipe, gradients, _, wanted, sizes = args[-5:]
+    recipe, _, gradients, _, wanted, sizes = args[-6:]
     return _allocate(_recipe(args[0], recipe)[1], sizes, gradients[0].device, wanted)
 
 
 def _record(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
     program, ctx.numbers, tensors, floats, ctx.ints, seeds, recipe = inputs
     ctx.program = upgraded(program, ctx.numbers, tensors)
-    # A decomposed program holds the forward of inference, which saves nothing, so its backward runs another first.
+    # The forward of inference saves nothing. A decomposed program holds it, as does a call that reruns.
     ctx.recipe = recipe or _recipe_for(ctx.program, tensors)
-    ctx.rerun = None if ctx.recipe == recipe else _op("forward", tensors, floats)
+    ctx.reruns = ctx.recipe != recipe
     training = _recipe(ctx.program, ctx.recipe)[0] if ctx.recipe else None
     ctx.sizes, ctx.backward = _sizes(tensors), _op("backward", tensors, floats)
     ctx.lists = len(tensors), len(floats), len(seeds)
     # A leaf keeps its gradient, so none may just pass through to it.
     ctx.leaves = {*_parsed(ctx.program)["leaves"], *(i for i, x in enumerate(tensors) if x.is_leaf)}
     pool = [*tensors, *seeds[:1], *output]
-    kept = [*tensors, *seeds[:1]] if ctx.rerun or not training else [pool[position] for position in training.saved]
+    kept = [*tensors, *seeds[:1]] if ctx.reruns or not training else [pool[position] for position in training.saved]
     ctx.save_for_backward(*floats, *kept)
     ctx.set_materialize_grads(False)
     active = {*range(training.results)} - {*training.constant} if training else ()
@@ -269,10 +292,7 @@ def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, .
     if wanted := [position for position in backward.targets if position not in passed]:
         # The last int is never read. Without it, two calls' equal gradients would be merged, and share their memory.
         kept, numbers = saved[floats:], (saved[:floats], [*ctx.ints, private.traced_nodes()])
-        if ctx.rerun:
-            pool = [*kept, *ctx.rerun(ctx.program, ctx.numbers, kept[:count], *numbers, kept[count:], ctx.recipe)]
-            kept = [pool[position] for position in training.saved]
-        call: tuple[Any, ...] = ctx.program, ctx.numbers, kept, *numbers, [], ctx.recipe
+        call: tuple[Any, ...] = ctx.program, ctx.numbers, kept, *numbers, [], ctx.recipe, ctx.reruns
         passed.update(zip(wanted, ctx.backward(*call, [*given.values()], [*given], wanted, ctx.sizes), strict=True))
     for position, gradient in passed.items():
         found[position] = gradient
@@ -297,7 +317,7 @@ _define("forward", "str recipe) -> Tensor[]", _forward, _fake_forward)
 _define("write", "Tensor(a!)[] outs) -> ()", _write, lambda *args: None)
 _define(
     "backward",
-    "str recipe, Tensor[] gradients, int[] given, int[] wanted, SymInt[] sizes) -> Tensor[]",
+    "str recipe, bool reruns, Tensor[] gradients, int[] given, int[] wanted, SymInt[] sizes) -> Tensor[]",
     _backward,
     _fake_backward,
 )

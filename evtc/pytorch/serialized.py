@@ -23,9 +23,10 @@ from evtc.ir.text import from_text, to_text
 FORMAT = 2
 
 
-def dump(graph: Graph, settings: Settings, operands: int, leaves: Sequence[int] = ()) -> str:
+def dump(graph: Graph, settings: Settings, operands: int, leaves: Sequence[int] = (), reruns: bool = False) -> str:
+    """A call that `reruns` saves only its inputs, and its backward first computes the rest again."""
     call = {"graph": to_text(graph), "settings": asdict(settings), "operands": operands, "leaves": leaves}
-    return json.dumps({"format": FORMAT, "build": _build(), **call})
+    return json.dumps({"format": FORMAT, "build": _build(), **call, "reruns": reruns})
 
 
 def malformed(text: str, error: Exception) -> EvtcError:

@@ -1,0 +1,116 @@
+"""From nodes of Dynamo's graph to a graph, through the op table. Each result is checked against Dynamo's example."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from evtc import private
+from evtc.errors import EpilogueError
+from evtc.frontend import ops
+from evtc.frontend.tracer import Tracer
+from evtc.frontend.values import Value
+from evtc.ir import symbols
+from evtc.ir.graph import Graph
+from evtc.ir.node import Node, walk
+from evtc.ir.spec import DTYPES
+from evtc.passes.simplify import simplify
+
+
+def example(node: fx.Node) -> Any:
+    """The fake tensor, or the symbol, that Dynamo traced with."""
+    return node.meta.get("example_value")
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    return [x for x in private.tree_leaves(example(node)) if isinstance(x, Tensor)]
+
+
+def name_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
+
+
+class FxReader:
+    """Whatever a node reads that was not run here becomes an input. Equal code gives equal graphs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.tracer = Tracer(device)
+        self.values: dict[fx.Node, Any] = {}
+        self.tensors: dict[fx.Node, Node] = {}  # a size comes as a tensor of that length
+        self.floats: dict[fx.Node, Node] = {}
+
+    def run(self, node: fx.Node, may_write: bool = False) -> list[Value]:
+        """If it `may_write` to its first argument, which nothing else sees, it is given a copy."""
+        args, kwargs = fx.map_arg(node.args, self._read), fx.map_arg(node.kwargs, self._read)
+        wanted = [self._checked(x) for x in tensors_of(node)]
+        # Autocast only changes dtypes, so those tell whether it was on.
+        narrow = next((x.dtype for x in wanted if x.dtype.itemsize == 2), torch.bfloat16)
+        for self.tracer.autocast in (None, narrow):
+            try:
+                result = self._call(node, (args[0].clone(), *args[1:]) if may_write else args, kwargs)
+            except EpilogueError:
+                if self.tracer.autocast:
+                    raise
+                continue
+            found = [*result] if isinstance(result, tuple | list) else [result]
+            if len(found) == len(wanted) and all(map(_is_like, found, wanted)):
+                self.values[node] = result
+                return found
+        raise self.tracer.error(f"{name_of(node)} has another dtype or shape here than evtc would give it")
+
+    def graph(self, outputs: Sequence[Value]) -> Graph:
+        graph = simplify(Graph((), tuple(x.node for x in outputs)))
+        seed = self.tracer.seed if self.tracer.seed in set(walk(graph.outputs)) else None
+        inputs = (*self.tensors.values(), *([seed] if seed else []), *self.floats.values())
+        return Graph(inputs, graph.outputs, None, seed)
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        target: Any = node.target
+        if node.op == "call_method":
+            return ops.attribute(args[0], target)(*args[1:], **kwargs)
+        if found := ops.lookup(target):
+            return found(self.tracer, *args, **kwargs)
+        if target is getattr or target is getattr(operator, name_of(node), None):
+            return target(*args)
+        raise self.tracer.error(f"{name_of(node)} is not an op of evtc's")
+
+    def _read(self, node: fx.Node) -> Any:
+        if node not in self.values:
+            self.values[node] = self._input(node, example(node))
+        return self.values[node]
+
+    def _input(self, node: fx.Node, x: Any) -> Any:
+        if isinstance(x, torch.SymInt | torch.SymFloat) and x.node.expr.is_number:
+            return x.node.pytype(x.node.expr)
+        if isinstance(x, torch.SymFloat) and x.node.hint is not None:
+            number = self.tracer.number(f"n{len(self.floats)}", x.node.hint)
+            self.floats[node] = number.node
+            return number
+        if isinstance(x, torch.SymInt) and x.node.expr.is_nonnegative and x.node.hint is not None:
+            return self._tensor(node, [x], torch.uint8).shape[0]
+        if isinstance(x, Tensor):
+            return self._tensor(node, self._checked(x).shape, x.dtype)
+        if isinstance(x, tuple | list) and tensors_of(node):  # so that its items can be tried; a region has their maker
+            return [self._tensor(node, self._checked(each).shape, each.dtype) for each in x]
+        raise self.tracer.error(f"it reads a {type(x).__name__}")
+
+    def _tensor(self, node: fx.Node, shape: Sequence[Any], dtype: torch.dtype) -> Value:
+        value = self.tracer.input(f"x{len(self.tracer.inputs)}", symbols.sizes_of(shape), dtype)
+        self.tensors[node] = value.node
+        return value
+
+    def _checked(self, x: Tensor) -> Tensor:
+        if type(x) is not private.FakeTensor or x.layout != torch.strided or x.is_nested or private.is_func_wrapper(x):
+            raise self.tracer.error(f"it has a {type(x).__name__} that is not a plain, dense tensor")
+        if x.device != self.tracer.device or x.dtype not in DTYPES or x.is_neg():
+            raise self.tracer.error(f"it has a tensor of {x.dtype} on {x.device}")
+        if any(isinstance(n, torch.SymInt) and n.node.hint is None for n in x.shape):
+            raise self.tracer.error("a size depends on a tensor's values")
+        return x
+
+
+def _is_like(value: Any, x: Tensor) -> bool:
+    sizes = [[*map(symbols.example, shape)] for shape in (getattr(value, "sizes", ()), x.shape)]
+    return type(value) is Value and value.dtype == x.dtype and sizes[0] == sizes[1]

@@ -1,0 +1,220 @@
+"""`torch.compile(model, backend="evtc")`: regions around the products become calls, and Inductor gets the rest."""
+
+import functools
+import json
+import logging
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from evtc import private
+from evtc.compiler.options import Options
+from evtc.compiler.target import Settings
+from evtc.compiler.training import needed_gradients
+from evtc.errors import EvtcError
+from evtc.frontend.fx import FxReader, example, name_of, tensors_of
+from evtc.ir import symbols
+from evtc.ir.graph import Graph
+from evtc.passes.autodiff import differentiable
+from evtc.pytorch import gain, ops  # noqa: F401
+from evtc.pytorch.regions import Finder, Region
+from evtc.pytorch.serialized import dump, load
+
+_log = logging.getLogger("evtc")
+_PRODUCTS = {
+    "linear",
+    "matmul",
+    "mm",
+    "mv",
+    "bmm",
+    "addmm",
+    "baddbmm",
+    "einsum",
+    "grouped_mm",
+    "scaled_mm",
+}  # to report
+# These look at the gradient of a value that a region might hide, or transform the ops that follow them.
+_OF_AUTOGRAD = ("register_hook", "retain_grad", "grad", "backward", "increment_nesting", "enter_dual_level")
+
+
+class Backend:
+    __name__ = "evtc"
+
+    def __call__(
+        self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
+    ) -> Callable[..., Any]:
+        """`mode` and `options` are Inductor's, but for "evtc.force"."""
+        options = dict(options or {})
+        force = bool(options.pop("evtc.force", False))
+        inductor = private.inductor(mode, options)
+        originals = {each: private.copy_of(each.graph) for each in module.modules() if isinstance(each, fx.GraphModule)}
+        fuser = _Fuser(force, inductor.get_compiler_config())
+        try:
+            with private.no_dispatch_modes():
+                fuser.fuse(module)
+            _log.info("%s", fuser)
+            if fuser.regions:
+                return inductor(module, inputs)
+        except private.RestartAnalysis:
+            raise
+        except Exception as error:
+            for each, graph in originals.items():
+                each.graph = graph
+            compiled = inductor(module, inputs)
+            _log.warning("a graph is left to Inductor, since it did not compile with evtc's calls in it: %r", error)
+            return compiled
+        return inductor(module, inputs)
+
+    def reset(self) -> None:
+        private.inductor("reduce-overhead", {}).reset()
+
+
+backend = Backend()
+
+
+class _Fuser:
+    """It prints as its report."""
+
+    def __init__(self, force: bool, config: dict[str, Any]) -> None:
+        self.force, self.config = force, config
+        self.regions, self.fused = 0, 0
+        self.left: list[str] = []
+
+    def __str__(self) -> str:
+        total, regions = self.fused + len(self.left), f"{self.regions} region{'s' * (self.regions != 1)}"
+        return "\n  ".join([f"fused {self.fused} of {total} products, in {regions}", *self.left])
+
+    def fuse(self, module: fx.GraphModule, reason: str = "", is_checkpointed: bool = False) -> None:
+        """With a `reason`, its products are only reported."""
+        graph = module.graph
+        products = [node for node in graph.nodes if node.op.startswith("call_") and _name(node) in _PRODUCTS]
+        if self.config["emulate_precision_casts"]:
+            reason = "emulate_precision_casts is set"
+        if any(node.op.startswith("call_") and _name(node).endswith(_OF_AUTOGRAD) for node in graph.nodes):
+            reason = "the graph has a hook or a transform of autograd's"
+        reasons = {node: reason or self._unsuited(node) for node in products}
+        for node in graph.find_nodes(op="get_attr"):
+            if isinstance(body := operator.attrgetter(node.target)(module), fx.GraphModule):
+                if {name_of(user) for user in node.users} != {"tag_activation_checkpoint"}:
+                    self.fuse(body, reason or "it is inside a higher-order op")
+                else:
+                    self.fuse(body, reason or "a checkpoint has a policy" * private.has_checkpoint_policy(body), True)
+        if not all(reasons.values()):
+            finder = Finder(graph, self._veto)
+            reasons = {node: finder.refused.get(node, "nothing reads it") for node in products}
+            for region in finder.regions():
+                try:
+                    self._replace(graph, region, is_checkpointed)
+                except Exception as error:
+                    reasons.update(dict.fromkeys(region.products, getattr(error, "reason", repr(error))))
+                else:
+                    self.regions, self.fused = self.regions + 1, self.fused + len(region.products)
+                    reasons = {node: why for node, why in reasons.items() if node not in region.products}
+            module.recompile()
+        self.left += [f"left {node.name}{_place(node)}: {why}" for node, why in reasons.items()]
+
+    def _unsuited(self, node: fx.Node) -> str:
+        device = next((x.device for x in tensors_of(node)), torch.device("meta"))
+        is_usable = device.type in ("cpu", "cuda") if self.force else is_tuned(device)
+        return "" if is_usable else f"evtc has no tuned kernel for this {device.type} device"
+
+    def _veto(self, reader: FxReader, graph: Graph) -> str:
+        if graph.seed is not None and self.config["fallback_random"]:
+            return "fallback_random is set"
+        if graph.count("matmul") and not self.force:
+            return gain.veto(reader, graph) if is_tuned(reader.tracer.device) else "it is on another device"
+        return ""
+
+    def _replace(self, graph: fx.Graph, region: Region, is_checkpointed: bool) -> None:
+        """It raises before it changes anything."""
+        results = [example(node) for node in region.outputs]
+        reader, orders = FxReader(results[0].device), [*map(_memory_order, results)]
+        for node in region.nodes:
+            reader.run(node, node in region.updates)
+        # A call's results are contiguous, so each is given with its dimensions in the order of eager's strides.
+        values = [reader.values[node] for node in region.outputs]
+        traced = reader.graph([x.permute(order) if order else x for x, order in zip(values, orders, strict=True)])
+        given = [*map(example, reader.tensors)]
+        is_training = any(x.requires_grad for x in results)
+        needs = needed_gradients(traced, [is_training and getattr(x, "requires_grad", False) for x in given])
+        active = differentiable(traced, {node for node, needed in zip(traced.tensors, needs, strict=False) if needed})
+        if [node in active for node in traced.outputs] != [x.requires_grad for x in results]:
+            raise EvtcError("a result would not require a gradient where eager's does")
+        # A checkpoint would run the whole call again, though its backward seldom needs the last product.
+        ends = all(user.op == "output" or user in region.nodes for node in region.nodes for user in node.users)
+        settings = Settings("region", Options(), has_library=True, added=[*range(len(given))])
+        program = dump(traced, settings, 0, reruns=is_checkpointed and ends)
+        if not _is_taken(program, tuple(map(_layout, given)), tuple(needs), results[0].device, self.force):
+            raise EvtcError("its region would gain too little")
+        with graph.inserting_before(region.nodes[-1].next):
+            _call(graph, region, reader, program, orders)
+
+
+def is_tuned(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _name(node: fx.Node) -> str:
+    return name_of(node).partition(".")[0].strip("_")
+
+
+def _place(node: fx.Node) -> str:
+    frames = [line.strip() for line in (node.stack_trace or "").splitlines() if line.strip().startswith("File ")]
+    return f" ({frames[-1]})" if frames else ""
+
+
+def _memory_order(x: Tensor) -> list[int]:
+    """Empty if it is contiguous."""
+    sizes, strides, *_ = _layout(x)
+    long = [stride for n, stride in zip(sizes, strides, strict=True) if n > 1]
+    return [] if long == sorted(long, reverse=True) else sorted(range(x.dim()), key=lambda dim: -strides[dim])
+
+
+def _layout(x: Any) -> tuple[Any, ...]:
+    if not isinstance(x, Tensor):
+        return (symbols.example(x),), (0,), 0, torch.uint8
+    sizes, strides = (tuple(map(symbols.example, each)) for each in (x.shape, x.stride()))
+    return sizes, strides, symbols.example(x.storage_offset()) % 16, x.dtype
+
+
+@functools.lru_cache(maxsize=256)  # layers that are alike are judged once
+def _is_taken(program: str, layouts: Sequence[Any], needs: Sequence[bool], device: torch.device, force: bool) -> bool:
+    """A region that is taken has been built, so that it cannot fail when it runs."""
+    tensors = [torch.empty(0, dtype=dtype, device="meta").as_strided(*layout) for *layout, dtype in layouts]
+    if not force:
+        return gain.gains(load(program), tensors, needs, device)
+    for _, compiled, given in gain.directions_of(load(program), tensors, needs):
+        compiled.build(given, running=False, device=device)
+    return True
+
+
+def _call(graph: fx.Graph, region: Region, reader: FxReader, program: str, orders: Sequence[Sequence[int]]) -> None:
+    """Puts a call in the region's place."""
+
+    def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        return graph.call_function(function, args, kwargs)
+
+    def as_tensor(node: fx.Node) -> fx.Node:
+        if tensors_of(node):
+            return node
+        return emit(torch.broadcast_to, emit(torch.empty, 1, dtype=torch.uint8, device=reader.tracer.device), [node])
+
+    # As in `arguments.call_op`, so that a float is not compiled anew for each value.
+    floats = [emit(operator.mul, emit(torch.ones, (), dtype=torch.float64, device="cpu"), x) for x in reader.floats]
+    numbers = json.dumps([{node.attrs[0]: "float" for node in reader.floats.values()}])
+    call = emit(torch.ops.evtc.call.default, program, numbers, [*map(as_tensor, reader.tensors)], floats, [])
+    new: dict[fx.Node, fx.Node] = {}
+    for position, (node, order) in enumerate(zip(region.outputs, orders, strict=True)):
+        result = emit(operator.getitem, call, position)
+        result = emit(torch.permute, result, [*map(order.index, sorted(order))]) if order else result
+        new[node] = emit(torch.clone, result) if private.version(example(node)) else result  # the call may save it
+        new[node].meta.update(node.meta)
+    for node in region.repeated:
+        new[node] = graph.node_copy(node, lambda x: new.get(x, x))
+    for node in reversed(region.nodes):
+        if node in new:
+            node.replace_all_uses_with(new[node])
+        graph.erase_node(node)

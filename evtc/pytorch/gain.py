@@ -1,0 +1,100 @@
+"""Whether a region would be faster than under Inductor, by the bytes that each would move.
+
+Inductor is taken to run each product in cuBLAS, with its bias, and to fuse all else perfectly. The constants are round
+figures for an H200, and are not a fit.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from evtc.compiler.compiled import CompiledGraph, shapes_of
+from evtc.compiler.training import Backwards, Training
+from evtc.frontend.fx import FxReader
+from evtc.ir.graph import Graph
+from evtc.ir.node import Node
+from evtc.ir.products import is_view, summands, view_chain
+from evtc.ir.schedule import Schedule
+from evtc.ir.shapes import Shapes
+from evtc.ir.symbols import example
+
+_BYTES, _MULTIPLICATIONS = 4e6, 3.5e8  # in a microsecond
+_SLOWER = 0.02  # a mainloop with an epilogue, beside cuBLAS's
+_HOST = 25  # microseconds for a custom op
+
+
+def veto(reader: FxReader, graph: Graph) -> str:
+    """For one node: the kinds of product on which evtc's kernels have not been found level with cuBLAS."""
+    for a, b in (node.args for node in graph.nodes() if node.op == "matmul"):
+        if a.dtype.itemsize != 2:
+            return f"it is in {a.dtype}"
+        if b.rank > 2:
+            return "it is batched"
+        if any(example(n) % 8 for n in reader.tracer.shapes[b]):
+            return "its K or its N is no multiple of 8"
+    return ""
+
+
+def gains(compiled: CompiledGraph, tensors: Sequence[Tensor], needs: Sequence[bool], device: torch.device) -> bool:
+    """For meta tensors. Nothing is compiled for a region that would not gain even if its epilogues cost nothing."""
+    gain = 0.0
+    directions = list(directions_of(compiled, tensors, needs))
+    for graph, _, given in directions:
+        shapes = shapes_of(graph, given)
+        gain += _unfused_bytes(graph, shapes) / _BYTES - _SLOWER * _multiplications(graph, shapes) / _MULTIPLICATIONS
+        gain -= _HOST
+    if gain <= sum(x.nbytes for _, _, given in directions for x in given) / _BYTES:
+        return False
+    schedules = (each.build(given, running=False, device=device).schedule for _, each, given in directions)
+    return gain > sum(map(_fused_bytes, schedules)) / _BYTES
+
+
+def directions_of(
+    compiled: CompiledGraph, tensors: Sequence[Tensor], needs: Sequence[bool]
+) -> Iterator[tuple[Graph, CompiledGraph, Sequence[Tensor]]]:
+    """The forward, and any backward: what Inductor would compute, what evtc would run, and the tensors of both."""
+    tensors = [*tensors, *[torch.empty(2, dtype=torch.int64, device="meta")] * (compiled.graph.seed is not None)]
+    if not any(needs):
+        yield compiled.graph, compiled, tensors
+        return
+    training = Training.plan(compiled, tensors, needs)
+    yield compiled.graph, training.forward, tensors
+    outputs = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in training.forward.specs(tensors)]
+    active = tuple(i for i in range(training.results) if i not in training.constant)
+    backward, pool = Backwards(training, tensors, may_join=False).given(active).compiled, [*tensors, *outputs]
+    yield backward.graph, backward, [*(pool[i] for i in training.saved), *(outputs[i] for i in active)]
+
+
+def _multiplications(graph: Graph, shapes: Shapes) -> int:
+    products = (node for node in graph.nodes() if node.op == "matmul")
+    return sum(math.prod(shapes[node]) * shapes[a][-1] for node in products for a, _ in summands(node))
+
+
+def _unfused_bytes(graph: Graph, shapes: Shapes) -> int:
+    def size(node: Node) -> int:
+        return math.prod(shapes[node]) * node.dtype.itemsize
+
+    def is_stored(node: Node) -> bool:
+        is_biased = node.op == "add" and sorted((x.op == "matmul", x.rank == 1) for x in node.args) == [(0, 1), (1, 0)]
+        return node.op in ("input", "matmul") or is_biased
+
+    total, written, read = 0, {view_chain(x)[0] for x in graph.outputs}, set()
+    for node in graph.users():
+        sources = {view_chain(x)[0] for x in node.operands}
+        if node.op == "matmul":  # each summand is a product of its own, which reads the sum so far
+            total += sum(map(size, node.args)) + size(node) * (2 * len(summands(node)) - 1)
+            written |= sources
+        elif not is_stored(node) and not is_view(node):
+            read |= sources
+    return total + sum(size(x) for x in written if not is_stored(x)) + sum(size(x) for x in read if is_stored(x))
+
+
+def _fused_bytes(schedule: Schedule) -> int:
+    total = 0
+    for step in schedule.steps:
+        slots = (schedule.slots[slot] for slot in {view.slot for view in step.views})
+        total += sum(min(x.span, math.prod(x.shape)) * x.dtype.itemsize for x in slots)
+        total += 2 * getattr(getattr(step, "program", None), "workspace_bytes", 0)
+    return total
