@@ -270,6 +270,31 @@ def inductor(mode: str | None, options: dict[str, Any]) -> Any:
     return torch._TorchCompileInductorWrapper(mode, options, None)
 
 
+def call_directly(op: str, module: str, function: str) -> None:
+    """Has Inductor's code call an expression in a module's names, in place of an op that returns tensors.
+
+    It first lets go of the graph's inputs that it needs no more, so that the function can free them as it goes. Only
+    time and memory depend on this.
+    """
+    try:
+        from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+        from torch._inductor.virtualized import V
+    except ImportError:
+        return
+
+    def write(node: Any, line: Callable[[str], None]) -> None:
+        graph, result = V.graph, node.get_name()
+        if graph.cpp_wrapper or graph.fx_wrapper or node.codegen_kwargs():
+            return graph.wrapper_code.generate_extern_kernel_alloc(node)
+        line(f"{result} = {', '.join(node.codegen_args())}")
+        for name in sorted(getattr(graph.scheduler.current_node, "last_usage", ())):
+            if isinstance(graph.graph_inputs.get(name), torch._inductor.ir.TensorBox):
+                line(f"{name} = None")
+        return line(f"import {module}; {result} = {module}.{function}(*{result})")
+
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}.default"] = CustomCodegen(python=write)
+
+
 def has_checkpoint_policy(body: torch.fx.GraphModule) -> bool:
     return "_checkpoint_context_fn" in body.meta
 

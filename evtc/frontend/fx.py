@@ -19,7 +19,7 @@ from evtc.ir.spec import DTYPES
 from evtc.passes.simplify import simplify
 
 
-def example(node: fx.Node) -> Any:
+def example(node: Any) -> Any:
     """The fake tensor, or the symbol, that Dynamo traced with."""
     return node.meta.get("example_value")
 
@@ -43,7 +43,8 @@ class FxReader:
 
     def run(self, node: fx.Node, may_write: bool = False) -> list[Value]:
         """If it `may_write` to its first argument, which nothing else sees, it is given a copy."""
-        args, kwargs = fx.map_arg(node.args, self._read), fx.map_arg(node.kwargs, self._read)
+        arguments: Any = fx.map_arg((node.args, node.kwargs), self._read)
+        args, kwargs = arguments
         wanted = [self._checked(x) for x in tensors_of(node)]
         # Autocast only changes dtypes, so those tell whether it was on.
         narrow = next((x.dtype for x in wanted if x.dtype.itemsize == 2), torch.bfloat16)
@@ -72,7 +73,7 @@ class FxReader:
             return ops.attribute(args[0], target)(*args[1:], **kwargs)
         if found := ops.lookup(target):
             return found(self.tracer, *args, **kwargs)
-        if target is getattr or target is getattr(operator, name_of(node), None):
+        if target in (getattr, vars(operator).get(name_of(node))):
             return target(*args)
         raise self.tracer.error(f"{name_of(node)} is not an op of evtc's")
 

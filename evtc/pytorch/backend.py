@@ -19,7 +19,7 @@ from evtc.frontend.fx import FxReader, example, name_of, tensors_of
 from evtc.ir import symbols
 from evtc.ir.graph import Graph
 from evtc.passes.autodiff import differentiable
-from evtc.pytorch import gain, ops  # noqa: F401
+from evtc.pytorch import gain, ops
 from evtc.pytorch.regions import Finder, Region
 from evtc.pytorch.serialized import dump, load
 
@@ -73,6 +73,8 @@ class Backend:
 
 
 backend = Backend()
+for _op in ("forward", "forward_host", "backward", "backward_host"):
+    private.call_directly(f"evtc.{_op}", ops.__name__, f"DIRECT[{_op!r}]")
 
 
 class _Fuser:

@@ -202,7 +202,7 @@ def _write(
 def _backward(
     program: str,
     numbers: str,
-    saved: Tensors,
+    saved: list[Tensor],
     floats: Tensors,
     ints: Ints,
     seeds: Tensors,
@@ -215,14 +215,14 @@ def _backward(
 ) -> list[Tensor]:
     """The gradients of the tensors at `wanted`, from those of the outputs at `given`. A seed is among the `saved`.
 
-    If it `reruns`, those are the forward's inputs.
+    If it `reruns`, those are the forward's inputs. It empties the list, so that each can be freed once it has served.
     """
     backwards, examples = _backwards(program, recipe, tuple(sizes))
     each = list(map(dict(zip(given, gradients, strict=True)).get, range(backwards.training.results)))
     with torch.no_grad():
         named = _numbers(numbers, floats, ints)
-        found = backwards(_rerun(program, recipe, saved, named) if reruns else [*saved], named, each)
-        taken = {x.untyped_storage().data_ptr() for x in (*saved, *gradients)}
+        found = backwards(_rerun(program, recipe, saved, named) if reruns else saved, named, each)
+        taken = {x.untyped_storage().data_ptr() for x in gradients}
         return [_as_promised(found[i], examples[i], gradients[0].device, taken) for i in wanted]
 
 
@@ -300,10 +300,14 @@ def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, .
     return None, None, found, [None] * floats, None if ctx.ints else [], [None] * seeds, None
 
 
+DIRECT: dict[str, Callable[..., Any]] = {}  # by the op's name, for Inductor's code to call without the dispatcher
+
+
 def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
     for variant, tags in ((name, ()), (f"{name}_host", (torch.Tag.cudagraph_unsafe,))):
         _library.define(f"{variant}({_CALL}, Tensor[] seeds, {schema}", tags=(torch.Tag.pt2_compliant_tag, *tags))
-        _library.impl(variant, private.hidden_from_dynamo(real), "CompositeExplicitAutograd")
+        DIRECT[variant] = private.hidden_from_dynamo(real)
+        _library.impl(variant, DIRECT[variant], "CompositeExplicitAutograd")
         torch.library.register_fake(f"evtc::{variant}", fake, lib=_library)
         if name == "forward":
             torch.library.register_autograd(f"evtc::{variant}", _differentiate, setup_context=_record, lib=_library)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 from evtc import private
@@ -38,6 +39,7 @@ class Finder:
 
     def __init__(self, graph: fx.Graph, veto: Veto) -> None:
         _read_sizes_once(graph)
+        _write_out_autocast(graph)
         self.nodes = [node for node in graph.nodes if node.op.startswith("call_")]
         self.refused: dict[fx.Node, str] = {}
         self._products: set[fx.Node] = set()
@@ -131,9 +133,10 @@ class Finder:
                 members.add(node)
         for node in run:
             if node in self._layouts and members.isdisjoint(node.all_input_nodes):
-                # Two views of one tensor stay, so that the region has one input for both, and gives it one gradient.
+                # A cast stays, and so do two views of one tensor, which then has one gradient, in its own dtype.
                 sources = (x for x in node.all_input_nodes if isinstance(example(x), torch.Tensor))
-                if all(len(members.intersection(x.users)) < 2 for x in sources):
+                dtype = tensors_of(node)[0].dtype
+                if all(example(x).dtype == dtype and len(members.intersection(x.users)) < 2 for x in sources):
                     members.discard(node)
         return [node for node in run if node in members]
 
@@ -167,3 +170,15 @@ def _read_sizes_once(graph: fx.Graph) -> None:
         is_size = name_of(node) == "size" or (node.target is operator.getitem and not tensors_of(node))
         if is_size and not node.users:
             graph.erase_node(node)
+
+
+def _write_out_autocast(graph: fx.Graph) -> None:
+    """Autocast narrows the operands of attention. As nodes, those casts can end an epilogue."""
+    for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        for position, x in enumerate(node.args[:3]):
+            wide, dtype = example(x), example(node).dtype
+            if type(wide) is private.FakeTensor and wide.dtype != dtype:
+                with graph.inserting_before(node), wide.fake_mode, torch.set_grad_enabled(wide.requires_grad):
+                    cast = graph.call_method("to", (x, dtype))
+                    cast.meta["example_value"] = wide.to(dtype)
+                node.update_arg(position, cast)

@@ -20,6 +20,7 @@ from torch.testing import assert_close
 
 import evtc
 from evtc.epilogues import bias_gelu, swiglu
+from tests.pytorch.backend import ranks as backend
 
 RANKS = 2
 
@@ -133,6 +134,7 @@ def one_cache(mesh):
 
 
 CHECKS = ddp, fsdp2, fsdp2_in_bfloat16, column_parallel, after_a_rowwise_layer, dtensor_is_refused, one_cache
+CHECKS += backend.CHECKS
 
 
 def main(rank, folder):

@@ -10,6 +10,7 @@ from tests.pytorch.backend.common import FORCE, assert_like_eager, counts
 pytestmark = pytest.mark.usefixtures("quick")
 
 TEXT = "A fused kernel reads its operands once, keeps the product in registers, and writes only the result."
+STEPS = 40
 SIZES = {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
 TOKENS = {**SIZES, "vocab_size": 53, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = {**TOKENS, "intermediate_size": 40, "num_key_value_heads": 1, "use_cache": False}
@@ -90,3 +91,25 @@ def test_pretrained_distilgpt2(transformers, device, reports):
     for (name, x), y in zip(model.named_parameters(), stock.parameters(), strict=True):
         assert (x.grad - y.grad).norm() <= 2e-3 * y.grad.norm(), name
     assert reports() == ["fused 4 of 4 products, in 2 regions"]  # one graph serves all six blocks
+
+
+def losses(model, batches):
+    optimizer, found = torch.optim.AdamW(model.parameters(), lr=3e-3), []
+    for tokens in batches:
+        with torch.autocast(tokens.device.type, torch.bfloat16):
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        found.append(loss.detach())
+    return torch.stack(found)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_training_under_autocast_follows_the_stock_loss(transformers, name, device, reports):
+    config = transformers.AutoConfig.for_model(name, **ARCHITECTURES[name][0] | {"num_hidden_layers": 1})
+    stock = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()  # so with no dropout
+    batches = (53 ** torch.rand(STEPS, 2, 9, device=device)).long()  # Zipf's frequencies, so that it can learn
+    got, want = losses(torch.compile(copy.deepcopy(stock), **FORCE), batches), losses(stock, batches)
+    assert want[-10:].mean() < 0.9 * want[0] and counts(reports)[0] >= 5
+    assert (got / want - 1).abs().max() < 0.005

@@ -1,0 +1,62 @@
+"""Which regions are taken on Hopper. The CPU stands in for it, and nothing is run."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from evtc.compiler import cuda
+from evtc.compiler.options import Options
+from evtc.pytorch import backend
+from tests.pytorch.backend.common import QuickInductor, counts
+
+
+@pytest.fixture
+def kernels(monkeypatch, quick):
+    """The names of those that would be compiled."""
+    names = []
+
+    def compile_kernels(sources, arch):
+        names.extend(name for name, _ in sources)
+        return [SimpleNamespace(name=name, spill_bytes=0) for name, _ in sources]
+
+    monkeypatch.setattr(backend, "is_tuned", lambda device: True)
+    monkeypatch.setattr(Options, "machine", lambda *args: ("sm_90a", 132))
+    monkeypatch.setattr(cuda, "compile_kernels", compile_kernels)
+    monkeypatch.setattr(QuickInductor, "__call__", lambda *args: lambda *inputs: inputs[:1])
+    return names
+
+
+def swiglu(x, gate, up, down):
+    return x + F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+def judge(function, rows=16384, hidden=3072, dtype=torch.bfloat16, requires_grad=True):
+    shapes = (rows, 1024), (hidden, 1024), (hidden, 1024), (1024, hidden)
+    tensors = [torch.empty(shape, dtype=dtype, requires_grad=requires_grad) for shape in shapes]
+    torch.compile(function, backend=backend.backend, dynamic=False)(*tensors)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_large_mlp_is_taken(requires_grad, kernels, reports):
+    judge(swiglu, requires_grad=requires_grad)
+    assert reports() == ["fused 3 of 3 products, in 1 region"]
+    assert any("backward_hopper" in name for name in kernels) == requires_grad
+
+
+@pytest.mark.parametrize(
+    ("function", "sizes", "reason"),
+    [
+        (swiglu, {"rows": 1, "requires_grad": False}, "would gain too little"),
+        (swiglu, {"rows": 64}, "would gain too little"),
+        (lambda x, w, *_: F.linear(x, w, w[:, 0]), {"requires_grad": False}, "would gain too little"),
+        (swiglu, {"dtype": torch.float32}, "it is in torch.float32"),
+        (swiglu, {"hidden": 3071}, "no multiple of 8"),
+        (lambda x, *_: (x.view(16, -1, 64) @ x.view(16, 64, -1)).softmax(-1), {"rows": 256}, "it is batched"),
+    ],
+)
+def test_what_is_left_compiles_no_kernel(function, sizes, reason, kernels, reports):
+    judge(function, **sizes)
+    fused, left = counts(reports)
+    assert not fused and reports()[0].count(reason) == left > 0 and not kernels
