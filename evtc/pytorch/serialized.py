@@ -26,7 +26,7 @@ FORMAT = 2
 def dump(graph: Graph, settings: Settings, operands: int, leaves: Sequence[int] = (), reruns: bool = False) -> str:
     """A call that `reruns` saves only its inputs, and its backward first computes the rest again."""
     call = {"graph": to_text(graph), "settings": asdict(settings), "operands": operands, "leaves": leaves}
-    return json.dumps({"format": FORMAT, "build": _build(), **call, "reruns": reruns})
+    return json.dumps({"format": FORMAT, "build": _build(), **call, **({"reruns": True} if reruns else {})})
 
 
 def malformed(text: str, error: Exception) -> EvtcError:
