@@ -15,7 +15,7 @@ from evtc.api.report import Compiled
 from evtc.compiler.operands import autocast, is_host_scalar
 from evtc.frontend import TensorSpec, parameter_names
 from evtc.frontend.builtins import HANDLERS
-from evtc.frontend.composer import Composer, Function, Result, function_name, kind
+from evtc.frontend.composer import Composer, Result, function_name, kind
 from evtc.ir.symbols import SYMBOLS
 from evtc.lowering.modifier import check_modifier
 from evtc.operators.attention import inlined
@@ -39,7 +39,15 @@ def _attention(call: Composer, is_causal: bool, return_lse: bool, has_offset: bo
 
 
 def _request(
-    operands: Sequence[Any], function: Function, scale: Any, is_causal: Any, q_offset: Any, return_lse: Any
+    operands: Sequence[Any],
+    fn: Any,
+    /,
+    *args: Any,
+    scale: Any = None,
+    is_causal: Any = False,
+    q_offset: Any = 0,
+    return_lse: Any = False,
+    **kwargs: Any,
 ) -> Request:
     """A call's results and gradients are contiguous, so it is given each tensor in the order that it lies in."""
     if private.any_autocast():
@@ -49,7 +57,7 @@ def _request(
         operands = [x.transpose(-3, -2) if first else x for x, first in zip(operands, rows_first, strict=True)]
     own = None if scale is None else _number("scale", scale, float), _number("q_offset", q_offset, int)
     settings = bool(is_causal), bool(return_lse), not _is_surely_zero(own[1]), *rows_first
-    return settings, operands, (function, (meanings.attention_numbers, own, {})), None
+    return settings, operands, ((fn, args, kwargs), (meanings.attention_numbers, own, {})), None
 
 
 def _results(request: Request, results: Sequence[Tensor]) -> Any:
@@ -97,38 +105,15 @@ class Attention(Plan):
 
         kernels.check_config(config)
 
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        /,
-        *args: Any,
-        scale: float | None = None,
-        is_causal: bool = False,
-        q_offset: int = 0,
-        return_lse: bool = False,
-        **kwargs: Any,
-    ) -> Any:
-        request = _request((q, k, v), (self.fn, args, kwargs), scale, is_causal, q_offset, return_lse)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """It takes the keywords of `evtc.attention`."""
+        request = _request((q, k, v), self.fn, *args, **kwargs)
         return _results(request, self._planner(*request))
 
-    def compile(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        /,
-        *args: Any,
-        scale: float | None = None,
-        is_causal: bool = False,
-        q_offset: int = 0,
-        return_lse: bool = False,
-        **kwargs: Any,
-    ) -> Compiled:
+    def compile(self, q: Tensor, k: Tensor, v: Tensor, /, *args: Any, **kwargs: Any) -> Compiled:
         """Build this call's kernels without running them. Meta tensors will do, and with `arch` no GPU is needed."""
-        check_offset(_number("q_offset", q_offset, int))
-        return self._compile(_request((q, k, v), (self.fn, args, kwargs), scale, is_causal, q_offset, return_lse))
+        check_offset(_number("q_offset", kwargs.get("q_offset", 0), int))
+        return self._compile(_request((q, k, v), self.fn, *args, **kwargs))
 
 
 _default = Attention()._planner
@@ -153,7 +138,16 @@ def attention(
     added to the row index, for `is_causal` and for `evtc.rows`. A fully masked row gives 0. With `return_lse`, the
     result is the output and each row's logsumexp.
     """
-    request = _request((q, k, v), (score_mod, args, kwargs), scale, is_causal, q_offset, return_lse)
+    request = _request(
+        (q, k, v),
+        score_mod,
+        *args,
+        scale=scale,
+        is_causal=is_causal,
+        q_offset=q_offset,
+        return_lse=return_lse,
+        **kwargs,
+    )
     return _results(request, _default(*request))
 
 

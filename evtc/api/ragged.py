@@ -11,7 +11,7 @@ from evtc.frontend import TensorSpec
 from evtc.frontend.composer import Composer, Result, check_keyword, kind
 from evtc.frontend.evaluator import MEANINGS
 from evtc.frontend.spec import PerGroup, PerRow
-from evtc.operators.ragged.group import Group, accumulator_of
+from evtc.operators.ragged.group import GroupGraph, accumulator_of
 from evtc.operators.ragged.inner_products import ragged_calls
 from evtc.operators.ragged.slicing import with_fewest_sliced
 
@@ -22,7 +22,7 @@ def _ragged(call: Composer) -> Result:
     check_keyword(*call.functions[0][:2], "offs", "the groups' ends")
     a, b, offs = (TensorSpec(call.shapes[x], x.dtype) for x in operands)
     parsed, inputs = with_fewest_sliced(lambda attempt: call.read(0, attempt), accumulator_of(a, b, offs))
-    group = Group.parsed(parsed, a, b, call.tensors[3:])
+    group = GroupGraph.parsed(parsed, a, b, call.tensors[3:])
     outputs = ragged_calls(group, operands, {**inputs, parsed.graph.seed: call.seed}, call.shapes)
     return Result(outputs, parsed.graph.output_names, parsed.pack)
 

@@ -26,7 +26,7 @@ _STACK_ALIGNMENT = 16  # elements, so that each group's part of a temporary is a
 
 
 @dataclass(frozen=True)
-class Split:
+class Grouping:
     """How `offs` cuts a call into groups: along K if `depth`, and else along the rows."""
 
     offs: Buffer
@@ -35,7 +35,7 @@ class Split:
     is_checked: bool = False  # whether a kernel must stop at a bad `offs`
 
 
-def one_group(buffer: Buffer, placement: int) -> Buffer:
+def _one_group(buffer: Buffer, placement: int) -> Buffer:
     """What one group's program sees of a tensor."""
     if placement == SHARED:
         return buffer
@@ -52,7 +52,7 @@ def lower_ragged(
     inputs: Mapping[Node, Buffer],
     outputs: Sequence[Buffer],
     aliases: Collection[tuple[int, Node]],
-    split: Split,
+    grouping: Grouping,
     placements: Mapping[Buffer, int],
     zeroed: int,
     target: Target,
@@ -61,7 +61,7 @@ def lower_ragged(
 
     The first `zeroed` outputs get zeros in the rows past the last group.
     """
-    grouper = _Grouper(target, split)
+    grouper = _Grouper(target, grouping)
     operands = (product.a, *product.b) if product else ()
     views = {each: grouper.view(each, placements[each]) for each in (*operands, *inputs.values(), *outputs)}
     program = lower(
@@ -78,22 +78,22 @@ def lower_ragged(
         if (segments := tuple(grouper.segment(each) for each in stage.segments if grouper.has_points(each)))
     ]
     joined = [each for each in outputs[:zeroed] if placements[each] >= 0 and 0 not in each.shape]
-    rests = [_rest(each, placements[each], split) for each in joined]
+    rests = [_rest(each, placements[each], grouping) for each in joined]
     temporaries = tuple(grouper.whole(each)[0] for each in program.temporaries if grouper.groups)
-    if split.is_checked and grouper.groups and not rests:  # it is the search for those rows that checks `offs`
+    if grouping.is_checked and grouper.groups and not rests:  # it is the search for those rows that checks `offs`
         temporaries += (Buffer("<unused>", torch.float32, (grouper.rows,), (1,)),)
-        rests.append(_rest(temporaries[-1], 0, split))
+        rests.append(_rest(temporaries[-1], 0, grouping))
     _add_to(stages, rests, target)
-    return Program((*operands, split.offs, *inputs.values(), *outputs), temporaries, tuple(stages))
+    return Program((*operands, grouping.offs, *inputs.values(), *outputs), temporaries, tuple(stages))
 
 
 class _Grouper:
     """Turns one group's segments into those of all groups. As a target, it has the real one schedule the latter."""
 
-    def __init__(self, target: Target, split: Split) -> None:
-        self.target, self.split = target, split
+    def __init__(self, target: Target, grouping: Grouping) -> None:
+        self.target, self.grouping = target, grouping
         self.max_parts, self.max_segments, self.row_limit = target.max_parts, target.max_segments, target.row_limit
-        self.groups, self.rows = split.offs.shape[0], max(split.total, 1)
+        self.groups, self.rows = grouping.offs.shape[0], max(grouping.total, 1)
         self._given: dict[Buffer, tuple[Buffer, int]] = {}  # the call's buffer and its stride between groups
         self._temporaries: dict[Buffer, tuple[Buffer, int]] = {}
 
@@ -101,7 +101,7 @@ class _Grouper:
         return self.target.schedule(list(map(self.segment, segments)))
 
     def view(self, buffer: Buffer, placement: int) -> Buffer:
-        view = one_group(buffer, placement)
+        view = _one_group(buffer, placement)
         self._given[view] = buffer, buffer.strides[0] if placement == STACKED and self.groups > 1 else 0
         return view
 
@@ -121,7 +121,7 @@ class _Grouper:
         return n + multiple * (self.rows - ROWS)
 
     def has_points(self, segment: Segment) -> bool:
-        return self.groups > 0 and (self.split.total > 0 or segment.sizes[-2] != ROWS)
+        return self.groups > 0 and (self.grouping.total > 0 or segment.sizes[-2] != ROWS)
 
     def segment(self, segment: Segment) -> Segment:
         assert ROWS not in segment.sizes[:-2]
@@ -144,16 +144,16 @@ class _Grouper:
         axis = "none" if any(node.op == "bound" for node in leaves) else ""
         if ragged is not None:
             axis = "rows" if ragged == rank - 2 else "cols"
-        elif self.split.depth and segment.a is not None and self.split.total:
+        elif self.grouping.depth and segment.a is not None and self.grouping.total:
             axis = "depth"
         return replace(
             with_accesses(segment, grouped),
             sizes=(max(self.groups, 1), *(self.rows if n == ROWS else n for n in segment.sizes)),
-            groups=Groups(self.split.offs, self.split.total, axis) if axis else None,
+            groups=Groups(self.grouping.offs, self.grouping.total, axis) if axis else None,
         )
 
 
-def _rest(output: Buffer, dim: int, split: Split) -> Segment:
+def _rest(output: Buffer, dim: int, grouping: Grouping) -> Segment:
     """Zeros for the rows of a joined output that belong to no group."""
     others = sorted((each for each in range(len(output.shape)) if each != dim), key=lambda each: -output.strides[each])
     order = axes.select(output.shape, others)
@@ -162,7 +162,9 @@ def _rest(output: Buffer, dim: int, split: Split) -> Segment:
     *batch, cols = zip(merged.sizes, merged(row).strides, strict=True) if merged.sizes else [(1, 0)]
     sizes, strides = zip((1, 0), *batch, (output.shape[dim], output.strides[dim]), cols, strict=True)
     zero = Store(build.scalar(0.0 if output.dtype.is_floating_point else 0, output.dtype), Access(output, 0, strides))
-    return Segment(sizes, (), (zero,), groups=Groups(split.offs, split.total, "rest") if split.offs.shape[0] else None)
+    return Segment(
+        sizes, (), (zero,), groups=Groups(grouping.offs, grouping.total, "rest") if grouping.offs.shape[0] else None
+    )
 
 
 def _add_to(stages: list[Stage], segments: list[Segment], target: Target) -> None:

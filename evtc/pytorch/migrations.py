@@ -26,7 +26,7 @@ from evtc.operators.attention.operands import broadcast, turned_node
 from evtc.operators.attention.operator import attend
 from evtc.operators.attention.steps import Setting
 from evtc.operators.loss.operator import class_loss
-from evtc.operators.ragged.group import Group, placement_of
+from evtc.operators.ragged.group import GroupGraph, placement_of
 from evtc.operators.ragged.operator import ragged
 from evtc.pytorch.serialized import dump, malformed
 
@@ -122,7 +122,7 @@ def _ragged(call: _Stored, body: Any) -> Upgraded:
     operands, (graph, inputs) = call.take(body["operands"]), call.function(body)
     a, b, offs = call.operands
     placed = {node: body["placements"][node.attrs[0]] for node in inputs if not node.is_host}
-    group = Group.of(graph, (a.dtype, b.dtype), len(b.shape) == 3, placed)
+    group = GroupGraph.of(graph, (a.dtype, b.dtype), len(b.shape) == 3, placed)
     args = dict(zip(group.graph.inputs, operands[:2], strict=False)) | inputs
     whole = {node: call.shapes[args.get(node, call.seed)] for node in group.graph.tensors}
     shapes = group.shapes(whole, offs.shape[0], a.shape[len(b.shape) == 2])

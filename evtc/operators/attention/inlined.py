@@ -2,13 +2,12 @@
 
 import numbers
 from collections import ChainMap
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from evtc.errors import OperandError, Origin
+from evtc.errors import OperandError
 from evtc.frontend import parameter_names
 from evtc.frontend.composer import function_name
 from evtc.frontend.evaluator import Evaluator
@@ -17,7 +16,6 @@ from evtc.frontend.parameters import Parameters
 from evtc.frontend.tracer import Tracer
 from evtc.frontend.values import Number, Value
 from evtc.ir import build
-from evtc.ir.graph import Graph
 from evtc.ir.node import PRODUCTS, Node, tensors_under
 from evtc.ir.shapes import Shapes
 from evtc.lowering.modifier import check_modifier
@@ -70,7 +68,13 @@ def attention(
         raise tracer.error("a score modifier must return one tensor of floats")
     # What it made is forgotten, or a later modifier that makes the same would take it for the function's.
     made = dict(tracer.origins.popitem() for _ in range(len(tracer.origins) - earlier))
-    modifier, inputs = _cut_out(tracer, stand_in, modified.node, made)
+
+    def is_earlier(node: Node) -> bool:
+        # A write into part of a tensor leaves a `cat` that no op has made.
+        return node not in made and (node in tracer.origins or node.op == "cat") and bool(node.operands)
+
+    origins = ChainMap(made, tracer.origins)
+    modifier, inputs = outline([modified.node], stand_in, tracer.seed, is_earlier, {stand_in: "scores"}, origins)
     check_modifier(modifier, Shapes({node: tracer.shapes[inputs[node]] for node in modifier.tensors}))
     results = [*map(tracer.value, attend(operands, modifier, inputs, *own, setting))]
     return tuple(results) if setting.lse else results[0]
@@ -78,19 +82,6 @@ def attention(
 
 def attention_plan(evaluator: Evaluator, plan: Any, q: Any, k: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
     return attention(evaluator, q, k, v, evaluator.attribute(plan, "fn"), *args, **kwargs)
-
-
-def _cut_out(
-    tracer: Tracer, scores: Node, modified: Node, made: Mapping[Node, Origin]
-) -> tuple[Graph, dict[Node, Node]]:
-    """The modifier's graph, and the function's node for each of its inputs. It reads what was made before it ran."""
-
-    def is_earlier(node: Node) -> bool:
-        # A write into part of a tensor leaves a `cat` that no op has made.
-        return node not in made and (node in tracer.origins or node.op == "cat") and bool(node.operands)
-
-    origins = ChainMap({**made}, tracer.origins)
-    return outline([modified], scores, tracer.seed, is_earlier, {scores: "scores"}, origins)
 
 
 def _operand(tracer: Tracer, name: str, x: Any) -> Node:

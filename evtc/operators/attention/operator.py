@@ -92,7 +92,7 @@ class _Sweeps(Operator):
         return Steps(recording, modifier, self.setting, [*map(recording.tensor, views[: self.tensors])], numbers)
 
 
-class Forward(_Sweeps, kind="attention"):
+class AttentionForward(_Sweeps, kind="attention"):
     """The residual is what rounding took from the output.
 
     From the rounded output alone, dq and dk would have up to ten times eager's error where v is far from 0.
@@ -154,7 +154,7 @@ def _delta(g: Node, out: Node, residual: Node, width: int) -> Node:
     return build.reduce("sum", (do * (rounded + rest)).node, [out.rank - 1])
 
 
-class Backward(_Sweeps, kind="attention_backward"):
+class AttentionBackward(_Sweeps, kind="attention_backward"):
     """After the forward's arguments come the `others` of `Steps.backward`. It has a result for each tensor."""
 
     def types(self, args: Sequence[Node]) -> list[tuple[torch.dtype, int]]:

@@ -18,11 +18,11 @@ from evtc.ir.node import Node, compute_dtype
 from evtc.ir.numbers import evaluator
 from evtc.ir.schedule import Launch
 from evtc.ir.stage import Buffer
-from evtc.ir.sweep import Sweep
+from evtc.ir.sweep import MAX_LENGTH, Sweep
 from evtc.lowering.modifier import ROW_OFFSET, lower_modifier, place
 from evtc.lowering.sweeps import DELTA, Sweeper
 from evtc.operators.attention.arguments import ArgumentGradients
-from evtc.operators.attention.operands import MAX_LENGTH, UNIT, check_offset, check_shapes, padded_width, turned
+from evtc.operators.attention.operands import UNIT, check_offset, check_shapes, padded_width, turned
 
 _WIDEST_SUMS = 256  # the head sizes of dk and dv together, for both to stay in registers
 _ENOUGH_TILES = 256  # to fill a GPU
@@ -175,7 +175,9 @@ class Steps:
 
                 examples = [*map(builder.example, views)]
                 built = kernels.build(sweep, options, target.machine, setting.name, examples, target.device)
-        program = _Program(sweep, built, "float64 runs" if target.machine else "CPU tensors run", self.modifier.sizes)
+        program = _SweepProgram(
+            sweep, built, "float64 runs" if target.machine else "CPU tensors run", self.modifier.sizes
+        )
         builder.launch(program, views if of_lse is None else [*views, self.recording.view(of_lse)], self.numbers)
 
     def _operands(self) -> list[tuple[str, Tensor]]:
@@ -203,7 +205,7 @@ class Steps:
         return x.new_empty(x.shape).copy_(x)
 
 
-class _Program:
+class _SweepProgram:
     """A sweep, with what depends on the row offset, which only a call knows.
 
     After its buffers, a backward's may be given the logsumexp's gradient, laid out as `delta` is.

@@ -107,7 +107,7 @@ class Tape:
     def _build(self, parsed: Parsed, operands: int, views: Sequence[View], aliases: Aliases, settings: Settings) -> Any:
         end = len(views) - len(parsed.graph.outputs)
         if operands == 3:
-            add_ragged(self.builder, parsed, views[:end], {}, views[end:], aliases, settings)
+            add_ragged(self.builder, parsed, views[:end], views[end:], aliases, settings)
             return self.builder.steps.pop().program  # type: ignore[union-attr]
         graph, buffers = simplify(parsed.graph), [view.buffer for view in views]
         product = Product(buffers[0], (buffers[1],)) if operands else None

@@ -23,7 +23,7 @@ from evtc.ir.schedule import View
 from evtc.ir.shapes import ROWS, Shape, Shapes
 from evtc.ir.stage import Buffer, Product
 from evtc.ir.symbols import are_equal, example
-from evtc.lowering.ragged import SHARED, STACKED, Split, lower_ragged
+from evtc.lowering.ragged import SHARED, STACKED, Grouping, lower_ragged
 from evtc.operators.ragged.slicing import for_single_row
 from evtc.passes.autodiff import Names, primal
 from evtc.passes.ragged_graph import for_any_rows, rows_last
@@ -60,7 +60,7 @@ def placement_of(shape: Shape) -> int:
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupGraph:
     """Once `inner_products` has cut it, the graph has at most one product, which is of its first two inputs.
 
     `lowering.ragged` explains placements.
@@ -80,7 +80,7 @@ class Group:
         by_rows: bool,
         placed: Mapping[Node, int],
         results: Sequence[int] = (),
-    ) -> "Group":
+    ) -> "GroupGraph":
         """From an epilogue that holds for any rows, and the dtypes of the operands."""
         names = Names(graph)
         left, right = (build.tensor(names.new(name), dtype, 2) for name, dtype in zip("ab", dtypes, strict=True))
@@ -90,22 +90,24 @@ class Group:
         inputs = (left, right, *(node for node in graph.inputs if node not in (accumulator, unused)))
         graph = replace(graph, inputs=inputs, accumulator=None, seed=None if unused else graph.seed)
         placed = {**placed, left: 0, right: STACKED} if by_rows else placed
-        return Group(graph, [placed.get(node, SHARED) for node in graph.tensors], results)
+        return GroupGraph(graph, [placed.get(node, SHARED) for node in graph.tensors], results)
 
     @staticmethod
-    def parsed(parsed: Parsed, a: Any, b: Any, tensors: Sequence[Any]) -> "Group":
+    def parsed(parsed: Parsed, a: Any, b: Any, tensors: Sequence[Any]) -> "GroupGraph":
         """`tensors` are those that the function reads. Parse it through `with_fewest_sliced`."""
-        return Group.traced(parsed.graph, parsed.shapes, a, b, dict(zip(parsed.binding.nodes, tensors, strict=True)))
+        return GroupGraph.traced(
+            parsed.graph, parsed.shapes, a, b, dict(zip(parsed.binding.nodes, tensors, strict=True))
+        )
 
     @staticmethod
-    def traced(graph: Graph, shapes: Shapes, a: Any, b: Any, read: Mapping[Node, Any]) -> "Group":
+    def traced(graph: Graph, shapes: Shapes, a: Any, b: Any, read: Mapping[Node, Any]) -> "GroupGraph":
         """From an epilogue for `ROWS` rows, and the whole tensor that each of its inputs is read from."""
         whole = [node for node, tensor in read.items() if len(tensor.shape) == node.rank]
         if len(b.shape) == 3 and example(a.shape[0]) == 1:
             shapes = for_single_row(graph, shapes, whole)
         placed = dict.fromkeys(read, STACKED) | {node: 0 if ROWS in shapes[node] else SHARED for node in whole}
         results = [placement_of(shapes[node]) for node in graph.outputs]
-        return Group.of(for_any_rows(graph, shapes), (a.dtype, b.dtype), len(b.shape) == 3, placed, results)
+        return GroupGraph.of(for_any_rows(graph, shapes), (a.dtype, b.dtype), len(b.shape) == 3, placed, results)
 
     @functools.cached_property
     def product(self) -> Node | None:
@@ -147,7 +149,7 @@ def _resized(shape: Shape, dim: int, size: int) -> Shape:
 
 def add_group(
     builder: Builder,
-    group: Group,
+    group: GroupGraph,
     inputs: Mapping[Node, Any],
     offs: View,
     total: int,
@@ -185,7 +187,7 @@ def add_group(
         read,
         results,
         [(index, node) for index, node in aliases if node in read],
-        Split(own_buffer(offs), total, bool(product) and placed[operands[1]] == SHARED, group.checks),
+        Grouping(own_buffer(offs), total, bool(product) and placed[operands[1]] == SHARED, group.checks),
         dict(zip((*buffers.values(), *results), (*group.placements, *group.results), strict=True)),
         group.zeroed,
     )
@@ -205,7 +207,6 @@ def add_ragged(
     builder: Builder,
     parsed: Parsed,
     views: Sequence[View],
-    numbers: Mapping[Node, Node],
     outputs: Sequence[View | Buffer],
     aliases: Aliases = (),
     settings: Settings | None = None,
@@ -216,10 +217,10 @@ def add_ragged(
     how many of a product's rows are computed, which may be none.
     """
     a, b, offs, *read = views
-    group = Group.parsed(parsed, a.buffer, b.buffer, [view.buffer for view in read])
+    group = GroupGraph.parsed(parsed, a.buffer, b.buffer, [view.buffer for view in read])
     inputs = dict(zip(group.graph.tensors, (a, b, *read), strict=True))
     total = a.buffer.shape[len(b.buffer.shape) == 2]
-    return add_group(builder, group, {**inputs, **numbers}, offs, total, outputs, aliases, settings)
+    return add_group(builder, group, inputs, offs, total, outputs, aliases, settings)
 
 
 def _in_range(offs: Tensor | None, like: Buffer, total: int) -> Tensor | None:

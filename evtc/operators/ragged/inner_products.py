@@ -15,12 +15,12 @@ from evtc.ir.node import Node, tensors_under
 from evtc.ir.products import Summand, matmul, transposed
 from evtc.ir.shapes import ROWS, Shapes
 from evtc.lowering.ragged import SHARED, STACKED
-from evtc.operators.ragged.group import Group, placement_of
+from evtc.operators.ragged.group import GroupGraph, placement_of
 from evtc.operators.ragged.operator import ragged
 from evtc.passes.outline import outline
 
 
-def ragged_calls(group: Group, operands: Sequence[Node], inputs: Mapping[Any, Node], shapes: Shapes) -> list[Node]:
+def ragged_calls(group: GroupGraph, operands: Sequence[Node], inputs: Mapping[Any, Node], shapes: Shapes) -> list[Node]:
     """As `ragged`, for a function with any products. `shapes` are the outer graph's."""
     (a, b, offs), graph = operands, group.graph
     given = {**inputs, graph.inputs[0]: a, graph.inputs[1]: b}
@@ -45,7 +45,7 @@ class _Whole(NamedTuple):
 
 
 class _Splitter:
-    def __init__(self, group: Group, operands: Sequence[Node], given: Mapping[Node, Node], shapes: Shapes) -> None:
+    def __init__(self, group: GroupGraph, operands: Sequence[Node], given: Mapping[Node, Node], shapes: Shapes) -> None:
         self.operands, self.shapes, self.main = operands, shapes, group.graph.inputs[:2]
         self.graph = _with_plain_sizes(group.graph.rewrite(self._normalised))
         self.stored = {node: _Whole(given[node], placement) for node, placement in group.placed.items()}
@@ -150,7 +150,7 @@ class _Splitter:
         placed, results = {own: x.placement for own, x in read.items()}, [placement_of(self.shapes[x]) for x in values]
         given = {own: self.outer[x] for own, x in inputs.items()} | {own: x.node for own, x in read.items()}
         return ragged(
-            Group.of(graph, (a.dtype, b.dtype), b.rank == 3, placed, results), [a, b, self.operands[2]], given
+            GroupGraph.of(graph, (a.dtype, b.dtype), b.rank == 3, placed, results), [a, b, self.operands[2]], given
         )
 
 

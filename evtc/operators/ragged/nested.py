@@ -17,13 +17,12 @@ from evtc.ir.node import Node
 from evtc.ir.rows import RowCheck
 from evtc.ir.shapes import ROWS, Shapes
 from evtc.ir.symbols import example, is_open
-from evtc.operators.ragged.group import Group, accumulator_of
+from evtc.operators.ragged.group import GroupGraph, accumulator_of
 from evtc.operators.ragged.inner_products import ragged_calls
 from evtc.operators.ragged.slicing import with_fewest_sliced
 from evtc.passes.outline import outline
 
 _CLOSURES = "Inside a function, a tensor is sliced only if it is one of grouped_gemm's arguments."
-_ACCUMULATOR = "<accum>"
 _serials = itertools.count()  # nodes are interned, so a stand-in's shape needs a name of its own
 
 
@@ -57,7 +56,7 @@ def _evaluate(evaluator: Evaluator, a: Any, b: Any, offs: Any, fn: Any, args: An
         tracer.shapes[node], labels[node] = tuple(shape), label
         return Value(tracer, Alias(node, argument=label * (label in given)))
 
-    def attempt(spec: Any) -> tuple[list[Value], Any]:
+    def attempt(spec: Any) -> tuple[Node, list[Value], Any]:
         def own(label: str, x: Any) -> Any:
             if type(tensor := x.tensor if type(x) in (PerGroup, PerRow) else x) is not Value:
                 return x
@@ -68,32 +67,31 @@ def _evaluate(evaluator: Evaluator, a: Any, b: Any, offs: Any, fn: Any, args: An
             shape = rest if type(x) is PerGroup else (ROWS, *rest) if is_sliced else tensor.sizes
             return stand_in(label, shape, tensor.dtype)
 
-        accumulator, values = stand_in(_ACCUMULATOR, spec.shape, spec.dtype), [own(*each) for each in given.items()]
-        tracer.group, tracer.rows = (
-            spec,
-            RowCheck(tracer.shapes, is_input) if is_fixed and spec.total is not None else None,
-        )
-        outer = tracer.enter(accumulator.node)
+        accumulator, values = stand_in("<accum>", spec.shape, spec.dtype), [own(*each) for each in given.items()]
+        tracer.group, node = spec, accumulator.node  # an op in place gives the accumulator another
+        tracer.rows = RowCheck(tracer.shapes, is_input) if is_fixed and spec.total is not None else None
+        outer = tracer.enter(node)
         try:
             keywords = dict(zip(kwargs, values[len(args) :], strict=True))
             result = accumulator if fn is None else evaluator.call(fn, [accumulator, *values[: len(args)]], keywords)
-            return outputs_of(evaluator, result)
+            return node, *outputs_of(evaluator, result)
         finally:
             tracer.group, tracer.rows = None, None
             tracer.enter(outer)
 
     try:
-        outputs, structure = with_fewest_sliced(attempt, accumulator_of(left, right, _spec(offs)), _CLOSURES)
+        accumulator, outputs, structure = with_fewest_sliced(
+            attempt, accumulator_of(left, right, _spec(offs)), _CLOSURES
+        )
         tracer.origin = origin
         if tracer.sites != sites:
             raise tracer.error("a ragged call inside a function cannot draw random numbers", "Draw them outside it.")
 
-        accumulator = next(node for node, label in reversed(labels.items()) if label == _ACCUMULATOR)
         graph, inputs = outline([x.node for x in outputs], accumulator, None, is_input, labels, tracer.origins)
         shapes = Shapes({own: tuple(map(example, tracer.shapes[inputs[own]])) for own in graph.tensors})
         inputs = {own: sources.get(labels.get(node, ""), node) for own, node in inputs.items()}
         read = {own: TensorSpec(tracer.shapes[inputs[own]], own.dtype) for own in graph.tensors[1:]}
-        group = Group.traced(graph, shapes, left, right, read)
+        group = GroupGraph.traced(graph, shapes, left, right, read)
         results = ragged_calls(group, [a.node, b.node, offs.node], inputs, tracer.shapes)
         return structure.pack([*map(tracer.value, results)])
     except OperandError as error:

@@ -19,7 +19,7 @@ from evtc.ir.schedule import View
 from evtc.ir.shapes import ROWS, Shape, Shapes
 from evtc.ir.text import from_text, to_text
 from evtc.lowering.ragged import SHARED, STACKED
-from evtc.operators.ragged.group import Group, add_group, placement_of
+from evtc.operators.ragged.group import GroupGraph, add_group, placement_of
 from evtc.passes.autodiff import Names, differentiable, reached
 from evtc.passes.backward import backward_graph, saved_outputs
 from evtc.passes.saving import Saving, choose_saving
@@ -28,20 +28,20 @@ from evtc.passes.unslice import known_sizes
 _ONES = 8  # rows of the operand that sums another's, so that its lines fill 16 bytes
 
 
-def ragged(group: Group, operands: Sequence[Node], inputs: Mapping[Any, Node]) -> list[Node]:
+def ragged(group: GroupGraph, operands: Sequence[Node], inputs: Mapping[Any, Node]) -> list[Node]:
     """A user's call, on `a`, `b` and `offs`. `inputs` has a node for each of the function's."""
     (a, b, offs), graph = operands, group.graph
     args = [a, b, *(inputs[x] for x in graph.inputs[2:]), offs, build.size(a, int(b.rank == 2))]
     return _results(replace(group, zeroed=len(group.results), checks=True), args)
 
 
-def _call(group: Group, args: Sequence[Node], saving: Any = None) -> Node:
+def _call(group: GroupGraph, args: Sequence[Node], saving: Any = None) -> Node:
     body = {each.name: getattr(group, each.name) for each in fields(group)}
     body |= {"graph": to_text(group.graph), "may_round": group.graph.may_round, "saving": saving}
     return operators.call("ragged", json.dumps(body), args)
 
 
-def _results(group: Group, args: Sequence[Node]) -> list[Node]:
+def _results(group: GroupGraph, args: Sequence[Node]) -> list[Node]:
     node = _call(group, args)
     return [operators.result(node, index) for index in range(len(group.results))]
 
@@ -56,7 +56,7 @@ class Ragged(Operator, kind="ragged"):
         super().__init__(body)
         self._graph = replace(from_text(body["graph"]), may_round=body["may_round"])
         graph = replace(self._graph, outputs=self._graph.outputs[: len(body["results"])])
-        self.group = Group(graph, *(body[each.name] for each in fields(Group)[1:]))
+        self.group = GroupGraph(graph, *(body[each.name] for each in fields(GroupGraph)[1:]))
 
     def _split(self, args: Sequence[Any]) -> tuple[dict[Node, Any], Any, Any]:
         inputs = self._graph.inputs
@@ -154,7 +154,9 @@ class Ragged(Operator, kind="ragged"):
         zeroed, is_passed = len(found), g in backward.graph.tensors[-len(given) :]
         found |= {proxy: g} if g and not is_passed else {}
         epilogue = _trimmed(replace(backward.graph, outputs=tuple(found.values())))
-        own = Group(epilogue, [read[x][1] for x in epilogue.tensors], [placement_of(inner[x]) for x in found], zeroed)
+        own = GroupGraph(
+            epilogue, [read[x][1] for x in epilogue.tensors], [placement_of(inner[x]) for x in found], zeroed
+        )
         own_args = (args[x] if x.is_host else read[x][0] for x in epilogue.inputs)
         found = dict(zip(found, _results(own, [*own_args, *cut]), strict=True))
 
@@ -203,4 +205,4 @@ def _product(a: Node, b: Node, cut: Sequence[Node], dtype: torch.dtype | None = 
     left, right = build.tensor("a", a.dtype, 2), build.tensor("b", b.dtype, 2)
     graph = Graph((left, right), (build.convert(products.multiply(left, [right]), dtype or a.dtype),))
     placements, result = ([0, STACKED], 0) if b.rank == 3 else ([SHARED, SHARED], STACKED)
-    return _results(Group(graph, placements, [result], zeroed=1, is_plain=True), [a, b, *cut])[0]
+    return _results(GroupGraph(graph, placements, [result], zeroed=1, is_plain=True), [a, b, *cut])[0]

@@ -69,14 +69,14 @@ def test_the_command_allows_tf32_when_asked(tmp_path, device):
 @on_cpu
 @pytest.mark.parametrize("marked", [False, True])
 def test_the_command_slices_a_reduced_tensor_only_if_it_is_marked(tmp_path, device, marked, monkeypatch):
-    from evtc.operators.ragged.group import Group
+    from evtc.operators.ragged.group import GroupGraph
 
     def noting(*args):
         placed.append((group := parsed(*args)).placements[2:])
         return group
 
-    placed, parsed = [], Group.parsed
-    monkeypatch.setattr(Group, "parsed", noting)
+    placed, parsed = [], GroupGraph.parsed
+    monkeypatch.setattr(GroupGraph, "parsed", noting)
     (tmp_path / "model.py").write_text("def f(z, gate, table):\n    return z * gate + table.mean(0)\n")
     options = f"--arg gate=Mx1 --arg table={'Mx1 --per-row table' if marked else '4x1'} --groups 2 --rows 1,4,8"
     assert main(["export", f"{tmp_path}/model.py:f", "--shape", "9x8x8", *options.split(), "-o", f"{tmp_path}/op"]) == 0
