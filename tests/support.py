@@ -20,6 +20,7 @@ __all__ = [
     "operands",
     "poisoned",
     "randn",
+    "said",
 ]
 
 
@@ -43,6 +44,11 @@ def poisoned():
         yield
     finally:
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def said(pattern):
+    """Matches an error's reason or advice. The indented line that it quotes may be the one that holds the pattern."""
+    return rf"(?m)^(?! ).*(?:{pattern})"
 
 
 def calls_made(function, /, *args):

@@ -44,6 +44,9 @@ class RowCheck:
         raise EpilogueError("this cuts across the rows of a ragged group", origin, _ADVICE)
 
     def _check(self, node: Node, origin: Origin | None) -> None:
+        if node.op == "call":  # attention and ragged calls are refused before they get here
+            advice = "Write F.cross_entropy(F.linear(x, weight), target)."
+            raise EpilogueError("a ragged call's function cannot call linear_cross_entropy", origin, advice)
         shape = self._shapes[node]
         if self._is_input(node):
             for rows, other in self._others.items():

@@ -26,12 +26,6 @@ def ragged_calls(group: GroupGraph, operands: Sequence[Node], inputs: Mapping[An
     given = {**inputs, graph.inputs[0]: a, graph.inputs[1]: b}
     whole = {node: shapes[given[node]] for node in graph.tensors}
     own = group.shapes(whole, shapes[offs][0], shapes[a][b.rank == 2])  # it refuses a marked tensor of the wrong length
-    for node in (node for node in graph.nodes() if node.op == "result"):
-        raise EpilogueError(
-            "a ragged call's function cannot call linear_cross_entropy",
-            graph.origins.get(node),
-            "Write F.cross_entropy(F.linear(x, weight), target).",
-        )
     if all(node.args == graph.inputs[:2] for node in graph.nodes() if node.op == "matmul"):
         return ragged(group, operands, given)
     return _Splitter(group, operands, given, own).outputs()

@@ -3,6 +3,7 @@ import torch
 
 import evtc
 from evtc import EpilogueError, OperandError, grouped_gemm, per_group
+from tests.support import said
 
 A, B = torch.ones(9, 4), torch.ones(3, 4, 6)
 OFFS = torch.tensor([2, 2, 8])
@@ -92,7 +93,7 @@ def test_a_functions_error_names_its_group():
     ],
 )
 def test_what_a_ragged_group_cannot_do_is_refused_at_its_line(fn, message):
-    with pytest.raises(EpilogueError, match=message) as caught:
+    with pytest.raises(EpilogueError, match=said(message)) as caught:
         grouped_gemm(A, B, fn, offs=OFFS)
     assert "lambda accum" in str(caught.value)
 

@@ -11,7 +11,7 @@ from tests.api.grouped.test_pytorch import leaves
 from tests.api.grouped.test_ragged import routed, routed_arguments, shifted, swiglu
 from tests.gradients import check_against
 from tests.pytorch.common import assert_same, compiled
-from tests.support import randn
+from tests.support import randn, said
 
 
 def experts(x, w1, w2, offs, gate):
@@ -125,7 +125,7 @@ A, B, OFFS, GATE = torch.ones(4, 8), torch.ones(2, 8, 6), ends([1, 3], "cpu"), t
     ],
 )
 def test_refusals_point_at_the_line(fn, message):
-    with pytest.raises(evtc.EpilogueError, match=message) as caught:
+    with pytest.raises(evtc.EpilogueError, match=said(message)) as caught:
         evtc.fuse(fn)()
     assert "(lambda: evtc.grouped_gemm" in str(caught.value)
 

@@ -12,7 +12,7 @@ from tests.api.grouped.common import SIZES, by_rows, check_ragged, ends, marked,
 from tests.api.grouped.test_pytorch import leaves
 from tests.gradients import check_against, gradients_of, leaves_like
 from tests.pytorch.common import assert_same, compiled
-from tests.support import poisoned, randn
+from tests.support import poisoned, randn, said
 
 N, K, RANK = 48, 64, 16
 
@@ -237,6 +237,6 @@ def test_lora_is_three_products_and_copies_nothing(kind):
 )
 def test_refusals_point_at_the_line(fn, message):
     a, b, offs = ragged_operands([2, 7], 12, 8, "cpu", torch.float32)
-    with pytest.raises(evtc.EpilogueError, match=message) as caught:
+    with pytest.raises(evtc.EpilogueError, match=said(message)) as caught:
         evtc.grouped_gemm(a, b, fn, torch.ones(12, 5), offs=offs)
     assert caught.value.origin.line == fn.__code__.co_firstlineno

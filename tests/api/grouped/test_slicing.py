@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import evtc
 from tests.api.grouped.common import by_rows, check_ragged, ends, ragged_operands
-from tests.support import randn
+from tests.support import randn, said
 
 N, GROUPS = 6, 3
 SPLITS = {0: (0, 0, 0), 1: (0, 1, 0), GROUPS: (2, 0, 1), 4: (1, 3, 0), N: (2, 0, 4), 11: (5, 0, 6)}
@@ -168,5 +168,5 @@ A, B, OFFS, GATE = torch.ones(4, 8), torch.ones(2, 8, N), ends([1, 3], "cpu"), t
     ],
 )
 def test_refusals(call, message):
-    with pytest.raises(evtc.EvtcError, match=message):
+    with pytest.raises(evtc.EvtcError, match=said(message)):
         call()

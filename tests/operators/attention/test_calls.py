@@ -14,7 +14,7 @@ import evtc
 from tests.gradients import leaves_like
 from tests.operators.attention.common import alibi, biased, eager, heads, qkv, softcap
 from tests.pytorch.common import assert_same, compiled
-from tests.support import randn
+from tests.support import randn, said
 
 
 def centred(scores):
@@ -60,7 +60,7 @@ def compared(scores):
     ids=lambda each: getattr(each, "__name__", ""),
 )
 def test_a_modifier_that_is_not_pointwise_is_refused_at_its_line(fn, reason):
-    with pytest.raises(evtc.EpilogueError, match=reason) as caught:
+    with pytest.raises(evtc.EpilogueError, match=said(reason)) as caught:
         evtc.attention(*qkv("cpu", 8, 8), fn)
     assert (caught.value.origin.file, caught.value.origin.line) == (__file__, fn.__code__.co_firstlineno + 1)
 

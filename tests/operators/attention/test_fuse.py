@@ -12,7 +12,7 @@ from evtc.compiler.compiled import CompiledGraph
 from tests.gradients import check_against, frozen, leaves_like
 from tests.operators.attention.common import alibi, biased, eager, qkv, softcap
 from tests.pytorch.common import assert_same, compiled
-from tests.support import assert_accurate, randn
+from tests.support import assert_accurate, randn, said
 
 HEAD = 64
 
@@ -188,6 +188,6 @@ def test_torch_compile_needs_no_new_graph_for_a_new_length(device):
     ],
 )
 def test_faults_are_refused_at_their_line(fn, reason):
-    with pytest.raises(evtc.EpilogueError, match=reason) as caught:
+    with pytest.raises(evtc.EpilogueError, match=said(reason)) as caught:
         evtc.fuse(fn)(*qkv("cpu", 8, 8))
     assert (caught.value.origin.file, caught.value.origin.line) == (__file__, fn.__code__.co_firstlineno)
