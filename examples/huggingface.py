@@ -1,9 +1,12 @@
-"""Puts evtc into Hugging Face's GPT-2 and Llama, and trains each beside the stock model.
+"""Trains Hugging Face's GPT-2 and Llama with evtc, beside the stock models.
 
-    python examples/huggingface.py [--model gpt2] [--variants eager evtc compile evtc+compile] [--toy]
+    python examples/huggingface.py [--model gpt2] [--variants eager compile backend evtc evtc+compile] [--toy]
 
-The weights are random, so nothing is downloaded. `fuse_mlps` and `fused_loss` work on a pretrained model too.
-Where a layer has an adapter, a hook or quantised weights, the model's own code runs in place of the fused call.
+`backend` changes nothing in the model: it is `block.compile(backend="evtc")` for each block. `evtc` puts calls in by
+hand, which needs no torch.compile, and whose loss never holds the logits. Where a layer has an adapter, a hook or
+quantised weights, the model's own code runs in place of that call.
+
+The weights are random, so nothing is downloaded. Both ways work on a pretrained model too.
 """
 
 import argparse
@@ -22,7 +25,7 @@ from transformers.models.llama import modeling_llama
 
 import evtc
 
-VARIANTS = ("eager", "evtc", "compile", "evtc+compile")
+VARIANTS = ("eager", "compile", "backend", "evtc", "evtc+compile")
 TOLERANCE = 0.02  # of each step's loss, beside the first variant's
 GELU, SILU = type(ACT2FN["gelu_new"]), type(ACT2FN["silu"])
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -128,10 +131,11 @@ def train(initial, variant, batches):
     model, loss = copy.deepcopy(initial).train(), stock_loss
     if "evtc" in variant:
         model, loss = fuse_mlps(model), fused_loss
-    if "compile" in variant:  # the blocks share one compile
-        loss = torch.compile(loss)
-        for block in blocks(model):
-            block.compile()
+    if "compile" in variant or variant == "backend":
+        backend = "evtc" if variant == "backend" else "inductor"
+        loss = torch.compile(loss, backend=backend)
+        for block in blocks(model):  # they share one compile
+            block.compile(backend=backend)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4 if is_cuda else 3e-3, fused=is_cuda)
     losses, times = [], []
     for tokens in batches:

@@ -76,6 +76,7 @@ runpy.run_path("adam.py", run_name="__main__")
 from evtc.runtime import toolchain
 for folder in (toolchain.templates_dir(), toolchain.cutlass_dir(), toolchain.cccl_dir()):
     assert folder.is_relative_to({str(site)!r}), folder
+assert torch.compile(abs, backend="evtc") and "evtc.pytorch.backend" in sys.modules
 sys.argv[1:] = ["explain", "swiglu", "--show", "tree"]
 runpy.{runner}({entry!r}, run_name="__main__")
 """

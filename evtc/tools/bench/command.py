@@ -14,9 +14,10 @@ from evtc import epilogues
 from evtc.backends.cuda.config import check_config
 from evtc.errors import EvtcError
 from evtc.tools import loader
-from evtc.tools.bench import chart, costs, machine, own, peers, results, rows, tables
+from evtc.tools.bench import chart, costs, machine, models, own, peers, results, rows, tables
 from evtc.tools.bench.workloads import SWEEP, WORKLOADS, Selection, Workload, select
 from evtc.tools.loader.arguments import HELP, parse_shape
+from evtc.tools.loader.functions import find_function
 
 _DEFAULT_JSON = Path("evtc-bench.json")
 _OF_A_FUNCTION = ("dtype", "arg", "call", "weights", "grad", "precise")  # as the loader names them
@@ -24,6 +25,7 @@ _OF_A_FUNCTION = ("dtype", "arg", "call", "weights", "grad", "precise")  # as th
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = f"file.py:fn, for your own function; or any of {' '.join(WORKLOADS)} costs sweep (default: all but sweep)"
+    what += f"; or models, any of {' '.join(models.MODELS)}, or file.py:fn where fn() gives a module and its arguments"
     parser.add_argument("what", nargs="*", help=what)
     add = parser.add_argument_group("the race").add_argument
     add("--rivals", metavar="NAME,...", help=f"of {','.join(rows.RIVALS)} (default: all that are installed)")
@@ -39,6 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--weights", type=int, metavar="COUNT", help="divide N among a tuple of this many weights")
     add("--grad", action="store_true", default=None, help="time the backward too")
     add("--precise", action="store_true", default=None, help="use no hardware approximation")
+    add = parser.add_argument_group("a model's step").add_argument
+    add("--whole", action="store_true", help="compile it whole, not block by block")
+    add("--inference", action="store_true", help="time the forward alone, with no gradients")
     add = parser.add_argument_group("the results").add_argument
     add("--json", type=Path, metavar="FILE", help=f"where they are written (default: {_DEFAULT_JSON})")
     add("--chart", type=Path, metavar="FILE", help="where their chart is written (default: beside the JSON, as .svg)")
@@ -76,10 +81,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _measure(args: argparse.Namespace, path: Path) -> results.Results:
     words = args.what or [*WORKLOADS, "costs"]
-    functions = [word for word in words if word not in {*WORKLOADS, *SWEEP, "costs", "sweep"}]
+    functions = [
+        word
+        for word in dict.fromkeys(words)
+        if word not in {*WORKLOADS, *SWEEP, *models.MODELS, "models", "costs", "sweep"}
+    ]
     if unknown := [word for word in functions if ":" not in word and not hasattr(epilogues, word)]:
         raise EvtcError(
-            f"there is no row {unknown[0]}", advice=f"Give file.py:fn, or {' '.join(WORKLOADS)} costs sweep."
+            f"there is no row {unknown[0]}", advice=f"Give file.py:fn, or {' '.join(WORKLOADS)} costs sweep models."
         )
     if not functions and (given := [name for name in _OF_A_FUNCTION if getattr(args, name) is not None]):
         raise EvtcError(f"--{given[0]} describes the call of your own function, and none was given")
@@ -88,7 +97,12 @@ def _measure(args: argparse.Namespace, path: Path) -> results.Results:
         raise EvtcError("no GPU was found", advice="To try a row without one: W1 --device cpu --shape 64x768x64")
     ids = [key for word in words for key in (SWEEP if word == "sweep" else [word]) if key in WORKLOADS or key in SWEEP]
     selection = Selection(tuple(dict.fromkeys(ids)), parse_shape(args.shape) if args.shape else None)
-    workloads = select(selection) | {word: own.workload(_example(word, args)) for word in functions}
+    loaded = {word: find_function(word) for word in functions}
+    makers = {name: make for name, make in models.MODELS.items() if name in words or "models" in words}
+    makers |= {word: loaded.pop(word) for word in functions if models.is_maker(loaded[word])}
+    if not makers and (args.whole or args.inference):
+        raise EvtcError("--whole and --inference describe a model's step, and no model was given")
+    workloads = select(selection) | {word: own.workload(_example(word, fn, args)) for word, fn in loaded.items()}
 
     found = results.new(machine.describe(args.device, args.commit))
     results.save(found, path)  # a path that cannot be written is found out now
@@ -101,6 +115,9 @@ def _measure(args: argparse.Namespace, path: Path) -> results.Results:
         row = found["sweep" if key in SWEEP else "rows"][key] = _row(workload, args.device, field, failed.get(key))
         print(tables.progress(key, row), file=sys.stderr, flush=True)
         results.save(found, path)  # after every row, so that a run that is cut short leaves what it had
+    for key, make in makers.items():
+        found["models"][key] = models.measure(make, args.device, field.rivals, args.whole, not args.inference)
+        results.save(found, path)
     if "costs" in words:
         try:
             found["costs"] = costs.measure(args.device)
@@ -138,8 +155,8 @@ def _config(text: str) -> Any:
     return config
 
 
-def _example(function: str, args: argparse.Namespace) -> loader.Example:
+def _example(function: str, fn: Any, args: argparse.Namespace) -> loader.Example:
     parser = argparse.ArgumentParser()
     loader.add_arguments(parser)
     given = {name: value for name in ("shape", *_OF_A_FUNCTION) if (value := getattr(args, name)) is not None}
-    return loader.load(parser.parse_args(["--", function], argparse.Namespace(**given)))
+    return loader.load(parser.parse_args(["--", function], argparse.Namespace(**given)), fn)

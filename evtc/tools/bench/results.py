@@ -1,7 +1,7 @@
 """A run's results as JSON, from which every table and chart is made.
 
 The file is an object with `format`; `card`, `versions`, `commit` and `date`; `rows` and `sweep`, each from an id to
-what `rows.measure` gives; and `costs`.
+what `rows.measure` gives; `costs`; and `models`, from a name to what `models.measure` gives, which an old file lacks.
 """
 
 import json
@@ -16,7 +16,7 @@ FORMAT = 1
 Results = dict[str, Any]
 Row = Mapping[str, Any]
 _RIVALS = ("eager", "compile", "max-autotune", "cublaslt", "quack")  # which compute what evtc does, unlike bare
-_SECTIONS = ("rows", "sweep", "costs")
+_SECTIONS = ("rows", "sweep", "costs", "models")
 
 
 def new(machine: Mapping[str, Any]) -> Results:
@@ -53,6 +53,7 @@ def _read(path: Path) -> Results:
         if results["format"] != FORMAT:
             reason = f"{path} has format {results['format']}, and this version of evtc reads {FORMAT}"
             raise EvtcError(reason, advice="Upgrade evtc.")
+        results.setdefault("models", {})
         for key in ("card", "versions", "commit", "date", *_SECTIONS):
             results[key]
     except (ValueError, LookupError, TypeError) as error:
@@ -61,7 +62,7 @@ def _read(path: Path) -> Results:
 
 
 def has_failures(results: Results) -> bool:
-    rows = [*results["rows"].values(), *results["sweep"].values(), results["costs"]]
+    rows = [*results["rows"].values(), *results["sweep"].values(), *results["models"].values(), results["costs"]]
     return any(row.get("failures") for row in rows)
 
 

@@ -121,6 +121,20 @@ def sweep_summary(results: Results, aligned: bool = False) -> str:
     return _markdown(table, aligned)
 
 
+def models(results: Results, aligned: bool = False) -> str:
+    table = [["model", "entrant", "step, ms", "over compile", "host, ms", "peak, MB", "first step, s", "error"]]
+    for key, row in results["models"].items():
+        for name, step in row["microseconds"].items():
+            times = (
+                _number(step / 1e3),
+                _number(ratio(row, name, "compile")),
+                _number(row["host_microseconds"][name] / 1e3),
+            )
+            costs = _number(row["peak_bytes"].get(name, 0) / 1e6, 0), _number(row["first_seconds"][name], 1)
+            table.append([f"{key}, {row['title']}", name, *times, *costs, f"{row['errors'][name]:.2e}"])
+    return _markdown(table, aligned)
+
+
 BLOCKS: Mapping[str, Callable[[Results], str]] = {
     "machine": machine,
     "summary": summary,
@@ -130,6 +144,7 @@ BLOCKS: Mapping[str, Callable[[Results], str]] = {
     "costs": costs,
     "sweep": sweep,
     "sweep-summary": sweep_summary,
+    "models": models,
 }
 
 
@@ -143,9 +158,10 @@ def report(results: Results) -> str:
         ("Costs on the host.", costs),
         ("The sweep: bias + GELU.", sweep),
         ("The sweep, summed up.", sweep_summary),
+        ("Models.", models),
     ]:
         parts += [title, text] if (text := table(results, aligned=True)) else []
-    rows = {**results["rows"], **results["sweep"], "costs": results["costs"]}
+    rows = {**results["rows"], **results["sweep"], **results["models"], "costs": results["costs"]}
     return "\n\n".join([*parts, *(line for key, row in rows.items() for line in failures(key, row))])
 
 

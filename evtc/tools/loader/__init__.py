@@ -143,12 +143,13 @@ class Example:
         return f"{self.name}({', '.join(['accum', *given])}) {where} in {dtype}"
 
 
-def load(args: argparse.Namespace) -> Example:
-    """It runs the user's file. What is wrong with that, or with an option, is an `EvtcError`."""
+def load(args: argparse.Namespace, fn: Any = None) -> Example:
+    """With no `fn` it runs the user's file. What is wrong with that, or with an option, is an `EvtcError`."""
     shape, dtype, config = parse_shape(args.shape), parse_dtype(args.dtype), _config(args.config)
     if args.weights < 1 or shape[1] % args.weights:
         raise OperandError(f"--weights {args.weights} does not divide N, which is {shape[1]}")
-    arch, fn, call, own = check_arch(args.arch), find_function(args.function), args.call or "linear", Options()
+    arch, call, own = check_arch(args.arch), args.call or "linear", Options()
+    fn = find_function(args.function) if fn is None else fn
     if isinstance(plan := fn.plan if isinstance(fn, FusedModule) else fn, Fused):
         fn, call, own = plan.fn, args.call or "fuse", plan.options
     names, values, keywords = arrange(fn, args.arg, shape, dtype, call != "fuse")

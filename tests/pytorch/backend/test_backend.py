@@ -1,7 +1,4 @@
 import functools
-import importlib.metadata
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,12 +14,6 @@ from evtc.pytorch.backend import backend
 from tests.pytorch.backend.common import FORCE, Around, Block, QuickInductor, assert_like_eager, counts, mlp, rows
 
 pytestmark = pytest.mark.usefixtures("quick")
-
-
-def test_the_entry_point_names_the_backend():
-    text = (Path(__file__).parents[3] / "pyproject.toml").read_text()
-    (target,) = re.findall(r'\[project.entry-points.torch_dynamo_backends\]\nevtc = "(.*)"', text)
-    assert importlib.metadata.EntryPoint("evtc", target, "torch_dynamo_backends").load() is backend
 
 
 def test_on_the_cpu_it_is_plain_inductor(reports):

@@ -113,3 +113,13 @@ def test_training_under_autocast_follows_the_stock_loss(transformers, name, devi
     got, want = losses(torch.compile(copy.deepcopy(stock), **FORCE), batches), losses(stock, batches)
     assert want[-10:].mean() < 0.9 * want[0] and counts(reports)[0] >= 5
     assert (got / want - 1).abs().max() < 0.005
+
+
+def test_the_example(monkeypatch, capsys, reports):
+    from examples import huggingface
+
+    registry = torch._dynamo.backends.registry  # tests/test_packaging.py shows that an install fills it
+    monkeypatch.setitem(registry._BACKENDS, "evtc", None)
+    monkeypatch.setitem(registry._COMPILER_FNS, "evtc", FORCE["backend"])
+    huggingface.main(["--device", "cpu", "--model", "gpt2", "--steps", "2", "--variants", "eager", "backend"])
+    assert "\nbackend" in capsys.readouterr().out and counts(reports) == (0, 5)

@@ -1,0 +1,65 @@
+"""`evtc bench` on models."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+
+from evtc.tools.bench import models, race
+from evtc.tools.cli import main
+from tests.pytorch.backend.common import QuickInductor
+
+OWN = """
+import torch
+
+def model():
+    return torch.nn.Sequential(torch.nn.Linear(12, 20), torch.nn.GELU()), torch.randn(5, 12)
+
+def bare():
+    return torch.nn.Linear(12, 20)
+"""
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(monkeypatch, tmp_path, quick):
+    monkeypatch.setattr(race, "ROUNDS", 1)
+    monkeypatch.setitem(models._BACKENDS, "compile", "aot_eager")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("own.py").write_text(OWN)
+
+
+def bench(*words):
+    status = main(["bench", *words, "--device", "cpu"])
+    return status, json.loads(Path("evtc-bench.json").read_text())["models"]
+
+
+def test_ones_own_model(capsys):
+    status, found = bench("own.py:model", "--rivals", "eager,compile")
+    row, printed = found["own.py:model"], capsys.readouterr()
+    assert status == 0 and list(row["microseconds"]) == ["eager", "compile", "evtc"] and row["errors"]["evtc"] < 1e-6
+    assert f"{row['microseconds']['evtc'] / row['microseconds']['compile']:.2f}" in printed.out
+    assert "fused 0 of 1 products" in printed.err
+
+
+def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
+    monkeypatch.setattr(QuickInductor, "__call__", lambda self, graph, _: lambda *xs: [y * 1.001 for y in graph(*xs)])
+    status, found = bench("own.py:model", "--inference")
+    assert status == 1 and list(found["own.py:model"]["microseconds"]) == ["eager"]
+    assert "evtc FAILED: AssertionError: its error is 1.00e-03" in capsys.readouterr().out
+
+
+def test_a_stock_model_is_compiled_block_by_block(monkeypatch, reports):
+    sizes = {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 53}
+    monkeypatch.setattr(models, "MODELS", {"gpt2": functools.partial(models._stock, "gpt2", sizes, (2, 7))})
+    status, found = bench("models")
+    assert status == 0 and 1e-4 < found["gpt2"]["errors"]["evtc"] < 0.05
+    assert [report.partition(",")[0] for report in reports()] == ["fused 0 of 4 products"]
+
+
+@pytest.mark.parametrize(
+    ("words", "said"), [(["own.py:bare"], "must return a module"), (["W1", "--whole"], "no model")]
+)
+def test_what_is_refused(words, said, capsys):
+    assert main(["bench", *words, "--device", "cpu"]) and said in capsys.readouterr().err
