@@ -12,8 +12,7 @@ from evtc.operators.ragged.group import MAX_GROUPS
 
 BLOCK = 128  # classes, whose targets' terms one group of a ragged product adds up
 _LIMIT = 2.0**80  # of a row's unnormalized sum, which leaves room on either side for its products
-_REACH = 2.0**100  # of that sum over the row's smallest feature, and times its target's largest weight
-_ZERO = 2.0**-70  # the size for which a feature of 0 counts, since any weight may stand opposite it
+_REACH = 2.0**100  # of that sum over the row's smallest feature, and times the largest weight
 _FAR = 2.0**12  # of a reference, past which the rounding of its product with log2(e) would show
 _LOG2E = math.log2(math.e)
 
@@ -33,8 +32,21 @@ def dot(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product if bias is None else product + bias
 
 
+def largest(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """And the `headroom` above a row's greatest logit, which is 0 unless a sum of weights could overflow."""
+    found = wide(weight).abs().amax()
+    return found, torch.where(found > _REACH / weight.shape[0], torch.full_like(found, math.log(weight.shape[0])), 0)
+
+
 def targets(
-    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, cap: float | None, ignore_index: int, classes: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    largest: Tensor,
+    cap: float | None,
+    ignore_index: int,
+    classes: int,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor]:
     """The target in fewer registers; its logit and that logit's slope; `counts`; the reference; and the sum's limit.
 
@@ -43,8 +55,8 @@ def targets(
     logit, slope = logits_of(dot(x, weight, None), bias, cap)
     is_class = (target >= 0) & (target < classes)
     counts = torch.where(target == ignore_index, 0, torch.where(is_class, torch.ones_like(logit), math.nan))
-    smallest = torch.where(x == 0, _ZERO, wide(x).abs()).amin(-1, keepdim=True)
-    limit = (torch.minimum(smallest, 1 / wide(weight).abs().amax(-1, keepdim=True)) * _REACH).clamp_max(_LIMIT)
+    smallest = torch.where(x == 0, math.inf, wide(x).abs()).amin(-1, keepdim=True)
+    limit = (torch.minimum(smallest, 1 / largest) * _REACH).clamp_max(_LIMIT)
     return target.int(), logit, slope, counts, torch.where(counts == 1, logit, math.inf), limit
 
 
@@ -81,9 +93,12 @@ def rows_to_search(others: Tensor, limit: Tensor, count: int) -> Tensor:
     return torch.where((others > limit).sum(0) > 2, count, 0)
 
 
-def greatest(accum: Tensor, bias: Tensor | None, cap: float | None, target: Tensor, logit: Tensor) -> Tensor:
+def greatest(
+    accum: Tensor, bias: Tensor | None, cap: float | None, target: Tensor, logit: Tensor, headroom: Tensor
+) -> Tensor:
     """The target's own logit is the one that every other kernel uses, and not the product's."""
-    return torch.maximum(_without_target(logits_of(accum, bias, cap)[0], target).amax(-1, keepdim=True), logit)
+    others = _without_target(logits_of(accum, bias, cap)[0], target)
+    return torch.maximum(others.amax(-1, keepdim=True), logit) + headroom
 
 
 def unnormalized_again(

@@ -105,13 +105,14 @@ def forward(tape: Tape, loss: Loss, needs: Needs) -> Sequence[Tensor]:
     x, weight, bias, classes = tape.operand(loss.x), loss.weight, loss.bias, len(loss.weight)
     index = _classes(tape, loss)
     own = tape.gather(weight, index), None if bias is None else tape.gather(bias, index)[:, None]
+    largest, headroom = tape.stream(kernels.largest, weight)
     target, logit, slope, counts, reference, limit = tape.stream(
-        kernels.targets, x, *own, loss.target[:, None], loss.softcap, loss.ignore_index, classes
+        kernels.targets, x, *own, loss.target[:, None], largest, loss.softcap, loss.ignore_index, classes
     )
     others = tape.empty(logit.dtype, len(x), 1, name="others")
     shapes = zip(Saved._fields[3:], saved_shapes(x.shape, weight.shape)[3:], strict=True)
     sums = [tape.empty(compute_dtype(x.dtype), *shape, name=name) for name, shape in shapes]
-    _chunks(tape, loss._replace(x=x, target=target), [others, reference, logit, counts, limit], sums, needs)
+    _chunks(tape, loss._replace(x=x, target=target), [others, reference, logit, counts, limit], headroom, sums, needs)
     mean = None
     if loss.smoothing:
         mean = None if bias is None else tape.stream(kernels.mean_bias, bias)
@@ -125,7 +126,9 @@ def _classes(tape: Tape, loss: Loss) -> Tensor:
     return tape.library("clamp.out", loss.target, 0, len(loss.weight) - 1, out=tape.empty(torch.int64, len(loss.x)))
 
 
-def _chunks(tape: Tape, loss: Loss, by_row: Sequence[Tensor], sums: Sequence[Tensor], needs: Needs) -> None:
+def _chunks(
+    tape: Tape, loss: Loss, by_row: Sequence[Tensor], headroom: Tensor, sums: Sequence[Tensor], needs: Needs
+) -> None:
     """Fills `sums`, and the first of `by_row`: each row's unnormalized sum. It may change the second, the reference."""
     x, weight, bias, cap, classes = loss.x, loss.weight, loss.bias, loss.softcap, len(loss.weight)
     height = chunk_rows(x, weight, needs, tape.machine) or _FEWEST_ROWS  # a traced program keeps its form at any size
@@ -146,8 +149,10 @@ def _chunks(tape: Tape, loss: Loss, by_row: Sequence[Tensor], sums: Sequence[Ten
         if start == 0 and len(x) > height:
             later, targets, references, logits = (each[height:] for each in (x, loss.target, *by_row[1:3]))
             count = tape.stream(kernels.rows_to_search, others, limit, len(later))
-            tape.spans(kernels.greatest, later, one_group, count, bias, cap, targets, logits, out=(references,))
-        tape.spans(kernels.greatest, part, one_group, end, *args, logit, out=(reference,))
+            tape.spans(
+                kernels.greatest, later, one_group, count, bias, cap, targets, logits, headroom, out=(references,)
+            )
+        tape.spans(kernels.greatest, part, one_group, end, *args, logit, headroom, out=(reference,))
         tape.spans(kernels.unnormalized_again, part, one_group, end, *args, reference, out=(unnormalized, others))
         if needs[1]:
             scaled = tape.stream(kernels.scale_rows, part, *row)

@@ -144,6 +144,14 @@ def test_a_huge_weight_for_a_feature_that_is_zero(size, scale, form, device):
     check_against(*both(), x * scale, weight, target)
 
 
+@pytest.mark.parametrize("scale", [0.1, 4])
+def test_weights_whose_sum_overflows_where_the_targets_are_small(scale, form, device):
+    x, weight, target, _ = problem(device)
+    x[:, 0], weight[:, 0] = 0, 1e37
+    weight[target[target >= 0], 0] = 1
+    check_against(*both(), x * scale, weight, target)
+
+
 @pytest.mark.parametrize("cols", [100, 1003])
 def test_a_norm_with_a_mean_of_two_hundred_sigma(cols, device):
     """The product is exact, so all of the error is the norm's own."""
