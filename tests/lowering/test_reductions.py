@@ -143,3 +143,16 @@ def test_graphs_with_no_product(fn, width, device):
     with poisoned():
         got = without_product(fn, accum=accum, saved=saved)
     assert_accurate(got, fn(accum.double(), saved.double()), fn(accum, saved))
+
+
+def of_heads(accum, saved):
+    heads = accum * saved
+    return heads, heads.sum(-1), heads.softmax(-1)
+
+
+@pytest.mark.parametrize("width", [40, 64, 101, 128])
+def test_many_short_rows_with_no_product(width, device):
+    accum, saved = randn(2801, 5, width, device=device), randn(2801, 1, width, device=device)
+    with poisoned():
+        got = evtc.fuse(of_heads)(accum, saved)
+    assert_accurate(got, of_heads(accum.double(), saved.double()), of_heads(accum, saved))
