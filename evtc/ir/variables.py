@@ -93,8 +93,8 @@ class Variable:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """For `isinstance`."""
-        return type(self.value)
+        """For `isinstance`, which is a branch too: `2 ** (m - 7)` is an int only for some m."""
+        return guarded(type, self) if self.trace.is_open else type(self.value)
 
     def __hash__(self) -> int:
         self.trace.hashed[self.slot] = self
@@ -157,9 +157,13 @@ def maximum(*values: Any) -> Any:
     return computed(max, *values)
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) is Variable or isinstance(value, int | float)  # which would add a guard
+
+
 def _arithmetic(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
     def method(self: Variable, other: Any) -> Any:
-        if not isinstance(other, int | float):
+        if not _is_number(other):
             return NotImplemented
         # Most products of strides and indices are of these kinds, and so need no step.
         if type(other) is int and other == 0 and function in (operator.add, operator.mul):
@@ -173,7 +177,7 @@ def _arithmetic(function: Callable[..., Any], reflected: bool) -> Callable[..., 
 
 def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Variable, other: Any) -> Any:
-        return guarded(function, self, other) if isinstance(other, int | float) else NotImplemented
+        return guarded(function, self, other) if _is_number(other) else NotImplemented
 
     return method
 

@@ -182,6 +182,16 @@ def test_values_and_gradients_follow_each_new_size(device):
         check_against(plan, lambda a, b, bias: by_rows(a @ b, bias), *inputs)
 
 
+def test_a_dtype_follows_the_type_of_a_number_made_from_a_size(device):
+    def scaled(y):
+        return (y > 0) * 2 ** (y.shape[0] - 7)
+
+    plan = evtc.Gemm(scaled)
+    for m in [3, 4, 5, 9, 6]:
+        a, b = operands(m, 24, 16, device)
+        assert plan(a, b).dtype == scaled(a @ b).dtype, m
+
+
 def test_sizes_that_no_longer_fit_are_refused(device):
     plan = evtc.Gemm(lambda y, residual: y + residual)
     for m in range(10, 15):
