@@ -66,7 +66,7 @@ class Names:
 
     def fresh(self, hint: str = "") -> str:
         self._count += 1
-        stem = word(hint, "")
+        stem = word(re.sub(r"[_#\[]\d+", "", hint), "")  # without the numbers that tell like layers apart
         return f"{stem}_v{self._count}" if stem else f"v{self._count}"
 
 
