@@ -34,7 +34,7 @@ Read = Callable[[Functions], tuple[Sequence[Tensor], dict[str, Any]] | None]
 _FUNCTIONS, _READERS, _CALLS = 1024, 64, 2048  # kept by one planner; the readers, for each function
 
 
-class Bound(NamedTuple):
+class BoundFunction(NamedTuple):
     parsed: Parsed
     tensors: Sequence[Tensor]
     numbers: Mapping[str, Any]
@@ -205,7 +205,9 @@ class Planner:
         return read
 
 
-def bind_function(functions: Functions, index: int, accumulator: TensorSpec | None, device: torch.device) -> Bound:
+def bind_function(
+    functions: Functions, index: int, accumulator: TensorSpec | None, device: torch.device
+) -> BoundFunction:
     fn, args, kwargs = functions[index]
     parsed = parse(fn, accumulator, device, args, kwargs)
     inputs = parsed.binding.read(fn, args, kwargs)
@@ -214,7 +216,7 @@ def bind_function(functions: Functions, index: int, accumulator: TensorSpec | No
     tensors = [*map(private.waited, inputs[0])]
     for (name, _), tensor in zip(parsed.binding.tensors, tensors, strict=True):
         check_tensor(name, tensor)
-    return Bound(parsed, tensors, inputs[1])
+    return BoundFunction(parsed, tensors, inputs[1])
 
 
 def _reader(readings: Readings) -> Read:

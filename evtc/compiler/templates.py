@@ -18,17 +18,18 @@ from evtc.compiler.memo import Memo
 from evtc.errors import EvtcError, Origin
 from evtc.ir.node import Node, walk
 from evtc.ir.shapes import Shape
-from evtc.ir.variables import Step, Trace, Variable
+from evtc.ir.variables import Instruction, Trace, Variable
 
 Plan = TypeVar("Plan")
 _KEYS = 256
 _TEMPLATES, _STEPS = 64, 200_000  # for each key. Past either, planning is no longer traced
+_PATIENCE = 8  # nor after so many traces in a row, until a template serves again: each may hold for one size alone
 _logger = logging.getLogger("evtc")
 
 
 @dataclass
 class _Template:
-    steps: Sequence[Step]  # those that it does not share with its parent
+    steps: Sequence[Instruction]  # those that it does not share with its parent
     start: int  # how many values it takes over from that
     fill: Callable[[list[Any]], Any] | None  # from all of the values to the plan; None if it could not be traced
     children: "dict[tuple[int, Any], _Template]" = field(default_factory=dict)  # by the failed guard and what it gave
@@ -57,6 +58,7 @@ class _Tree:
     roots: dict[Any, _Template] = field(default_factory=dict)
     count: int = 0
     steps: int = 0
+    misses: int = 0
 
 
 class Templates:
@@ -82,18 +84,19 @@ class Templates:
         if not varying <= tree.varying:
             tree = self._trees.store(key, _Tree(tree.sizes, tree.varying | varying))
         values, branch, siblings = list(sizes), None, tree.roots
-        shared: list[Step] = []
+        shared: list[Instruction] = []
         while (template := siblings.get(branch)) and template.fill:
             try:
                 branch, siblings = template.replay(values), template.children
             except (ArithmeticError, ValueError, EvtcError):  # planning raises too, and says why
                 return plan(sizes)
             if branch is None:
+                tree.misses = 0
                 return template.fill(values)
             shared[template.start - len(sizes) :] = template.steps[: len(values) - template.start]
-        if template or not tree.varying or tree.count >= _TEMPLATES or tree.steps >= _STEPS:
+        if template or not tree.varying or tree.count >= _TEMPLATES or tree.steps >= _STEPS or tree.misses >= _PATIENCE:
             return plan(sizes)
-        tree.count += 1
+        tree.count, misses = tree.count + 1, tree.misses + 1
         try:
             template = self._traced(Trace(sizes), tree.varying, plan, shared)
         except Exception as error:  # if the fault is the call's own, planning raises it again
@@ -102,10 +105,11 @@ class Templates:
             siblings[branch] = _Template((), 0, None)
             return found
         siblings[branch], tree.steps = template, tree.steps + len(template.steps)
-        return self._get(key, sizes, plan)
+        found, tree.misses = self._get(key, sizes, plan), misses
+        return found
 
     def _traced(
-        self, trace: Trace, varying: frozenset[int], plan: Callable[[Sequence[int]], Any], shared: Sequence[Step]
+        self, trace: Trace, varying: frozenset[int], plan: Callable[[Sequence[int]], Any], shared: Sequence[Instruction]
     ) -> _Template:
         try:
             found = plan(trace.variables(varying))
@@ -117,7 +121,7 @@ class Templates:
         return _Template(trace.steps[common:], len(trace.sizes) + common, fill)
 
 
-def _are_same(a: Step, b: Step) -> bool:
+def _are_same(a: Instruction, b: Instruction) -> bool:
     return a == b and type(a.expected) is type(b.expected)
 
 

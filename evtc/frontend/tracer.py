@@ -119,6 +119,8 @@ class Tracer:
             value = float(value)  # whichever operand wins on a later call
         if function == "pow" and isinstance(value, int):
             static(operands[1])  # a negative exponent would give a float
+        elif function == "pow" and all(node.dtype is int for node in nodes):
+            self.holds(operands[1] < 0)
         return Number(self, self._host_node(function, value.__class__, nodes), value, sources)
 
     def _host_node(self, function: str, kind: type, numbers: Sequence[Node]) -> Node:

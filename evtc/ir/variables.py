@@ -16,7 +16,7 @@ class Untraceable(Exception):
     """Planning did something with a variable that a replay could not do again."""
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """Appends `function` of some earlier values to them. Without a function, it appends `expected`."""
 
     function: Callable[..., Any] | None
@@ -29,7 +29,7 @@ class Trace:
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes, self.is_open = sizes, True
-        self.steps: list[Step] = []
+        self.steps: list[Instruction] = []
         self.hashed: dict[int, Variable] = {}
         self._known: dict[tuple[Any, ...], Variable] = {}
 
@@ -51,7 +51,7 @@ class Trace:
         key = function, tuple([x.slot for x in variables]), is_guard
         if (known := self._known.get(key)) is None:
             value = function(*[x.value for x in variables])
-            known = self._known[key] = self._add(Step(function, key[1], value if is_guard else None), value)
+            known = self._known[key] = self._add(Instruction(function, key[1], value if is_guard else None), value)
         return known
 
     def close(self) -> None:
@@ -69,10 +69,10 @@ class Trace:
         if type(value) is Variable:
             raise Untraceable("a variable is from another trace")
         if (known := self._known.get(key := (type(value), value))) is None:
-            known = self._known[key] = self._add(Step(None, (), value), value)
+            known = self._known[key] = self._add(Instruction(None, (), value), value)
         return known
 
-    def _add(self, step: Step, value: Any) -> "Variable":
+    def _add(self, step: Instruction, value: Any) -> "Variable":
         self.steps.append(step)
         return Variable(self, len(self.sizes) + len(self.steps) - 1, value)
 
@@ -146,6 +146,11 @@ def guarded(function: Callable[..., Any], *operands: Any) -> Any:
 
 def fixed(value: Any) -> Any:
     return guarded(operator.pos, value) if type(value) is Variable else value
+
+
+def for_error(shape: Sequence[Any]) -> str:
+    """With no guard, for an error that planning may catch. One that it does not is raised again with plain sizes."""
+    return str(tuple(n.value if type(n) is Variable else n for n in shape))
 
 
 def minimum(*values: Any) -> Any:

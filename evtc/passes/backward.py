@@ -14,7 +14,7 @@ from evtc.passes.unslice import known_sizes
 
 
 @dataclass(frozen=True)
-class Backward:
+class BackwardGraph:
     """`graph` has an output for each of `targets`.
 
     Its tensors are `Saving.inputs`, the forward's outputs at `saved_outputs`, and then the gradients that are given.
@@ -38,7 +38,7 @@ def saved_outputs(saving: Saving) -> list[int]:
 
 def backward_graph(
     graph: Graph, shapes: Shapes, wanted: Collection[Node], saving: Saving, given: Sequence[int]
-) -> Backward:
+) -> BackwardGraph:
     """For these shapes, when the outputs at the positions `given` have gradients."""
     gradients, forward = gradient_inputs(graph, given), forward_graph(graph, saving)
     found = differentiate(graph, shapes, wanted, gradients)
@@ -67,7 +67,7 @@ def backward_graph(
     recomputes = any(node.op == "matmul" and node in new and new[node].op == "matmul" for node in forward.nodes())
     seed = graph.seed if graph.seed in saving.inputs else None
     backward = Graph(inputs, tuple(new[node] for node in roots), None, seed, labels, origins, may_round=not recomputes)
-    return Backward(simplify(backward), targets)
+    return BackwardGraph(simplify(backward), targets)
 
 
 def _name(graph: Graph, node: Node) -> str:

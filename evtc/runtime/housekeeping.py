@@ -25,7 +25,7 @@ _logger = logging.getLogger("evtc")
 
 
 @dataclass(frozen=True)
-class Entry:
+class CachedFile:
     path: Path
     size: int
     used: float  # when it was last written or read
@@ -42,7 +42,7 @@ def limit() -> int:
     return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
-def entries(folder: Path) -> list[Entry]:
+def entries(folder: Path) -> list[CachedFile]:
     """The kernels of every version of evtc, the least recently used first."""
     return sorted(_files(folder, _ENTRY), key=lambda entry: entry.used)
 
@@ -70,12 +70,12 @@ def clear(folder: Path) -> None:
     _remove([*_files(folder, _ENTRY), *_files(folder, _LEFTOVER)])
 
 
-def _files(folder: Path, pattern: re.Pattern[str]) -> Iterator[Entry]:
+def _files(folder: Path, pattern: re.Pattern[str]) -> Iterator[CachedFile]:
     for version in _listing(folder, _FORMAT):
         for each in _listing(version.path, pattern):
             with contextlib.suppress(OSError):  # another process may have removed it
                 facts = each.stat(follow_symlinks=False)
-                yield Entry(Path(each.path), facts.st_size, facts.st_mtime)
+                yield CachedFile(Path(each.path), facts.st_size, facts.st_mtime)
 
 
 def _listing(folder: Path | str, pattern: re.Pattern[str]) -> "list[os.DirEntry[str]]":
@@ -86,7 +86,7 @@ def _listing(folder: Path | str, pattern: re.Pattern[str]) -> "list[os.DirEntry[
         return []
 
 
-def _remove(doomed: Iterable[Entry]) -> None:
+def _remove(doomed: Iterable[CachedFile]) -> None:
     for entry in doomed:
         with contextlib.suppress(OSError):
             if entry.path.suffix == ".partial":

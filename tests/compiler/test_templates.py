@@ -50,6 +50,12 @@ def test_sizes_that_were_equal_or_fixed_may_part():
         assert planned(*sizes) == (sizes[0] - sizes[1], sizes[2])
 
 
+def test_tracing_stops_where_each_template_holds_for_one_size():
+    planned, _ = by_sizes(lambda m: (len(range(m)), type(m) is int))
+    found = [planned(m) for m in range(2, 22)]
+    assert [m for m, _ in found] == list(range(2, 22)) and sum(not is_plain for _, is_plain in found) == 8
+
+
 def test_a_plan_that_hides_a_size_is_made_afresh():
     planned, _ = by_sizes(lambda m: lambda: 2 * m)
     assert [planned(m)() for m in range(2, 7)] == [4, 6, 8, 10, 12]
@@ -123,11 +129,24 @@ def reductions(y, scale):
     return y.softmax(-1) * scale, y.mean(0), y.logsumexp(-1), y.var() / y.shape[0], F.dropout(y, 0.1)[1:]
 
 
+def weighted(y, bias, weight):
+    return F.gelu(y + bias) * weight
+
+
+def ragged(plan, a, b, offs, bias, weight):
+    return plan(a, b, evtc.per_group(bias), weight, offs=offs)
+
+
+def ragged_args(m):
+    return meta(m, 256), meta(8, 256, 512), meta(8, grad=False).int(), meta(8, 512), meta(m, 1)
+
+
 CALLS = {
     "rotary": (partial(evtc.Linear, functions.qkv_rotary), rotary_args),
     "block": (partial(evtc.fuse, functions.block), block_args),
     "reductions": (partial(evtc.Linear, reductions), lambda m: (meta(m, 256), meta(1024, 256), meta(m, 1))),
     "batches": (partial(evtc.Linear, functions.bias_gelu), lambda m: (meta(5, m, 256), meta(1024, 256), meta(1024))),
+    "ragged": (lambda: partial(ragged, evtc.GroupedGemm(weighted)), ragged_args),
     "columns": (partial(evtc.Gemm, functions.add_bias), lambda m: (meta(256, m).mT, meta(256, m), meta(m))),
 }
 

@@ -127,6 +127,17 @@ def test_a_damaged_file_is_written_anew(card, folder, damage):
     assert store.load(card.name, "key").config == {"n": 2} and not store._unsaved
 
 
+def test_a_file_that_version_0_1_0_wrote_is_read_and_kept(card, folder):
+    entry = {"config": {"n": 2}, "microseconds": 7.0, "default_microseconds": 10.0, "title": "test"}
+    written = {"format": 1, "card": "Fake GPU/1", "entries": {"f20b606cf805fb18d48e3dcee19d2ce5": entry}}
+    card.name = written["card"]
+    folder.mkdir(parents=True, exist_ok=True)
+    (path := folder / "Fake-GPU-1.json").write_text(json.dumps(written))
+    assert tune(search({0: 2, 1: 1, 2: 3}), card).config == {"n": 2} and card.races == 0
+    tune(search({0: 2, 1: 1}, "another key"), card)
+    assert entry in json.loads(path.read_text())["entries"].values()
+
+
 def test_a_later_format_is_neither_read_nor_overwritten(card, folder):
     tune(search({0: 2, 1: 1}), card)
     path = folder / "Fake-GPU-1.json"

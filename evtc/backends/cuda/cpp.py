@@ -58,7 +58,7 @@ def word(text: str, fallback: str) -> str:
     return re.sub("^[0-9_]+", "", "_".join(re.findall("[A-Za-z0-9]+", text)))[:32].rstrip("_") or fallback
 
 
-class Names:
+class Identifiers:
     """Identifiers that end in `_v` and a number, as no keyword, macro or name of the templates does."""
 
     def __init__(self) -> None:

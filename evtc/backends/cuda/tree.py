@@ -3,7 +3,7 @@
 from collections import Counter
 
 from evtc.backends.cuda import analysis
-from evtc.backends.cuda.cpp import TYPES, Names, boolean, held_type, indent, literal
+from evtc.backends.cuda.cpp import TYPES, Identifiers, boolean, held_type, indent, literal
 from evtc.backends.cuda.nodes import Visitor, Visitors
 from evtc.backends.cuda.record import Record
 from evtc.ir.node import Node, compute_dtype
@@ -16,7 +16,7 @@ class TreeWriter:
 
     def __init__(self, segment: Segment, visitors: Visitors, exact: frozenset[Node], record: Record) -> None:
         self.segment, self.visitors, self.exact, self.record = segment, visitors, exact, record
-        self.names = Names()
+        self.names = Identifiers()
         self.fields: list[str] = []
         self.members: dict[Visitor, str] = {}
         self.scalars: dict[Node, str] = {}

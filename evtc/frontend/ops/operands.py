@@ -16,6 +16,7 @@ from evtc.ir.primitives import PRIMITIVES, kind_of
 from evtc.ir.shapes import ROWS, broadcast
 from evtc.ir.spec import DTYPES
 from evtc.ir.symbols import example, is_one
+from evtc.ir.variables import for_error
 
 Scalar = Number | int | float
 Operand = Value | Number | int | float
@@ -113,7 +114,9 @@ def representable(x: Operand, dtype: torch.dtype) -> Operand:
     if isinstance(x, Value) or dtype == torch.bool:
         return x
     info, holds = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype), current().holds
-    if isinstance(x, Number) and (info.max > 2**32 or _counts(x)):  # not worth a test on every call
+    if isinstance(x, Number) and (
+        info.max > 2**32 or (_counts(x) and (info.max > 2**16 or current().group))
+    ):  # not worth a test on every call
         return x
     if holds((x > info.max) | (x < min(info.min, -info.max))) and holds((x != math.inf) & (x != -math.inf)):
         raise fail(f"{peek(x)} overflows {dtype}", f"Keep it within ±{info.max}, or cast the tensor first.")
@@ -198,7 +201,7 @@ def common_shape(*operands: Any) -> tuple[int, ...]:
     for shape in shapes:
         if any(not is_one(n) and n != m for n, m in zip(reversed(shape), reversed(common), strict=False)):
             raise fail(
-                f"the shapes {' and '.join(map(str, shapes))} do not broadcast",
+                f"the shapes {' and '.join(map(for_error, shapes))} do not broadcast",
                 "Sizes are matched from the right. For one value a row, write v[:, None].",
             )
     return common

@@ -185,7 +185,8 @@ def pad(x: Value, pad: Any, mode: str = "constant", value: Scalar | None = None)
         raise fail(f"only constant padding is supported, not {mode!r}")
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
         raise fail(f"pad needs a pair of sizes for each of at most {x.ndim} dimensions")
-    for i, amount in enumerate(map(extent, pad)):
+    # What is cut off comes first, as in eager, so that no cut reaches into a border.
+    for i, amount in sorted(enumerate(map(extent, pad)), key=lambda each: bool(peek(each[1]) >= 0)):
         dim, at_end = x.ndim - 1 - i // 2, i % 2
         if peek(amount) < 0:
             x = narrow(x, dim, 0 if at_end else -amount, x.shape[dim] + amount)

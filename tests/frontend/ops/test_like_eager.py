@@ -109,3 +109,24 @@ def test_thresholds_that_a_16_bit_argument_rounds_to(dtype, device):
     m = torch.tensor([-1e4, 0.1, 0.3, -0.3, -0.1], device=device).to(dtype).requires_grad_()
     got, want = ([(y, *torch.autograd.grad(y.sum(), m, retain_graph=True)) for y in f(m)] for f in (evtc.fuse(fn), fn))
     torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_an_int_to_a_power_that_was_negative_is_an_int_again():
+    plan, x = evtc.fuse(lambda x, k: x * 2**k), torch.arange(5)
+    for k in (-1, 2, -3):
+        torch.testing.assert_close(plan(x, k), x * 2**k)
+
+
+def test_a_size_that_overflows_a_fill_is_refused():
+    plan = evtc.fuse(lambda x: torch.full_like(x, x.shape[0] * 40))
+    for m in range(2, 7):
+        assert plan(torch.zeros(m, dtype=torch.uint8)).tolist() == [40 * m] * m
+    with pytest.raises(evtc.EpilogueError, match="280 overflows"):
+        plan(torch.zeros(7, dtype=torch.uint8))
+
+
+def test_a_negative_pad_cuts_no_border():
+    plan, x = evtc.fuse(lambda x: F.pad(x, (2, -4))), torch.randn(5)
+    assert torch.equal(plan(x), F.pad(x, (2, -4)))
+    with pytest.raises(evtc.EpilogueError):
+        plan(x[:3])

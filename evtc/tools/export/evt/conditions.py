@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from evtc.api.planner import Bound
+from evtc.api.planner import BoundFunction
 from evtc.api.report import Request
 from evtc.frontend import TensorSpec, parse
 from evtc.frontend.reader import Reader
@@ -20,7 +20,7 @@ class Condition(NamedTuple):
     value: Any  # a bool stands for the number's truth
 
 
-def conditions_of(request: Request, bound: Bound) -> list[Condition]:
+def conditions_of(request: Request, bound: BoundFunction) -> list[Condition]:
     settled: list[Node] = []  # the numbers whose values Python was given
 
     def new_reader(tracer: Tracer, names: set[str]) -> Reader:
