@@ -22,7 +22,7 @@ from evtc.ir.symbols import example
 
 _BYTES, _MULTIPLICATIONS = 4e6, 3.5e8  # in a microsecond
 _SLOWER = 0.02  # a mainloop with an epilogue, beside cuBLAS's
-_HOST = 25  # microseconds for a custom op
+_HOST = 15  # microseconds that a call costs the host, beside its launches
 
 
 def veto(reader: FxReader, graph: Graph) -> str:

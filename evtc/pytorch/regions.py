@@ -58,6 +58,8 @@ class Finder:
     def _try(self, node: fx.Node, veto: Veto) -> str:
         if not (results := tensors_of(node)):
             return "it gives no tensor"
+        if node.meta.get("custom"):
+            return "it is annotated, as with a stream of its own"
         reader, is_update = FxReader(results[0].device), self._is_update(node)
         graph = reader.graph(reader.run(node, is_update))
         is_layout = all(map(_is_layout, graph.outputs))
@@ -173,12 +175,14 @@ def _read_sizes_once(graph: fx.Graph) -> None:
 
 
 def _write_out_autocast(graph: fx.Graph) -> None:
-    """Autocast narrows the operands of attention. As nodes, those casts can end an epilogue."""
+    """Autocast narrows attention's operands. As nodes, those casts can end an epilogue, unless heads are repeated."""
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        for position, x in enumerate(node.args[:3]):
+        operands: Any = node.args[:3]
+        for position, x in enumerate(operands):
             wide, dtype = example(x), example(node).dtype
-            if type(wide) is private.FakeTensor and wide.dtype != dtype:
+            is_repeated = any(name_of(each).startswith(("expand", "repeat")) for each in (x, *x.all_input_nodes))
+            if type(wide) is private.FakeTensor and wide.dtype != dtype and not is_repeated:
                 with graph.inserting_before(node), wide.fake_mode, torch.set_grad_enabled(wide.requires_grad):
                     cast = graph.call_method("to", (x, dtype))
-                    cast.meta["example_value"] = wide.to(dtype)
+                    cast.meta.update(node.meta, example_value=wide.to(dtype))
                 node.update_arg(position, cast)
