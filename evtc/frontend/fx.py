@@ -78,6 +78,8 @@ class FxReader:
         raise self.tracer.error(f"{name_of(node)} is not an op of evtc's")
 
     def _read(self, node: fx.Node) -> Any:
+        if node.target is torch.Size:
+            return fx.map_arg(node.args[0], self._read)
         if node not in self.values:
             self.values[node] = self._input(node, example(node))
         return self.values[node]

@@ -18,7 +18,7 @@ from evtc.frontend.fx import FxReader, example, name_of, tensors_of
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node
 from evtc.ir.products import is_view
-from evtc.ir.symbols import SYMBOLS
+from evtc.ir.symbols import SYMBOLS, sizes_of
 
 Veto = Callable[[FxReader, Graph], str]  # why a node, which this graph is made of, should be left anyway
 
@@ -168,8 +168,12 @@ def _read_sizes_once(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if isinstance(x := example(node), torch.SymInt) and known.setdefault(x.node.expr, node) is not node:
             node.replace_all_uses_with(known[x.node.expr])
+        elif isinstance(x, torch.Size) and node.op == "call_method":
+            sizes = [known.get(n.node.expr) if isinstance(n, torch.SymInt) else n for n in sizes_of(x)]
+            if None not in sizes:
+                node.op, node.target, node.args = "call_function", torch.Size, (sizes,)
     for node in reversed(graph.nodes):
-        is_size = name_of(node) == "size" or (node.target is operator.getitem and not tensors_of(node))
+        is_size = name_of(node) in ("size", "Size") or (node.target is operator.getitem and not tensors_of(node))
         if is_size and not node.users:
             graph.erase_node(node)
 

@@ -36,7 +36,8 @@ class Block(nn.Module):
         attended = F.scaled_dot_product_attention(*qkv.unbind(), is_causal=True)
         h = x + self.out(attended.transpose(1, 2).reshape(x.size()))
         n = self.norm(h)
-        return h + self.down(F.silu(self.gate(n)) * self.up(n))
+        up = self.up(n.flatten(0, 1)).view(n.size()[:-1] + (-1,))  # noqa: RUF005
+        return h + self.down(F.silu(self.gate(n)) * up).view(h.size())
 
 
 class Around(nn.Module):
