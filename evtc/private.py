@@ -295,6 +295,18 @@ def call_directly(op: str, module: str, function: str) -> None:
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}.default"] = CustomCodegen(python=write)
 
 
+class Symbols(dict[int, Any]):
+    """An open size for each example that is asked for. Their guards are no program's."""
+
+    def __missing__(self, example: int) -> Any:
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+        sizes = next(iter(self.values())).node.shape_env if self else ShapeEnv()
+        symbol = sizes.create_symbol(example, ConstantSource(f"size{example}"), DimDynamic.DYNAMIC)
+        return self.setdefault(example, sizes.create_symintnode(symbol, hint=example))
+
+
 def has_checkpoint_policy(body: torch.fx.GraphModule) -> bool:
     return "_checkpoint_context_fn" in body.meta
 

@@ -33,10 +33,14 @@ def name_of(node: fx.Node) -> str:
 
 
 class FxReader:
-    """Whatever a node reads that was not run here becomes an input. Equal code gives equal graphs."""
+    """Whatever a node reads that was not run here becomes an input. Equal code gives equal graphs.
 
-    def __init__(self, device: torch.device) -> None:
+    What an op asks of an open size becomes a guard of the compiled program's. A trial has symbols of its own instead.
+    """
+
+    def __init__(self, device: torch.device, is_trial: bool = False) -> None:
         self.tracer = Tracer(device)
+        self._symbols = private.Symbols() if is_trial else None
         self.values: dict[fx.Node, Any] = {}
         self.tensors: dict[fx.Node, Node] = {}  # a size comes as a tensor of that length
         self.floats: dict[fx.Node, Node] = {}
@@ -56,6 +60,9 @@ class FxReader:
                     raise
                 continue
             found = [*result] if isinstance(result, tuple | list) else [result]
+            is_fixed = any(x.node.expr.is_number for x in (self._symbols or {}).values())
+            if is_fixed or self.tracer.assumed or self.tracer.conditions:
+                raise self.tracer.error(f"{name_of(node)} would tie the graph to one value of a size or a number")
             if len(found) == len(wanted) and all(map(_is_like, found, wanted)):
                 self.values[node] = result
                 return found
@@ -100,7 +107,10 @@ class FxReader:
         raise self.tracer.error(f"it reads a {type(x).__name__}")
 
     def _tensor(self, node: fx.Node, shape: Sequence[Any], dtype: torch.dtype) -> Value:
-        value = self.tracer.input(f"x{len(self.tracer.inputs)}", symbols.sizes_of(shape), dtype)
+        shape = symbols.sizes_of(shape)
+        if self._symbols is not None:
+            shape = [n if isinstance(n, int) else self._symbols[symbols.example(n)] for n in shape]
+        value = self.tracer.input(f"x{len(self.tracer.inputs)}", shape, dtype)
         self.tensors[node] = value.node
         return value
 

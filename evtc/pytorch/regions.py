@@ -60,7 +60,7 @@ class Finder:
             return "it gives no tensor"
         if node.meta.get("custom"):
             return "it is annotated, as with a stream of its own"
-        reader, is_update = FxReader(results[0].device), self._is_update(node)
+        reader, is_update = FxReader(results[0].device, is_trial=True), self._is_update(node)
         graph = reader.graph(reader.run(node, is_update))
         is_layout = all(map(_is_layout, graph.outputs))
         if is_update:

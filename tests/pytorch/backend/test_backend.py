@@ -73,6 +73,19 @@ def test_a_float_that_changes_is_an_input(device, reports):
     assert counts(reports)[1] == 0
 
 
+def test_no_size_or_number_is_fixed_for_an_ops_sake(device, reports):
+    def function(x, index, beta):
+        y = torch.addmm(layer.bias, x, layer.weight.T).tanh()
+        return y.gather(0, index), torch.addmm(y, x, layer.weight.T).pow(beta)
+
+    layer, compiled = nn.Linear(12, 20).to(device), torch.compile(function, dynamic=True, **FORCE)
+    for step, (length, beta) in enumerate([(7, 2.0), (23, 2.0), (9, 3.0)]):
+        args = rows(length, device=device), torch.randint(length, (length, 20), device=device), beta
+        with torch.compiler.set_stance("fail_on_recompile" if step == 1 else "default"):
+            assert_close(compiled(*args), function(*args))
+    assert counts(reports)[1] == 0
+
+
 def test_a_graph_break(device, reports):
     def broken(first, second, x):
         h = first(x).relu()
