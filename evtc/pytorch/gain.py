@@ -45,7 +45,8 @@ def gains(compiled: CompiledGraph, tensors: Sequence[Tensor], needs: Sequence[bo
         shapes = shapes_of(graph, given)
         gain += _unfused_bytes(graph, shapes) / _BYTES - _SLOWER * _multiplications(graph, shapes) / _MULTIPLICATIONS
         gain -= _HOST
-    if gain <= sum(x.nbytes for _, _, given in directions for x in given) / _BYTES:
+    ends = [x for _, each, given in directions for x in (*given, *each.specs(given))]
+    if gain <= sum(math.prod(x.shape) * x.dtype.itemsize for x in ends) / _BYTES:
         return False
     schedules = (each.build(given, running=False, device=device).schedule for _, each, given in directions)
     return gain > sum(map(_fused_bytes, schedules)) / _BYTES

@@ -127,7 +127,7 @@ def test_a_hook_sees_the_whole_gradient(device, reports):
         return y
 
     assert_like_eager(Around(hooked).to(device), rows(device=device))
-    assert counts(reports)[0] == 0
+    assert sum(counts(reports)) == 2
 
 
 def test_a_subclass_is_left(reports):
