@@ -6,6 +6,7 @@ figures for an H200, and are not a fit.
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +46,7 @@ def gains(compiled: CompiledGraph, tensors: Sequence[Tensor], needs: Sequence[bo
         shapes = shapes_of(graph, given)
         gain += _unfused_bytes(graph, shapes) / _BYTES - _SLOWER * _multiplications(graph, shapes) / _MULTIPLICATIONS
         gain -= _HOST
-    ends = [x for _, each, given in directions for x in (*given, *each.specs(given))]
+    ends: list[Any] = [x for _, each, given in directions for x in (*given, *each.specs(given))]
     if gain <= sum(math.prod(x.shape) * x.dtype.itemsize for x in ends) / _BYTES:
         return False
     schedules = (each.build(given, running=False, device=device).schedule for _, each, given in directions)
