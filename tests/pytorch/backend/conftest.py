@@ -10,7 +10,7 @@ from tests.pytorch.backend.common import QuickInductor
 def reports(caplog):
     """Gives what the backend has said of each graph. A graph that fell back to Inductor fails the test."""
     caplog.set_level(logging.INFO, "evtc")
-    yield lambda: [record.getMessage() for record in caplog.records if record.name == "evtc"]
+    yield lambda: [text for text in caplog.messages if text.startswith("fused ")]
     assert not [x.getMessage() for x in caplog.get_records("call") if x.name == "evtc" and x.levelno > logging.INFO]
 
 

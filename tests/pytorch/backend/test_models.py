@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from tests.pytorch.backend.common import FORCE, assert_like_eager, counts
+from tests.pytorch.backend.common import FORCE, assert_like_eager, counts, step
 
 pytestmark = pytest.mark.usefixtures("quick")
 
@@ -123,3 +123,13 @@ def test_the_example(monkeypatch, capsys, reports):
     monkeypatch.setitem(registry._COMPILER_FNS, "evtc", FORCE["backend"])
     huggingface.main(["--device", "cpu", "--model", "gpt2", "--steps", "2", "--variants", "eager", "backend"])
     assert "\nbackend" in capsys.readouterr().out and counts(reports) == (0, 5)
+
+
+def test_in_bfloat16_it_is_as_accurate_as_eager(transformers, device):
+    """Its rows are long enough for each norm's factor to move across the next product."""
+    config = transformers.AutoConfig.for_model("llama", **DECODER | {"hidden_size": 272})
+    model, x = Plain(transformers.AutoModel.from_config(config)).to(device).bfloat16(), torch.randint(3, 53, (3, 7))
+    wide, x = copy.deepcopy(model).double(), x.to(device)
+    runs = step(model, torch.compile(model, **FORCE), x), step(model, model, x), step(wide, wide, x)
+    for got, eager, exact in zip(*(results + rest for results, rest in runs), strict=True):
+        assert (got - exact).double().norm() <= 1.1 * (eager - exact).double().norm()
