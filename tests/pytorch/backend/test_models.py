@@ -58,7 +58,8 @@ def toy(transformers, name, device):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_an_architecture(transformers, name, device, reports):
+def test_an_architecture(transformers, name, device, reports, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # it would take ViT's patches in TF32
     model, x = toy(transformers, name, device)
     assert_like_eager(Plain(model), x)
     assert counts(reports)[0] >= ARCHITECTURES[name][1], reports()
