@@ -96,7 +96,8 @@ def no_effect(objects: Objects, *args: Any) -> Context:
 
 def decorator_of(objects: Objects, function: FunctionType) -> Context | None:
     """The block that a decorator of torch's made `function` with."""
-    if function.__code__.co_name not in ("decorate_context", "decorate_autocast"):
+    is_torchs = str(function.__globals__.get("__name__")).startswith("torch.")
+    if not is_torchs or {"ctx_factory", "autocast_instance"}.isdisjoint(function.__code__.co_freevars):
         return None
     objects.reader.pin(function)
     cells = inspect.getclosurevars(function).nonlocals

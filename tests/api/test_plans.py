@@ -34,9 +34,10 @@ def parses(monkeypatch):
 
 def test_new_tensors_and_numbers_of_a_known_signature_plan_nothing(device, parses):
     plan = evtc.Gemm(scaled)
-    for m, scale in [(72, 2.0), (136, 3.0), (72, -1.5), (136, 0.25)]:
+    for m, scale, is_new in [(72, 2.0, True), (136, 3.0, True), (72, -1.5, False), (136, 0.25, False)]:
+        parses.clear()
         check(scaled, *operands(m, 40, 24, device), scale, via=plan)
-    assert len(parses) == 2
+        assert bool(parses) == is_new
 
 
 def test_a_lambda_made_again_plans_nothing_and_reads_its_own_cell(device, parses):

@@ -32,7 +32,7 @@ def kernels(fn, *args, m=512, dtype=torch.bfloat16, **options):
 
 @pytest.mark.parametrize("text", [*HOSTILE, "x" * 10_000, "_", "a__b"], ids=lambda text: ascii(text[:12]))
 def test_any_text_gives_an_identifier_that_is_not_reserved(text):
-    assert re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9]){0,40}", cpp.Names().fresh(text))
+    assert re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9]){0,40}", cpp.Identifiers().fresh(text))
 
 
 def test_names_and_paths_stay_text(device, tmp_path):
