@@ -128,8 +128,10 @@ def _stream_frame(segment: Segment) -> Frame:
         return Frame(STREAM_THREADS, 4 if transposed else 32, 1, 1, 0)
     # Little work takes the same time on any frame, so it gets one that a new size seldom changes.
     small = math.prod(segment.sizes) <= _SMALL
-    if over_rows or (not small and (transposed or cols <= 128)):
+    if over_rows or (not small and (transposed or cols <= 32)):
         lanes, chunks = 4, 4
+    elif not small and cols <= 128:
+        lanes, chunks = 8 if cols <= 64 else 16, 1
     else:
         few_rows = rows == 1 or (cols > 1024 and (whole_rows or rows < 8))
         lanes, chunks = 256 if few_rows else 32, 4 if analysis.partials(segment) else 1
