@@ -1,6 +1,7 @@
 """`fuse`: a function or a module with any number of products, as one call."""
 
 import functools
+import inspect
 import sys
 from dataclasses import replace
 from typing import Any
@@ -28,20 +29,28 @@ class Fused(Plan):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._planner((), (), ((self.fn, args, kwargs),))
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        """So that it can decorate a method. torch.compile cannot trace a `MethodType` of anything but a function."""
-        return self if instance is None else functools.partial(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        if inspect.isfunction(self.fn):
+            self.__class__ = FusedMethod
 
     def __reduce__(self) -> Any:
         """As a decorator it has taken its function's name, so that only it can be found by that."""
         found: Any = sys.modules.get(self.__module__)
         for name in getattr(self, "__qualname__", "<unnamed>").split("."):
             found = getattr(found, name, None)
-        return self.__qualname__ if found is self else (Fused, (), self.__getstate__())
+        return self.__qualname__ if found is self else (type(self), (), self.__getstate__())
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Compiled:
         """Build this call's kernels without running them. Meta tensors will do, and with `arch` no GPU is needed."""
         return self._compile(((), (), ((self.fn, args, kwargs),), None))
+
+
+class FusedMethod(Fused):
+    """A class of its own, since torch 2.11's Dynamo cannot read an instance's attribute that has a `__get__`."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """torch.compile cannot trace a `MethodType` of anything but a function."""
+        return self if instance is None else functools.partial(self, instance)
 
 
 class FusedModule(nn.Module):
@@ -106,7 +115,8 @@ def fuse(
     options = {"arch": arch, "config": config, "autotune": autotune, "precise": precise, "recompute": recompute}
     if fn is None:
         return functools.partial(fuse, **options)
-    plan = Fused(fn, **options)
+    takes_self = inspect.isfunction(fn) and [*inspect.signature(fn).parameters][:1] == ["self"]
+    plan = (FusedMethod if takes_self else Fused)(fn, **options)
     return FusedModule(plan) if isinstance(fn, nn.Module) else functools.update_wrapper(plan, plan.fn, updated=())
 
 

@@ -73,6 +73,22 @@ def test_a_method():
         assert_close(step(module, x), step(plain, x))
 
 
+def test_a_function_binds_as_a_method_and_an_instances_attribute_does_not():
+    class Layer(nn.Linear):
+        twice = evtc.fuse(lambda layer, x: 2 * (x @ layer.weight.T))
+
+    Layer.forward = evtc.fuse(lambda self, x: F.linear(x, self.weight).relu())
+    layer, x = Layer(8, 12, bias=False), torch.randn(6, 8)
+    layer.squashed = evtc.fuse(lambda x, w: (x @ w.T).tanh())
+
+    def calls(x):
+        return layer(x), layer.twice(x), layer.squashed(x, layer.weight)
+
+    y = x @ layer.weight.T
+    for call in calls, torch.compile(calls, backend="aot_eager", fullgraph=True):
+        assert_close(call(x), (y.relu(), 2 * y, y.tanh()))
+
+
 def test_a_method_inside_a_function():
     module, x = WithMethod().eval(), torch.randn(6, 8)
     assert_close(evtc.fuse(lambda x: module(module.forward(x)))(x), Layers.forward(module, Layers.forward(module, x)))

@@ -71,7 +71,8 @@ def step(model, call, *args):
     results = [x for x in tree_leaves(call(*args)) if torch.is_tensor(x)]
     outputs = [x for x in results if x.requires_grad]
     leaves = [x for x in (*tree_leaves(args), *model.parameters()) if torch.is_tensor(x) and x.requires_grad]
-    given = [torch.arange(x.numel(), device=x.device).sin().view(x.shape).to(x.dtype) for x in outputs]
+    # The same values in every dtype: a bias's gradient sums them, and so is mostly their rounding.
+    given = [torch.arange(x.numel(), device=x.device).sin().bfloat16().view(x.shape).to(x.dtype) for x in outputs]
     gradients = torch.autograd.grad(outputs, leaves, given, materialize_grads=True) if outputs else ()
     return results, [*filter(torch.is_tensor, tree_leaves(args)), *model.buffers(), *gradients]
 
