@@ -122,7 +122,7 @@ def _spread(a: Any, b: Any, function: Function, out: Any, may_trace: bool = True
     for name, entries in (*lists, *zip((*range(len(args)), *kwargs), values, strict=True)):
         if entries is not None and len(entries) != groups:
             raise _unequal(name, len(entries), lead, groups)
-    operands = [*((a,) if sides[0] is None else a), *((b,) if sides[1] is None else b)]
+    operands = [x for side in (a, b) for x in (side if isinstance(side, LISTS) else (side,))]
     if private.any_autocast():
         operands = [autocast(operand) for operand in operands]
     functions = [function]

@@ -50,7 +50,9 @@ class Plan:
         return {name: value for name, value in vars(self).items() if not isinstance(value, Planner)}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state, _planner=Planner(self._kind, state["options"]))
+        for name, value in state.items():  # torch 2.11's Dynamo cannot trace an update of `vars(self)`
+            setattr(self, name, value)
+        self._planner = Planner(self._kind, self.options)
 
     def _compile(self, request: Request, planner: Planner | None = None) -> Compiled:
         return report(planner or self._planner, *request)

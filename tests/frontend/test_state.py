@@ -253,6 +253,8 @@ def test_a_kernel_gets_what_is_read(name, monkeypatch):
 def test_it_is_read_on_each_call_under_torch_compile(name, monkeypatch):
     torch._dynamo.reset()
     is_whole = name != "a dict's own get"  # torch 2.16's Dynamo does not give that method, so the graph breaks
+    if torch.__version__ < "2.13":  # nor does an older one trace float(), int() or bool() of an object
+        is_whole &= name not in ("__float__", "__int__", "any", "filter") and not name.startswith("a float's")
     call = torch.compile(lambda *args: evtc.gemm(*args), backend="eager", fullgraph=is_whole)
     follow(*READ[name], "cpu", monkeypatch, call)
 
