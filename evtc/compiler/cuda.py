@@ -1,7 +1,9 @@
 """A program of stages becomes kernels for one kind of GPU."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
@@ -26,6 +28,7 @@ __all__ = ["CudaProgram", "CudaTarget", "build", "check_config", "describe_devic
 
 _RETRIES = 3  # other tilings that are tried when a kernel spills
 _HARMLESS = 128  # bytes of spills, which cost Hopper's kernel less than a smaller tile does
+_drafts: ContextVar[list[tuple[str, str]] | None] = ContextVar("drafts", default=None)
 
 
 @cache
@@ -123,11 +126,27 @@ def together(lowerings: Sequence[Callable[[CudaTarget], Program]], target: CudaT
     return Program(buffers, temporaries, tuple(stages))
 
 
+@contextlib.contextmanager
+def drafting() -> Iterator[list[tuple[str, str]]]:
+    """Within, `build` compiles nothing, so its programs cannot run. The list gets each kernel's name and source."""
+    sources: list[tuple[str, str]] = []
+    token = _drafts.set(sources)
+    try:
+        yield sources
+    finally:
+        _drafts.reset(token)
+
+
 def build(program: Program, target: CudaTarget, name: str, listed: bool = False) -> CudaProgram:
     """A program from `together` is `listed`."""
     program, copied = _expand(program)
     choices = _choose(program, target, name, listed)
-    kernels = compile_kernels([(choice.generated.name, choice.generated.source) for choice in choices], target.arch)
+    sources = [(choice.generated.name, choice.generated.source) for choice in choices]
+    if (drafts := _drafts.get()) is None:
+        kernels = compile_kernels(sources, target.arch)
+    else:
+        drafts += sources
+        kernels = [Kernel(*source, b"", 0, 0) for source in sources]
     built = [choice.without_spills(kernel) for choice, kernel in zip(choices, kernels, strict=True)]
     report = [f"{choice.generated.name}: {choice.tiling}" for choice in choices]
     report += [

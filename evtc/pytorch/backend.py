@@ -5,15 +5,18 @@ import json
 import logging
 import operator
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from evtc import private
+from evtc.compiler import cuda
 from evtc.compiler.options import Options
 from evtc.compiler.target import Settings
 from evtc.compiler.training import needed_gradients
+from evtc.compiler.tuning.compilers import Source, compile_all
 from evtc.errors import EvtcError
 from evtc.frontend.fx import FxReader, example, name_of, tensors_of
 from evtc.ir import symbols
@@ -57,7 +60,11 @@ class Backend:
                 fuser.fuse(module)
             _log.info("%s", fuser)
             if fuser.regions:
-                return inductor(module, inputs)
+                with ThreadPoolExecutor(1) as thread:
+                    kernels = thread.submit(_compile, fuser.sources)
+                    compiled = inductor(module, inputs)
+                    kernels.result()  # so that no region can fail when it runs
+                return compiled
         except private.RestartAnalysis:
             raise
         except Exception as error:
@@ -84,6 +91,7 @@ class _Fuser:
         self.force, self.config = force, config
         self.regions, self.fused = 0, 0
         self.left: list[str] = []
+        self.sources: dict[str, set[Source]] = {}  # of the regions' kernels, by architecture
 
     def __str__(self) -> str:
         total, regions = self.fused + len(self.left), f"{self.regions} region{'s' * (self.regions != 1)}"
@@ -149,8 +157,11 @@ class _Fuser:
         ends = all(user.op == "output" or user in region.nodes for node in region.nodes for user in node.users)
         settings = Settings("region", Options(), has_library=True, added=[*range(len(given))])
         program = dump(traced, settings, 0, reruns=is_checkpointed and ends)
-        if not _is_taken(program, tuple(map(_layout, given)), tuple(needs), results[0].device, self.force):
+        sources = _draft(program, tuple(map(_layout, given)), tuple(needs), results[0].device, self.force)
+        if sources is None:
             raise EvtcError("its region would gain too little")
+        if machine := settings.options.machine(results[0].device, running=True):
+            self.sources.setdefault(machine[0], set()).update(sources)
         with graph.inserting_before(region.nodes[-1].next):
             _call(graph, region, reader, program, orders)
 
@@ -183,14 +194,24 @@ def _layout(x: Any) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=256)  # layers that are alike are judged once
-def _is_taken(program: str, layouts: Sequence[Any], needs: Sequence[bool], device: torch.device, force: bool) -> bool:
-    """A region that is taken has been built, so that it cannot fail when it runs."""
+def _draft(
+    program: str, layouts: Sequence[Any], needs: Sequence[bool], device: torch.device, force: bool
+) -> Sequence[Source] | None:
+    """A region's kernels, forward and backward, or None if it is not worth taking."""
     tensors = [torch.empty(0, dtype=dtype, device="meta").as_strided(*layout) for *layout, dtype in layouts]
-    if not force:
-        return gain.gains(load(program), tensors, needs, device)
-    for _, compiled, given in gain.directions_of(load(program), tensors, needs):
-        compiled.build(given, running=False, device=device)
-    return True
+    with cuda.drafting() as sources:
+        if not force:
+            return sources if gain.gains(load(program), tensors, needs, device) else None
+        for _, compiled, given in gain.directions_of(load(program), tensors, needs):
+            compiled.build(given, running=False, device=device)
+    return sources
+
+
+def _compile(sources: dict[str, set[Source]]) -> None:
+    for arch, each in sources.items():
+        for kernel in compile_all(sorted(each, key=lambda source: -len(source[1])), arch).values():  # slowest first
+            if isinstance(kernel, EvtcError):
+                raise kernel
 
 
 def _call(graph: fx.Graph, region: Region, reader: FxReader, program: str, orders: Sequence[Sequence[int]]) -> None:

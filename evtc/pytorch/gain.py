@@ -39,7 +39,7 @@ def veto(reader: FxReader, graph: Graph) -> str:
 
 
 def gains(compiled: CompiledGraph, tensors: Sequence[Tensor], needs: Sequence[bool], device: torch.device) -> bool:
-    """For meta tensors. Nothing is compiled for a region that would not gain even if its epilogues cost nothing."""
+    """For meta tensors. Nothing is scheduled for a region that would not gain even if its epilogues cost nothing."""
     gain = 0.0
     directions = list(directions_of(compiled, tensors, needs))
     for graph, _, given in directions:

@@ -53,6 +53,20 @@ def compile_kernels(sources: Sequence[tuple[str, str]], arch: str) -> list[Kerne
     return kernels
 
 
+def is_cached(name: str, source: str, arch: str) -> bool:
+    key, folder = _key(name, source, arch), cache_dir()
+    return key in _memory or (folder is not None and os.path.isfile(folder / _place(key)))
+
+
+def remember(kernel: Kernel, arch: str) -> None:
+    """In memory, which is all there is if the process that compiled it could not write to the disk."""
+    key = _key(kernel.name, kernel.source, arch)
+    with _tables:
+        _memory[key] = replace(kernel, compile_seconds=None)
+        if len(_memory) > _MEMORY_ENTRIES:
+            del _memory[next(iter(_memory))]
+
+
 @contextlib.contextmanager
 def recording() -> Iterator[dict[str, Kernel]]:
     """Gives every kernel that this thread asks for within, by its key."""
@@ -91,10 +105,7 @@ def _obtain(name: str, source: str, arch: str) -> Kernel:
         lock = _compiling.setdefault(key, threading.Lock())
     with lock:
         kernel = _memory.get(key) or _load_or_compile(key, name, source, arch)
-        with _tables:
-            _memory[key] = replace(kernel, compile_seconds=None)
-            if len(_memory) > _MEMORY_ENTRIES:
-                del _memory[next(iter(_memory))]
+        remember(kernel, arch)
     return kernel
 
 

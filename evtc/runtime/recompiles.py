@@ -42,10 +42,7 @@ def _caller() -> tuple[str, int] | None:
     """The innermost line that is not evtc's, torch's or Python's own."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if module == "evtc.pytorch.backend":  # one line compiles a whole model, and Dynamo has a limit of its own
-            return None
-        package = module.partition(".")[0]
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package not in ("evtc", "torch") and package not in sys.stdlib_module_names:
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back

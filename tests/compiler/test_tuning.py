@@ -17,7 +17,7 @@ from evtc.compiler import cuda, tuned, tuning
 from evtc.compiler.tuning import Candidate, Search, compilers, store, tune
 from evtc.errors import CompileError, OperandError
 from evtc.pytorch import serialized
-from evtc.runtime import nvrtc
+from evtc.runtime import cache, nvrtc
 from evtc.runtime.nvrtc import Kernel
 from tests.support import assert_accurate, check, exact, operands, randn
 
@@ -42,7 +42,6 @@ def folder(tmp_path, monkeypatch):
     """Results go to a new folder, while kernels stay in the tests' cache."""
     monkeypatch.setattr(store, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr(store, "_unsaved", {})
-    monkeypatch.setattr(compilers, "_compiled", {})
     return tmp_path / "tuning"
 
 
@@ -175,7 +174,25 @@ def test_writers_at_once_lose_nothing_and_agree():
 SOURCES = [(f"k{n}", f'extern "C" __global__ void k{n}(int* x) {{ *x = {n}; }}') for n in range(3)]
 
 
-def test_workers_compile_without_torch(tmp_path, monkeypatch):
+@pytest.fixture
+def cold(tmp_path, monkeypatch):
+    monkeypatch.setenv("EVTC_CACHE_DIR", str(tmp_path / "kernels"))
+    monkeypatch.setattr(cache, "_memory", {})
+
+
+@pytest.mark.parametrize("kept", ["on disk", "in memory"])
+def test_a_cached_kernel_starts_no_worker(kept, cold, monkeypatch):
+    if kept == "in memory":
+        monkeypatch.setenv("EVTC_CACHE_DIR", "/dev/null/kernels")
+    first = compilers.compile_all(SOURCES, "sm_90a")
+    if kept == "on disk":
+        cache._memory.clear()
+    monkeypatch.setattr(compilers, "_Worker", None)
+    again = compilers.compile_all(SOURCES, "sm_90a")
+    assert all(again[x].cache_hit and again[x].cubin == first[x].cubin for x in SOURCES)
+
+
+def test_workers_compile_without_torch(cold, tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise ImportError")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     monkeypatch.setattr(compilers, "compile_kernel", None)
@@ -193,7 +210,7 @@ def test_workers_are_told_which_nvrtc_to_load():
 
 
 @pytest.mark.parametrize("executable", ["/bin/false", "/bin/echo", "/no/such/python"])
-def test_without_workers_this_process_compiles(executable, monkeypatch):
+def test_without_workers_this_process_compiles(executable, cold, monkeypatch):
     monkeypatch.setattr(sys, "executable", executable)
     assert [kernel.name for kernel in map(compilers.compile_all(SOURCES, "sm_90a").get, SOURCES)] == ["k0", "k1", "k2"]
 

@@ -14,14 +14,11 @@ from pathlib import Path
 
 from evtc.errors import EvtcError
 from evtc.runtime import nvrtc
-from evtc.runtime.cache import Kernel, compile_kernel
+from evtc.runtime.cache import Kernel, compile_kernel, is_cached, remember
 
 Source = tuple[str, str]  # a kernel's name and its text
 _WORKER = Path(__file__).with_name("worker.py")
 _MOST_WORKERS = 32  # each needs about 0.5 GB
-_REMEMBERED = 512
-
-_compiled: dict[tuple[Source, str], Kernel] = {}  # a search at another size then starts no process
 
 
 def cores() -> int:
@@ -35,8 +32,8 @@ def compile_all(
     waiting: queue.SimpleQueue[Source] = queue.SimpleQueue()
     found: dict[Source, Kernel | EvtcError] = {}
     for source in sources:
-        if kernel := _compiled.get((source, arch)):
-            found[source] = kernel
+        if is_cached(*source, arch):
+            found[source] = compile_kernel(*source, arch)
             progress()
         else:
             waiting.put(source)
@@ -55,9 +52,9 @@ def compile_all(
     with ThreadPoolExecutor(max(count, 1)) as threads, contextlib.ExitStack() as stack:
         workers = [stack.enter_context(contextlib.closing(_Worker())) for _ in range(count)]
         list(threads.map(serve, workers))
-    _compiled.update({(source, arch): kernel for source, kernel in found.items() if isinstance(kernel, Kernel)})
-    for key in list(_compiled)[:-_REMEMBERED]:
-        _compiled.pop(key, None)
+    for kernel in found.values():
+        if isinstance(kernel, Kernel):
+            remember(kernel, arch)
     return found
 
 

@@ -1,15 +1,18 @@
 """Which regions are taken on Hopper. The CPU stands in for it, and nothing is run."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
 
+from evtc import EvtcError
 from evtc.compiler import cuda
 from evtc.compiler.options import Options
 from evtc.pytorch import backend
-from tests.pytorch.backend.common import QuickInductor, counts
+from evtc.runtime.cache import Kernel
+from evtc.runtime.launch import Launcher
+from tests.pytorch.backend.common import FORCE, QuickInductor, counts
+
+TRACED = QuickInductor.__call__
 
 
 @pytest.fixture
@@ -17,13 +20,13 @@ def kernels(monkeypatch, quick):
     """The names of those that would be compiled."""
     names = []
 
-    def compile_kernels(sources, arch):
+    def compile_all(sources, arch):
         names.extend(name for name, _ in sources)
-        return [SimpleNamespace(name=name, spill_bytes=0) for name, _ in sources]
+        return {}
 
     monkeypatch.setattr(backend, "is_tuned", lambda device: True)
-    monkeypatch.setattr(Options, "machine", lambda *args: ("sm_90a", 132))
-    monkeypatch.setattr(cuda, "compile_kernels", compile_kernels)
+    monkeypatch.setattr(Options, "machine", lambda *args, **kwargs: ("sm_90a", 132))
+    monkeypatch.setattr(backend, "compile_all", compile_all)
     monkeypatch.setattr(QuickInductor, "__call__", lambda *args: lambda *inputs: inputs[:1])
     return names
 
@@ -43,6 +46,36 @@ def test_a_large_mlp_is_taken(requires_grad, kernels, reports):
     judge(swiglu, requires_grad=requires_grad)
     assert reports() == ["fused 3 of 3 products, in 1 region"]
     assert any("backward_hopper" in name for name in kernels) == requires_grad
+
+
+def test_the_kernels_that_are_compiled_ahead_are_those_that_a_step_runs(kernels, monkeypatch):
+    def compile_kernels(sources, arch):
+        wanted.extend(name for name, _ in sources)
+        return [Kernel(*source, b"", 0, 0) for source in sources]
+
+    def attended(x, *weights):
+        return swiglu(x, *weights).cumprod(0)  # which is left to Inductor
+
+    wanted, shapes = [], [(4096, 1024), (512, 1024), (512, 1024), (1024, 512)]
+    monkeypatch.setattr(cuda, "compile_kernels", compile_kernels)
+    monkeypatch.setattr(Launcher, "run", lambda *args: None)
+    monkeypatch.setattr(QuickInductor, "__call__", TRACED)
+    tensors = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    torch.compile(attended, **FORCE)(*tensors).backward(tensors[0].detach())
+    assert len(kernels) >= 3 and set(wanted) == set(kernels)
+
+
+def test_a_kernel_that_does_not_compile_leaves_the_graph_to_inductor(kernels, monkeypatch, caplog):
+    def inductor(self, module, inputs):
+        graphs.append(str(module.graph))
+        return lambda *inputs: inputs[:1]
+
+    graphs = []
+    monkeypatch.setattr(QuickInductor, "__call__", inductor)
+    monkeypatch.setattr(backend, "compile_all", lambda sources, arch: dict.fromkeys(sources, EvtcError("no headers")))
+    judge(swiglu)
+    assert ["evtc.call" in graph for graph in graphs] == [True, False] and "no headers" in caplog.text
+    caplog.clear()
 
 
 @pytest.mark.parametrize(
