@@ -235,7 +235,9 @@ def test_the_docs_agree_with_the_committed_run():
     found = results.load([ROOT / "docs/speed.json"])
     pages = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "<!-- bench: " in page.read_text()]
     assert ROOT / "docs/speed.md" in pages
-    assert all(tables.updated(page, found) == page.read_text() for page in pages)
+    for page in pages:
+        own = page.with_suffix(".json")
+        assert tables.updated(page, results.load([own]) if own.exists() else found) == page.read_text(), page
     # Versions of matplotlib write the same chart differently.
     assert sorted(labels(chart.draw(found))) == sorted(labels((ROOT / "docs/speed.svg").read_text(encoding="utf-8")))
 
