@@ -49,11 +49,11 @@ def test_a_region_that_cannot_be_built_is_left(monkeypatch, reports):
 
 
 def test_like_layers_share_a_program(device, reports):
-    before = module._is_taken.cache_info().misses
+    before = module._draft.cache_info().misses
     layers = nn.Sequential(*(Around(lambda *args: (mlp(*args) * 0.31).cumsum(1)) for _ in range(4)))
     with torch.no_grad():
         assert_like_eager(layers.to(device), rows(device=device))
-    assert reports() == ["fused 8 of 8 products, in 4 regions"] and module._is_taken.cache_info().misses == before + 1
+    assert reports() == ["fused 8 of 8 products, in 4 regions"] and module._draft.cache_info().misses == before + 1
 
 
 def test_dynamic_sizes_compile_once(device, reports):
