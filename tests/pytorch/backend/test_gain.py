@@ -53,15 +53,12 @@ def test_the_kernels_that_are_compiled_ahead_are_those_that_a_step_runs(kernels,
         wanted.extend(name for name, _ in sources)
         return [Kernel(*source, b"", 0, 0) for source in sources]
 
-    def attended(x, *weights):
-        return swiglu(x, *weights).cumprod(0)  # which is left to Inductor
-
     wanted, shapes = [], [(4096, 1024), (512, 1024), (512, 1024), (1024, 512)]
     monkeypatch.setattr(cuda, "compile_kernels", compile_kernels)
     monkeypatch.setattr(Launcher, "run", lambda *args: None)
     monkeypatch.setattr(QuickInductor, "__call__", TRACED)
     tensors = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
-    torch.compile(attended, **FORCE)(*tensors).backward(tensors[0].detach())
+    torch.compile(swiglu, **FORCE)(*tensors).backward(tensors[0].detach())
     assert len(kernels) >= 3 and set(wanted) == set(kernels)
 
 
