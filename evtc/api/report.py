@@ -41,7 +41,7 @@ class Planned:
     def active(self) -> tuple[int, ...]:
         """The outputs that take a gradient."""
         training = self.described.training
-        return tuple(i for i in range(training.results) if i not in training.constant) if training else ()
+        return training.differentiable if training else ()
 
     @functools.cached_property
     def backward(self) -> Schedule | None:

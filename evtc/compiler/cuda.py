@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache
@@ -22,13 +22,15 @@ from evtc.ir.node import Node
 from evtc.ir.stage import Buffer, Program, Segment, Stage
 from evtc.lowering.split_k import split_k
 from evtc.runtime.cache import Kernel, compile_kernel, compile_kernels
+from evtc.runtime.context import holding
 from evtc.runtime.launch import Launcher
 
 __all__ = ["CudaProgram", "CudaTarget", "build", "check_config", "describe_device", "together", "write"]
 
 _RETRIES = 3  # other tilings that are tried when a kernel spills
 _HARMLESS = 128  # bytes of spills, which cost Hopper's kernel less than a smaller tile does
-_drafts: ContextVar[list[tuple[str, str]] | None] = ContextVar("drafts", default=None)
+Drafts = set[tuple[str, tuple[str, str]]]  # each kernel's architecture, and its name and source
+_drafts: ContextVar[Drafts | None] = ContextVar("drafts", default=None)
 
 
 @cache
@@ -126,15 +128,9 @@ def together(lowerings: Sequence[Callable[[CudaTarget], Program]], target: CudaT
     return Program(buffers, temporaries, tuple(stages))
 
 
-@contextlib.contextmanager
-def drafting() -> Iterator[list[tuple[str, str]]]:
-    """Within, `build` compiles nothing, so its programs cannot run. The list gets each kernel's name and source."""
-    sources: list[tuple[str, str]] = []
-    token = _drafts.set(sources)
-    try:
-        yield sources
-    finally:
-        _drafts.reset(token)
+def drafting() -> contextlib.AbstractContextManager[Drafts]:
+    """Within, `build` compiles nothing, so its programs cannot run. It only adds their kernels to the set."""
+    return holding(_drafts, set())
 
 
 def build(program: Program, target: CudaTarget, name: str, listed: bool = False) -> CudaProgram:
@@ -145,7 +141,7 @@ def build(program: Program, target: CudaTarget, name: str, listed: bool = False)
     if (drafts := _drafts.get()) is None:
         kernels = compile_kernels(sources, target.arch)
     else:
-        drafts += sources
+        drafts.update((target.arch, source) for source in sources)
         kernels = [Kernel(*source, b"", 0, 0) for source in sources]
     built = [choice.without_spills(kernel) for choice, kernel in zip(choices, kernels, strict=True)]
     report = [f"{choice.generated.name}: {choice.tiling}" for choice in choices]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from evtc import private
 from evtc.errors import OperandError
+from evtc.ir.labels import dtype_label
 from evtc.ir.products import ACCUMULATORS, FP8
 from evtc.ir.spec import TensorSpec
 from evtc.ir.stage import Buffer
@@ -90,7 +91,7 @@ def overrides_functions(kind: Any) -> bool:
 
 def check_dtype(name: str, dtype: torch.dtype, supported: Collection[torch.dtype]) -> None:
     if dtype not in supported:
-        names = ", ".join(str(each).removeprefix("torch.") for each in supported)
+        names = ", ".join(map(dtype_label, supported))
         raise OperandError(f"`{name}` is {dtype}", advice=f"Cast it to one of {names}.")
 
 

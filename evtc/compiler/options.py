@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from evtc.errors import CompileError, OperandError
 from evtc.ir.symbols import settle
+from evtc.runtime.context import holding
 
 # The multiprocessors of each architecture's best-known card, for a build with no GPU to ask.
 MULTIPROCESSORS = {"sm_80": 108, "sm_86": 84, "sm_87": 16, "sm_89": 128, "sm_90a": 132, "sm_100": 148, "sm_103": 148,
@@ -66,14 +67,9 @@ class Options:
         return self.machine(torch.device("cuda", torch.cuda.current_device()), running)
 
 
-@contextlib.contextmanager
-def assuming(multiprocessors: int) -> Iterator[None]:
+def assuming(multiprocessors: int) -> contextlib.AbstractContextManager[int]:
     """Within, this thread's builds with no GPU to ask are for such a card, whatever options their parts make."""
-    token = _assumed.set(multiprocessors)
-    try:
-        yield
-    finally:
-        _assumed.reset(token)
+    return holding(_assumed, multiprocessors)
 
 
 def check_arch(arch: Any) -> str | None:

@@ -80,10 +80,7 @@ class Target:
             programs = [lower(interpreter.TARGET) for lower in lowerings]
             return Interpreted(programs, [f"no kernel: {reason} in the interpreter"])
         from evtc.backends.cuda.analysis import is_narrow
-        from evtc.compiler import (
-            cuda,  # with them come the driver and NVRTC, which a CPU never needs
-            tuned,  # with them come the driver and NVRTC, which a CPU never needs
-        )
+        from evtc.compiler import cuda, tuned  # with them come the driver and NVRTC, which a CPU never needs
 
         options = options.plain if is_plain else options
         exact = "all" if options.precise else "none" if all(map(is_narrow, outputs)) else "wide"

@@ -48,6 +48,7 @@ class Training:
         self.written = compiled.graph  # it says what depends on what: a rewrite joins products that do not
         self.active, self.results = differentiable(self.written, self.wanted), len(graph.outputs)
         self.constant = [i for i, x in enumerate(self.written.outputs) if x not in self.active]  # they take no gradient
+        self.differentiable = tuple(i for i in range(self.results) if i not in self.constant)  # the other results
         positions = {node: position for position, node in enumerate(graph.tensors)}
         self.saved = [*map(positions.__getitem__, saving.inputs), *(len(positions) + i for i in saved_outputs(saving))]
         self.backwards = Templates(have_sizes=True)

@@ -111,6 +111,10 @@ class Schedule:
     steps: tuple[Step, ...]
     outputs: tuple[View, ...]
 
+    def is_whole(self, view: View) -> bool:
+        """Whether it is its slot's tensor as that stands."""
+        return not view.offset and view.has_layout(self.slots[view.slot])
+
     def lifetimes(self) -> dict[int, tuple[int, int]]:
         """The first and last step of each slot that is used. Those of the outputs last for one step past the end."""
         spans: dict[int, tuple[int, int]] = {}

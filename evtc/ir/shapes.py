@@ -59,7 +59,7 @@ def _host(node: Node, *values: Any) -> Any:
     return symbols.exact(node.attrs[0], values) if symbols.is_open(values) else apply(node.attrs[0], values)
 
 
-def _resized(shape: Shape, dims: Iterable[int], size: int) -> Shape:
+def resized(shape: Shape, dims: Iterable[int], size: int) -> Shape:
     return tuple(size if dim in dims else n for dim, n in enumerate(shape))
 
 
@@ -76,10 +76,10 @@ _RULES: dict[str, Callable[..., Any]] = {
     "reshape": lambda node, x, *sizes: sizes,
     "expand": lambda node, x, *sizes: sizes,
     "permute": lambda node, x: tuple(x[dim] for dim in node.attrs),
-    "slice": lambda node, x, start, length: _resized(x, node.attrs[:1], length),
-    "cat": lambda node, *xs: _resized(xs[0], node.attrs, sum(x[node.attrs[0]] for x in xs)),
+    "slice": lambda node, x, start, length: resized(x, node.attrs[:1], length),
+    "cat": lambda node, *xs: resized(xs[0], node.attrs, sum(x[node.attrs[0]] for x in xs)),
     "matmul": _matmul,
     "call": lambda node, *facts: operator_of(node).shapes(*facts),
     "result": lambda node, shapes: shapes[node.attrs[0]],
-    "reduce": lambda node, x: _resized(x, node.attrs[1:], 1),
+    "reduce": lambda node, x: resized(x, node.attrs[1:], 1),
 }

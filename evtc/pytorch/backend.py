@@ -16,7 +16,7 @@ from evtc.compiler import cuda
 from evtc.compiler.options import Options
 from evtc.compiler.target import Settings
 from evtc.compiler.training import needed_gradients
-from evtc.compiler.tuning.compilers import Source, compile_all
+from evtc.compiler.tuning.compilers import compile_all
 from evtc.errors import EvtcError
 from evtc.frontend.fx import FxReader, example, name_of, tensors_of
 from evtc.ir import symbols
@@ -61,7 +61,7 @@ class Backend:
             _log.info("%s", fuser)
             if fuser.regions:
                 with ThreadPoolExecutor(1) as thread:
-                    kernels = thread.submit(_compile, fuser.sources)
+                    kernels = thread.submit(_compile, fuser.drafts)
                     compiled = inductor(module, inputs)
                     kernels.result()  # so that no region can fail when it runs
                 return compiled
@@ -91,7 +91,7 @@ class _Fuser:
         self.force, self.config = force, config
         self.regions, self.fused = 0, 0
         self.left: list[str] = []
-        self.sources: dict[str, set[Source]] = {}  # of the regions' kernels, by architecture
+        self.drafts: cuda.Drafts = set()
 
     def __str__(self) -> str:
         total, regions = self.fused + len(self.left), f"{self.regions} region{'s' * (self.regions != 1)}"
@@ -157,11 +157,10 @@ class _Fuser:
         ends = all(user.op == "output" or user in region.nodes for node in region.nodes for user in node.users)
         settings = Settings("region", Options(), has_library=True, added=[*range(len(given))])
         program = dump(traced, settings, 0, reruns=is_checkpointed and ends)
-        sources = _draft(program, tuple(map(_layout, given)), tuple(needs), results[0].device, self.force)
-        if sources is None:
+        drafts = _draft(program, tuple(map(_layout, given)), tuple(needs), results[0].device, self.force)
+        if drafts is None:
             raise EvtcError("its region would gain too little")
-        if machine := settings.options.machine(results[0].device, running=True):
-            self.sources.setdefault(machine[0], set()).update(sources)
+        self.drafts |= drafts
         with graph.inserting_before(region.nodes[-1].next):
             _call(graph, region, reader, program, orders)
 
@@ -196,20 +195,21 @@ def _layout(x: Any) -> tuple[Any, ...]:
 @functools.lru_cache(maxsize=256)  # layers that are alike are judged once
 def _draft(
     program: str, layouts: Sequence[Any], needs: Sequence[bool], device: torch.device, force: bool
-) -> Sequence[Source] | None:
+) -> cuda.Drafts | None:
     """A region's kernels, forward and backward, or None if it is not worth taking."""
     tensors = [torch.empty(0, dtype=dtype, device="meta").as_strided(*layout) for *layout, dtype in layouts]
-    with cuda.drafting() as sources:
+    with cuda.drafting() as drafts:
         if not force:
-            return sources if gain.gains(load(program), tensors, needs, device) else None
+            return drafts if gain.gains(load(program), tensors, needs, device) else None
         for _, compiled, given in gain.directions_of(load(program), tensors, needs):
             compiled.build(given, running=False, device=device)
-    return sources
+    return drafts
 
 
-def _compile(sources: dict[str, set[Source]]) -> None:
-    for arch, each in sources.items():
-        for kernel in compile_all(sorted(each, key=lambda source: -len(source[1])), arch).values():  # slowest first
+def _compile(drafts: cuda.Drafts) -> None:
+    for arch in {arch for arch, _ in drafts}:
+        slowest_first = sorted((source for own, source in drafts if own == arch), key=lambda source: -len(source[1]))
+        for kernel in compile_all(slowest_first, arch).values():
             if isinstance(kernel, EvtcError):
                 raise kernel
 

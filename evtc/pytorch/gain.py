@@ -64,7 +64,7 @@ def directions_of(
     training = Training.plan(compiled, tensors, needs)
     yield compiled.graph, training.forward, tensors
     outputs = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in training.forward.specs(tensors)]
-    active = tuple(i for i in range(training.results) if i not in training.constant)
+    active = training.differentiable
     backward, pool = Backwards(training, tensors, may_join=False).given(active).compiled, [*tensors, *outputs]
     yield backward.graph, backward, [*(pool[i] for i in training.saved), *(outputs[i] for i in active)]
 

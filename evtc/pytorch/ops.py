@@ -24,6 +24,7 @@ from evtc.compiler.outputs import check_outputs, find_aliases, out_name
 from evtc.compiler.training import Backwards, Training, is_column_major, needed_gradients
 from evtc.errors import OperandError
 from evtc.frontend.composer import number_name
+from evtc.ir.labels import dtype_label
 from evtc.ir.symbols import example, is_open
 from evtc.pytorch.autograd import plain_gradients
 from evtc.pytorch.migrations import upgraded
@@ -116,7 +117,7 @@ def _plan(program: str, layouts: tuple[Layout, ...], sizes: tuple[int, ...], req
     specs = [SimpleNamespace(shape=[next(rest) for _ in range(rank)]) for _, rank, _ in layouts]
     with private.no_dispatch_modes():
         training = Training.plan(compiled, specs, needs)
-    return json.dumps([training.dump(), [(str(dtype).removeprefix("torch."), *others) for dtype, *others in layouts]])
+    return json.dumps([training.dump(), [(dtype_label(dtype), *others) for dtype, *others in layouts]])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -273,7 +274,7 @@ def _record(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
     kept = [*tensors, *seeds[:1]] if ctx.reruns or not training else [pool[position] for position in training.saved]
     ctx.save_for_backward(*floats, *kept)
     ctx.set_materialize_grads(False)
-    active = {*range(training.results)} - {*training.constant} if training else ()
+    active = training.differentiable if training else ()
     ctx.mark_non_differentiable(*(x for i, x in enumerate(output) if i not in active))
 
 
@@ -282,9 +283,7 @@ def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, .
         plain_gradients(gradients)  # which refuses a gradient of a gradient
     (count, floats, seeds), saved = ctx.lists, list(ctx.saved_tensors)
     backwards = _backwards(ctx.program, ctx.recipe, tuple(map(example, ctx.sizes)))[0]
-    training = backwards.training
-    active = (i for i in range(training.results) if i not in training.constant)
-    given: dict[int, Any] = {i: gradients[i] for i in active if gradients[i] is not None}
+    given: dict[int, Any] = {i: gradients[i] for i in backwards.training.differentiable if gradients[i] is not None}
     found: list[Tensor | None] = [None] * count
     with private.no_dispatch_modes():
         backward = backwards.given(tuple(given))

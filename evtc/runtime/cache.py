@@ -18,6 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from evtc.runtime import housekeeping, nvrtc, recompiles, toolchain
+from evtc.runtime.context import holding
 from evtc.runtime.nvrtc import Kernel
 
 __all__ = ["Kernel", "cache_dir", "compile_kernel", "compile_kernels", "entry", "recording", "stored_kernel"]
@@ -60,22 +61,19 @@ def is_cached(name: str, source: str, arch: str) -> bool:
 
 def remember(kernel: Kernel, arch: str) -> None:
     """In memory, which is all there is if the process that compiled it could not write to the disk."""
-    key = _key(kernel.name, kernel.source, arch)
+    _remember(_key(kernel.name, kernel.source, arch), kernel)
+
+
+def _remember(key: str, kernel: Kernel) -> None:
     with _tables:
         _memory[key] = replace(kernel, compile_seconds=None)
         if len(_memory) > _MEMORY_ENTRIES:
             del _memory[next(iter(_memory))]
 
 
-@contextlib.contextmanager
-def recording() -> Iterator[dict[str, Kernel]]:
+def recording() -> contextlib.AbstractContextManager[dict[str, Kernel]]:
     """Gives every kernel that this thread asks for within, by its key."""
-    recorded: dict[str, Kernel] = {}
-    token = _recorded.set(recorded)
-    try:
-        yield recorded
-    finally:
-        _recorded.reset(token)
+    return holding(_recorded, {})
 
 
 def entry(key: str, kernel: Kernel) -> tuple[str, bytes]:
@@ -105,7 +103,7 @@ def _obtain(name: str, source: str, arch: str) -> Kernel:
         lock = _compiling.setdefault(key, threading.Lock())
     with lock:
         kernel = _memory.get(key) or _load_or_compile(key, name, source, arch)
-        remember(kernel, arch)
+        _remember(key, kernel)
     return kernel
 
 

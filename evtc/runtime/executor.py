@@ -42,7 +42,7 @@ class _Writer:
                 lines += [self.step(step)] if self.device.type != "meta" else []
                 lines += [f"del {', '.join(dead[time])}"] * bool(dead[time])
         # `.data` is no view, and has a version of its own.
-        outputs = (self.view(view) + ".data" * (not self.is_whole(view)) for view in schedule.outputs)
+        outputs = (self.view(view) + ".data" * (not schedule.is_whole(view)) for view in schedule.outputs)
         lines.append(f"return [{', '.join(outputs)}]")
         exec(compile("\n    ".join(["def run(tensors, numbers):", *lines]), "<evtc schedule>", "exec"), self.scope)
         return self.scope.pop("run")
@@ -76,14 +76,11 @@ class _Writer:
             return self.view(value)
         return self.constant(self.device if isinstance(value, torch.device) else value)
 
-    def is_whole(self, view: View) -> bool:
-        return not view.offset and view.has_layout(self.schedule.slots[view.slot])
-
     def view(self, view: View) -> str:
         tensor, buffer = f"t{view.slot}", view.buffer
-        if self.is_whole(view):
+        if self.schedule.is_whole(view):
             return tensor
-        if len(buffer.shape) == 2 and self.is_whole(view.permuted((1, 0))):
+        if len(buffer.shape) == 2 and self.schedule.is_whole(view.permuted((1, 0))):
             return f"{tensor}.t()"
         offset = f", {tensor}.storage_offset() + {view.offset}" * bool(view.offset)
         return f"{tensor}.as_strided({self.constant(buffer.shape)}, {self.constant(buffer.strides)}{offset})"

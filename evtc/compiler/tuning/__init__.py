@@ -15,6 +15,7 @@ from evtc.compiler.tuning.card import Call, Card
 from evtc.compiler.tuning.compilers import Source, compile_all
 from evtc.errors import EvtcError
 from evtc.runtime.cache import Kernel
+from evtc.runtime.context import holding
 
 __all__ = ["Candidate", "Card", "Config", "Search", "Tuned", "bucket", "tune"]
 
@@ -52,15 +53,9 @@ def bucket(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-@contextlib.contextmanager
-def listing() -> Iterator[list[tuple[str, Source]]]:
+def listing() -> contextlib.AbstractContextManager[list[tuple[str, Source]]]:
     """Within, a search runs nothing, and adds to the list each kernel that it would compile, with its architecture."""
-    sources: list[tuple[str, Source]] = []
-    token = _listed.set(sources)
-    try:
-        yield sources
-    finally:
-        _listed.reset(token)
+    return holding(_listed, [])
 
 
 def tune(search: Search, card: Card | None) -> Tuned:

@@ -52,9 +52,6 @@ def compile_all(
     with ThreadPoolExecutor(max(count, 1)) as threads, contextlib.ExitStack() as stack:
         workers = [stack.enter_context(contextlib.closing(_Worker())) for _ in range(count)]
         list(threads.map(serve, workers))
-    for kernel in found.values():
-        if isinstance(kernel, Kernel):
-            remember(kernel, arch)
     return found
 
 
@@ -77,7 +74,9 @@ class _Worker:
                 pickle.dump((name, source, arch), self.process.stdin)
                 self.process.stdin.flush()
                 if self.process.stdout.readline() == b"done\n":
-                    return pickle.load(self.process.stdout)
+                    if isinstance(reply := pickle.load(self.process.stdout), Kernel):
+                        remember(reply, arch)
+                    return reply
             except (OSError, EOFError, ValueError, pickle.UnpicklingError):
                 pass
             self._stop()

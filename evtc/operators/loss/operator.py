@@ -12,6 +12,7 @@ from evtc import private
 from evtc.compiler.builder import Builder
 from evtc.errors import OperandError
 from evtc.ir import operators
+from evtc.ir.labels import dtype_label
 from evtc.ir.node import Node, compute_dtype
 from evtc.ir.primitives import FaultError
 from evtc.ir.products import as_multiplied
@@ -28,7 +29,7 @@ _TRAINED = "x", "weight", "bias"
 
 def class_loss(args: Mapping[str, Node | None], reduction: str, dtype: torch.dtype, may_chunk: bool) -> Node:
     """`args` has the tensors and numbers of a `Loss`, by name. `may_chunk` is from `chunked_loss.suits_numbers`."""
-    body = {"reduction": reduction, "dtype": str(dtype).removeprefix("torch."), "may_chunk": may_chunk}
+    body = {"reduction": reduction, "dtype": dtype_label(dtype), "may_chunk": may_chunk}
     return operators.result(_call("cross_entropy", body | {"is_chunked": False}, args), 0)
 
 

@@ -20,7 +20,7 @@ from evtc.ir import build, products
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node
 from evtc.ir.schedule import View
-from evtc.ir.shapes import ROWS, Shape, Shapes
+from evtc.ir.shapes import ROWS, Shape, Shapes, resized
 from evtc.ir.stage import Buffer, Product
 from evtc.ir.symbols import are_equal, example
 from evtc.lowering.ragged import SHARED, STACKED, Grouping, lower_ragged
@@ -131,20 +131,16 @@ class GroupGraph:
             if placement >= 0 and not are_equal(shape[placement], total):
                 raise OperandError(f"`{node.attrs[0]}` has {shape[placement]} rows, not {total}")
             if placement != SHARED:
-                shapes[node] = shape[1:] if placement == STACKED else _resized(shape, placement, ROWS)
+                shapes[node] = shape[1:] if placement == STACKED else resized(shape, [placement], ROWS)
         return shapes
 
     def specs(self, whole: Mapping[Node, Shape], groups: int, total: int) -> list[TensorSpec]:
         """Those of the call's results."""
         shapes = self.shapes(whole, groups, total)
         return [
-            TensorSpec((groups, *shapes[x]) if dim == STACKED else _resized(shapes[x], dim, total), x.dtype)
+            TensorSpec((groups, *shapes[x]) if dim == STACKED else resized(shapes[x], [dim], total), x.dtype)
             for x, dim in zip(self.graph.outputs, self.results, strict=False)
         ]
-
-
-def _resized(shape: Shape, dim: int, size: int) -> Shape:
-    return (*shape[:dim], size, *shape[dim + 1 :])
 
 
 def add_group(

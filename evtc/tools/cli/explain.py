@@ -97,8 +97,8 @@ class _Explanation:
         described = replace(self.example, grad=True).request(self.device).describe()
         if (training := described.training) is None:
             return "none: no output has a gradient"
-        given = tuple(i for i in range(training.results) if i not in training.constant)
-        return to_text(Backwards(training, described.tensors).given(given).compiled.graph, notes=True)
+        backward = Backwards(training, described.tensors).given(training.differentiable)
+        return to_text(backward.compiled.graph, notes=True)
 
     def schedule(self) -> str:
         report = self.compiled

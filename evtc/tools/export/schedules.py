@@ -132,10 +132,9 @@ def _library(step: Library, schedule: Schedule) -> Data:
 
 def _encoded(value: Any, schedule: Schedule) -> Any:
     if isinstance(value, View):
-        is_whole = not value.offset and value.has_layout(schedule.slots[value.slot])
         return {
             "slot": value.slot,
-            "view": None if is_whole else [value.buffer.shape, value.buffer.strides, value.offset],
+            "view": None if schedule.is_whole(value) else [value.buffer.shape, value.buffer.strides, value.offset],
         }
     if isinstance(value, list | tuple):
         return [_encoded(each, schedule) for each in value]
