@@ -18,6 +18,7 @@ APPROXIMATED = cases("""
     x / y; 2 / x; x.reciprocal(); torch.sqrt(y); x.rsqrt(); x.exp(); x.expm1(); x.log(); x.log1p(); x.tanh()
     x.sigmoid(); F.silu(x); F.gelu(x); F.gelu(x, approximate="tanh"); F.softplus(x); F.softplus(x, 2, 5)
     F.logsigmoid(x); F.mish(x); F.elu(x, s); F.celu(x, s); F.selu(x); F.softsign(x); x.relu(); y ** -0.5
+    x.logit(); x.logaddexp(y); x.xlogy(y); torch.special.xlog1py(x, y)
 """)
 
 POINTWISE = APPROXIMATED + cases("""
@@ -29,8 +30,8 @@ POINTWISE = APPROXIMATED + cases("""
     x.clamp_min(0); x.clamp_max(y); x.maximum(y); torch.minimum(x, y); torch.max(x, y); x.min(y); x.fmax(y); x.fmin(y)
     x.heaviside(y); x.nan_to_num(); y.nan_to_num(s, 2, -3); x.exp2(); x.log2(); x.log10(); x.erf(); x.erfc(); x.erfinv()
     y.sin(); y.cos(); y.tan(); x.asin(); x.acos(); x.atan(); x.atan2(y); x.sinh(); x.cosh(); x.asinh(); x.acosh()
-    x.atanh(); x.deg2rad(); x.rad2deg(); torch.ldexp(x, torch.tensor(3.0)); x.sinc(); x.logit(); x.logit(0.125)
-    torch.special.ndtr(x); x.logaddexp(y); x.logaddexp2(y); x.xlogy(y); torch.special.xlog1py(x, y)
+    x.atanh(); x.deg2rad(); x.rad2deg(); torch.ldexp(x, torch.tensor(3.0)); x.sinc(); x.logit(0.125)
+    torch.special.ndtr(x); x.logaddexp2(y)
     x == y; x != y; x < y; x <= s; x > y; 1 >= x; x >= y; (x > 0) & (y > 0); (x > 0) | (y > 0); (x > 0) ^ (y > 0)
     ~(x > 0); x.logical_not(); x.logical_and(y); x.logical_or(y); x.logical_xor(y); x.isnan(); x.isinf(); x.isfinite()
     x.isposinf(); x.isneginf(); y.nan_to_num().signbit(); x.isclose(y, atol=0.5, equal_nan=True)

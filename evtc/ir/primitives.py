@@ -83,6 +83,24 @@ def _atan2_grad(g: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
     return scale * b, -(scale * a)
 
 
+def _times_log(name: str, log: str, pole: int, fast: str) -> Primitive:
+    """`x * log(v)`, which is 0 where x is 0, unless v is NaN."""
+
+    def grad(g: Term, y: Term, x: Term, v: Term) -> tuple[Term, Term]:
+        return where(x.equals(0) & (v <= pole), 0, g.apply(name, v)), g * x / (v - pole if pole else v)
+
+    cuda, fast = (f"{{0}} * {each}({{0}} == 0.f && {{1}} == {{1}} ? {pole + 1}.f : {{1}})" for each in (log, fast))
+    return Primitive(name, getattr(torch.special, name), cuda, fast, cost=28, fast_cost=12, grad=grad)
+
+
+def _log_add_exp(name: str, exp: str, log: float) -> Primitive:
+    """`log` is that of its base. Equal infinities have no difference."""
+    gap = f"{{0}} == {{1}} ? 0.f : fabsf({{0}} - {{1}}) * {-log}f"
+    cuda, fast = (f"fmaxf({{0}}, {{1}}) + {x} * {1 / log}f" for x in (f"log1pf(expf({gap}))", f"fast::softplus({gap})"))
+    return Primitive(name, getattr(torch, name), cuda, fast, cost=40, fast_cost=22,
+                     grad=lambda g, y, a, b: (g / (1 + (b - a).apply(exp)), g / (1 + (a - b).apply(exp))))  # fmt: skip
+
+
 def _math(name: str, grad: Gradient, cost: int = 25, cuda: str = "", fast: str = "", fast_cost: int = 0) -> Primitive:
     """A torch function of one float, by default CUDA's function of the same name."""
     call = f"{cuda or name + 'f'}({{0}})"
@@ -219,6 +237,15 @@ _TABLE = [
     _math("log2", lambda g, y, x: g / (x * _LN2)),
     _math("log10", lambda g, y, x: g / (x * _LN10)),
     _math("log1p", lambda g, y, x: g / (x + 1), fast="fast::log1p", fast_cost=11),
+    # As formulas, these would not have eager's gradients at their poles, or beyond them
+    _times_log("xlogy", "logf", 0, "__logf"),
+    _times_log("xlog1py", "log1pf", -1, "fast::log1p"),
+    _log_add_exp("logaddexp", "exp", 1.0),
+    _log_add_exp("logaddexp2", "exp2", _LN2),
+    Primitive("entr", torch.special.entr, "({0} < 0.f ? 1.f : -{0}) * logf({0} < 0.f ? 0.f : {0} == 0.f ? 1.f : {0})",
+              cost=27, grad=lambda g, y, x: -(g * (1 + x.apply("log")))),
+    Primitive("logit", torch.logit, "logf(divide({0}, 1.f - {0}))", "__logf(fast::divide({0}, 1.f - {0}))", cost=35,
+              fast_cost=9, grad=lambda g, y, x: where((x < 0) | (x > 1), math.nan, g / (x * (1 - x)))),
     # Trigonometric and hyperbolic functions
     _math("sin", lambda g, y, x: g * x.apply("cos"), 60, "sine"),
     _math("cos", lambda g, y, x: -(g * x.apply("sin")), 60, "cosine"),

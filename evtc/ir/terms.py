@@ -65,5 +65,5 @@ POWERS: dict[float, Callable[[Term], Term]] = {
     0.5: lambda x: x.apply("sqrt"),
     -0.5: lambda x: x.apply("rsqrt"),
     -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
+    -2: lambda x: (1 / x) * (1 / x),  # the gradient of 1 / (x * x) is NaN at 0, not infinite
 }

@@ -99,11 +99,17 @@ def relu6(x: Value, inplace: bool = False) -> Value:
 
 @op("hardsigmoid")
 def hardsigmoid(x: Value, inplace: bool = False) -> Value:
-    return relu6(floating(x) + 3) / 6
+    return apply("clamp_max_open", apply("clamp_min_open", floating(x) + 3, 0), 6) / 6
+
+
+@op("hardswish")
+def hardswish(x: Value, inplace: bool = False) -> Value:
+    low = select(floating(x) < 3, x, 0)
+    return select(x < 3, low * apply("relu", low + 3) / 6, x)
 
 
 def _exponential(x: Value, alpha: Scalar, inner: Value) -> Value:
-    return select(floating(x) > 0, x, alpha * select(x > 0, 0, inner).expm1())
+    return select(floating(x) <= 0, alpha * select(x <= 0, inner, 0).expm1(), x)
 
 
 @op("softplus")
@@ -123,7 +129,6 @@ unary("relu", "torch.relu Tensor.relu")
 formula("F.relu", lambda x, inplace=False: apply("relu", x), in_place=False)
 formula("silu", lambda x, inplace=False: apply("silu", floating(x)))
 formula("gelu", lambda x, approximate="none": apply(_gelu_primitive(approximate), floating(x)), approximate=str)
-formula("hardswish", lambda x, inplace=False: x * hardsigmoid(x))
 formula("elu", lambda x, alpha=1.0, inplace=False: _exponential(x, alpha, x), alpha=Scalar)
 formula("celu", lambda x, alpha=1.0, inplace=False: _exponential(x, alpha, x * (1 / alpha)), alpha=Scalar)
 formula("selu", lambda x, inplace=False: 1.0507009873554805 * _exponential(x, 1.6732632423543772, x))

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from evtc.frontend.ops.operands import Operand, Scalar, apply, floating, promote, select, some_tensor, unary
+from evtc.frontend.ops.operands import Scalar, apply, binary, floating, promote, select, unary
 from evtc.frontend.ops.table import formula, op
 from evtc.frontend.values import Value
 
@@ -15,6 +15,11 @@ for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
     unary(f"a{_name}", f"a{_name} arc{_name}")
 unary("sigmoid", "sigmoid expit")
 formula("atan2 arctan2", lambda x, other: apply("atan2", x, other))
+unary("entr")
+binary("xlogy", "xlogy")
+binary("xlog1py", "xlog1py")
+formula("logaddexp", lambda x, other: apply("logaddexp", floating(x), other))
+formula("logaddexp2", lambda x, other: apply("logaddexp2", floating(x), other))
 formula("deg2rad", lambda x: x * (math.pi / 180))
 formula("rad2deg", lambda x: x * (180 / math.pi))
 formula("ndtr", lambda x: 0.5 * (x * -math.sqrt(0.5)).erfc())
@@ -39,32 +44,4 @@ def sinc(x: Value) -> Value:
 @op("logit")
 def logit(x: Value, eps: Scalar | None = None) -> Value:
     (p,) = promote(x, to_float=True)
-    if eps is not None:
-        p = select(p < eps, eps, select(p > 1 - eps, 1 - eps, p))
-    return (p / (1 - p)).log()
-
-
-@op("logaddexp")
-def logaddexp(x: Value, other: Value) -> Value:
-    # Equal infinities have no difference.
-    gap = select(floating(x) == other, 0, x - other).abs()
-    return x.maximum(other) + apply("softplus", -gap)
-
-
-@op("logaddexp2")
-def logaddexp2(x: Value, other: Value) -> Value:
-    gap = select(floating(x) == other, 0, x - other).abs()
-    return x.maximum(other) + apply("softplus", gap * -math.log(2)) / math.log(2)
-
-
-def _times_log(x: Operand, other: Operand, logarithm: str, pole: float) -> Value:
-    """0 where x is 0, unless the other is NaN. Only there is the logarithm kept from its pole and beyond."""
-    some_tensor(x, other)
-    x, other = promote(x, other, to_float=True)
-    unused = (x == 0) & ((other <= pole) | (other == math.inf))
-    return x * apply(logarithm, select(unused, pole + 1, other))
-
-
-formula("xlogy", lambda x, other: _times_log(x, other, "log", 0), x=Operand, other=Operand)
-formula("xlog1py", lambda x, other: _times_log(x, other, "log1p", -1), x=Operand, other=Operand)
-formula("entr", lambda x: select(x < 0, -math.inf, -_times_log(x, x, "log", 0)))
+    return apply("logit", p if eps is None else select(p < eps, eps, select(p > 1 - eps, 1 - eps, p)))

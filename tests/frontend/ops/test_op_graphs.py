@@ -41,8 +41,7 @@ def gradients_agree(fn, **inputs):
     got = got if got.requires_grad else got + 0 * leaves[0]
     ours, eagers = (torch.autograd.grad(y, leaves, weights, materialize_grads=True) for y in (got, want))
     for our, eager in zip(ours, eagers, strict=True):
-        defined = eager.isfinite()
-        assert_close(our[defined], eager[defined])
+        assert_close(our, eager, equal_nan=True)
 
 
 @pytest.mark.parametrize("case", op_cases.POINTWISE + op_cases.DOUBLE)
@@ -59,6 +58,12 @@ NO_EAGER_GRADIENT = ("x // y", "7 // x", "7 % x", "x.heaviside(y)")
 def test_pointwise_gradients(case):
     values = [*KINKS, *ORDINARY, 800.0, -800.0]
     x, y = grid(values, values)
+    gradients_agree(plain(case), x=x, y=y, s=0.75)
+
+
+@pytest.mark.parametrize("case", ["x.logaddexp(y)", "x.logaddexp2(y)", "x.xlogy(y)", "torch.special.entr(x)"])
+def test_gradients_at_infinities(case):
+    x, y = grid(KINKS + SPECIAL, KINKS + SPECIAL)
     gradients_agree(plain(case), x=x, y=y, s=0.75)
 
 

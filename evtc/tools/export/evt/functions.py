@@ -29,6 +29,7 @@ _OWN = {
     "truncdiv": "truncf({0} / {1})",
     **{name: f"{name}f({{0}})" for name in ("sin", "cos", "tan", "tanh")},
     "sigmoid": "1.f / (1.f + expf(-{0}))",
+    "logit": "logf({0} / (1.f - {0}))",
     "softplus": "fmaxf({0}, 0.f) + log1pf(expf(-fabsf({0})))",
     "relu": "{0} < 0.f ? 0.f : {0}",
     "silu": "{0} / (1.f + expf(-{0}))",
