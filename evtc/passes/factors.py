@@ -84,6 +84,8 @@ def move_factors(graph: Graph, shapes: Shapes) -> Graph:
             scaled = norm.scaled.with_args(still if arg is norm.factor else new[arg] for arg in norm.scaled.args)
             proxy = node.with_args([norm.operand(scaled, new, rounds=True), *node.args[1:]])
             value = build.surrogate(value, proxy) if moves else proxy
+        if linear is None and (pieces := finder.pieces_with_an_output(old)):  # that one need not be saved again
+            linear = dict.fromkeys(pieces, rows)
         for output, dims in (linear or {}).items():
             exits[output].append((logarithm.node, dims))
         return value if linear else _scaling(value, logarithm.node, rows)
@@ -168,6 +170,13 @@ class _Finder:
                 if x is None or x.op in VIEWS or x.op in ("add", "sub", "neg", "cat", *_CHANGES)
             )
         return False
+
+    def pieces_with_an_output(self, product: Node) -> list[Node]:
+        """The runs of its columns, if it is only read through them and one is an output as it stands."""
+        pieces = [x for x in self.users[product] if x and x.op == "slice" and x.attrs[0] == product.rank - 1]
+        views = [*pieces, *(user for x in pieces for user in self.users[x] if user and user.op == "reshape")]
+        has_output = any(None in self.users[x] for x in views)
+        return [*dict.fromkeys(pieces)] if has_output and len(pieces) == len(self.users[product]) else []
 
     def linear_outputs(self, product: Node) -> dict[Node, Rows] | None:
         """The outputs that its values end in, if they are linear in it and their backward has a kernel anyway.

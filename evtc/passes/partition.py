@@ -113,7 +113,8 @@ class _Partitioner:
         for node in chain[1:]:
             is_cut = node.op == "slice" and not self._serves(source)
             if is_cut or (following := view.through(node, self.shapes)) is None:
-                source, following = node, self._whole(node)
+                is_laid_out = node.op == "reshape" and self._serves(node.args[0])  # as for another reshape of it
+                source, following = node.args[0] if is_laid_out else node, self._whole(node)
             view = following
         if source in self.stored and not self._serves(source):
             del self.stored[source]

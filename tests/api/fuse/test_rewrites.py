@@ -108,6 +108,22 @@ def test_what_is_saved():
     assert sum(saved_widths(evtc.fuse(joined, recompute=True), t)) <= 2 + 96 + 3 * WIDE
 
 
+def test_a_sibling_that_is_an_output_is_not_saved_again():
+    _, saved = saved_by(evtc.fuse(models.head_norms), leaves_like(tensors_of(models.head_norms)), hugging_face)
+    widths = sorted(x[0].numel() for x in saved if x.dtype == torch.bfloat16)
+    assert widths == [64, 96, 96, 192, WIDE, WIDE]  # K and Q before their norms, the MLP's two, and its norm's
+
+
+def test_two_reshapes_of_one_operand_share_its_memory():
+    def fn(heads, w1, w2):
+        x = heads.sin().transpose(1, 2)
+        return x.reshape(3, 7, 24) @ w1, x.reshape(21, 24).T @ w2
+
+    inputs = [randn(*shape, device="cpu") for shape in [(3, 2, 7, 12), (24, 40), (21, 16)]]
+    check_against(evtc.fuse(fn), fn, *inputs)
+    assert "".join(evtc.fuse(fn).compile(*inputs).steps).count("bytes, until") == 1
+
+
 def test_frozen_weights_save_no_operand():
     def draw():
         return {name: frozen(x) if name.startswith("w_") else x for name, x in tensors_of(joined).items()}, hugging_face
