@@ -270,6 +270,17 @@ def inductor(mode: str | None, options: dict[str, Any]) -> Any:
     return torch._TorchCompileInductorWrapper(mode, options, None)
 
 
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Within a backend, another graph can be compiled and run, with no part in the first one's guards.
+
+    Its backward is compiled at once: a lazy one would write to the first one's metrics, which then raise.
+    """
+    eagerly = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    with torch._guards.tracing(None), torch._guards.compile_context(None), eagerly:
+        yield
+
+
 def call_directly(op: str, module: str, function: str) -> None:
     """Has Inductor's code call an expression in a module's names, in place of an op that returns tensors.
 

@@ -44,6 +44,7 @@ class FxReader:
         self.values: dict[fx.Node, Any] = {}
         self.tensors: dict[fx.Node, Node] = {}  # a size comes as a tensor of that length
         self.floats: dict[fx.Node, Node] = {}
+        self.autocast: torch.dtype | None = None  # if any node was traced under it
 
     def run(self, node: fx.Node, may_write: bool = False) -> list[Value]:
         """If it `may_write` to its first argument, which nothing else sees, it is given a copy."""
@@ -64,7 +65,7 @@ class FxReader:
             if is_fixed or self.tracer.assumed or self.tracer.conditions:
                 raise self.tracer.error(f"{name_of(node)} would tie the graph to one value of a size or a number")
             if len(found) == len(wanted) and all(map(_is_like, found, wanted)):
-                self.values[node] = result
+                self.values[node], self.autocast = result, self.tracer.autocast or self.autocast
                 return found
         raise self.tracer.error(f"{name_of(node)} has another dtype or shape here than evtc would give it")
 

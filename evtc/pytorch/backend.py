@@ -22,7 +22,7 @@ from evtc.frontend.fx import FxReader, example, name_of, tensors_of
 from evtc.ir import symbols
 from evtc.ir.graph import Graph
 from evtc.passes.autodiff import differentiable
-from evtc.pytorch import gain, ops
+from evtc.pytorch import gain, measure, ops
 from evtc.pytorch.regions import Finder, Region
 from evtc.pytorch.serialized import dump, load
 
@@ -54,7 +54,8 @@ class Backend:
         force = bool(options.pop("evtc.force", False))
         inductor = private.inductor(mode, options)
         originals = {each: private.copy_of(each.graph) for each in module.modules() if isinstance(each, fx.GraphModule)}
-        fuser = _Fuser(force, inductor.get_compiler_config())
+        config = inductor.get_compiler_config()
+        fuser = _Fuser(force, config, measure.Referee(mode, options) if config["max_autotune"] and not force else None)
         try:
             with private.no_dispatch_modes():
                 fuser.fuse(module)
@@ -87,8 +88,9 @@ for _op in ("forward", "forward_host", "backward", "backward_host"):
 class _Fuser:
     """It prints as its report."""
 
-    def __init__(self, force: bool, config: dict[str, Any]) -> None:
-        self.force, self.config = force, config
+    def __init__(self, force: bool, config: dict[str, Any], referee: measure.Referee | None) -> None:
+        self.force, self.config, self.referee = force, config, referee
+        self.times: dict[object, list[float]] = {}  # layers that are alike race once
         self.regions, self.fused = 0, 0
         self.left: list[str] = []
         self.drafts: cuda.Drafts = set()
@@ -157,12 +159,21 @@ class _Fuser:
         ends = all(user.op == "output" or user in region.nodes for node in region.nodes for user in node.users)
         settings = Settings("region", Options(), has_library=True, added=[*range(len(given))])
         program = dump(traced, settings, 0, reruns=is_checkpointed and ends)
-        drafts = _draft(program, tuple(map(_layout, given)), tuple(needs), results[0].device, self.force)
-        if drafts is None:
+        key = program, tuple(map(_layout, given)), tuple(needs), results[0].device
+        referee = self.referee if measure.takes_any_data(traced) else None
+        if (drafts := _draft(*key, self.force or referee is not None)) is None:
             raise EvtcError("its region would gain too little")
+        call = functools.partial(_call, region, reader, program, orders)
+        if referee is not None:
+            if key not in self.times:
+                _compile(drafts)
+                self.times[key] = referee.race(region, call, reader.autocast)
+            ours, theirs = self.times[key]
+            if ours >= theirs:
+                raise EvtcError(f"its region took {ours:.0f} µs, and {theirs:.0f} under Inductor")
         self.drafts |= drafts
         with graph.inserting_before(region.nodes[-1].next):
-            _call(graph, region, reader, program, orders)
+            _put_in_place(graph, region, call(graph, lambda x: x))
 
 
 def is_tuned(device: torch.device) -> bool:
@@ -214,27 +225,42 @@ def _compile(drafts: cuda.Drafts) -> None:
                 raise kernel
 
 
-def _call(graph: fx.Graph, region: Region, reader: FxReader, program: str, orders: Sequence[Sequence[int]]) -> None:
-    """Puts a call in the region's place."""
+def _call(
+    region: Region,
+    reader: FxReader,
+    program: str,
+    orders: Sequence[Sequence[int]],
+    graph: fx.Graph,
+    given: Callable[[fx.Node], Any],
+) -> list[fx.Node]:
+    """A `measure.Body`, which gives the region's outputs by one call."""
 
     def emit(function: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         return graph.call_function(function, args, kwargs)
 
     def as_tensor(node: fx.Node) -> fx.Node:
         if tensors_of(node):
-            return node
-        return emit(torch.broadcast_to, emit(torch.empty, 1, dtype=torch.uint8, device=reader.tracer.device), [node])
+            return given(node)
+        byte = emit(torch.empty, 1, dtype=torch.uint8, device=reader.tracer.device)
+        return emit(torch.broadcast_to, byte, [given(node)])
 
     # As in `arguments.call_op`, so that a float is not compiled anew for each value.
-    floats = [emit(operator.mul, emit(torch.ones, (), dtype=torch.float64, device="cpu"), x) for x in reader.floats]
+    one = functools.partial(emit, torch.ones, (), dtype=torch.float64, device="cpu")
+    floats = [emit(operator.mul, one(), given(x)) for x in reader.floats]
     numbers = json.dumps([{node.attrs[0]: "float" for node in reader.floats.values()}])
     call = emit(torch.ops.evtc.call.default, program, numbers, [*map(as_tensor, reader.tensors)], floats, [])
-    new: dict[fx.Node, fx.Node] = {}
+    results = []
     for position, (node, order) in enumerate(zip(region.outputs, orders, strict=True)):
         result = emit(operator.getitem, call, position)
         result = emit(torch.permute, result, [*map(order.index, sorted(order))]) if order else result
-        new[node] = emit(torch.clone, result) if private.version(example(node)) else result  # the call may save it
-        new[node].meta.update(node.meta)
+        results.append(emit(torch.clone, result) if private.version(example(node)) else result)  # the call may save it
+    return results
+
+
+def _put_in_place(graph: fx.Graph, region: Region, results: Sequence[fx.Node]) -> None:
+    new = dict(zip(region.outputs, results, strict=True))
+    for node, result in new.items():
+        result.meta.update(node.meta)
     for node in region.repeated:
         new[node] = graph.node_copy(node, lambda x: new.get(x, x))
     for node in reversed(region.nodes):

@@ -52,7 +52,7 @@ class Card:
         torch.cuda.synchronize()  # work on other streams would be timed too
         rough = max(min(self._turn(calls[0], 1, _TURN_MICROSECONDS, filler)() for _ in range(3)), 1.0)
         repeats = max(1, min(MOST_REPEATS, round(_TURN_MICROSECONDS / rough)))
-        host = 0 if rough > _TURN_MICROSECONDS else max(map(_host_microseconds, calls))
+        host = 0 if rough > _TURN_MICROSECONDS else max(map(host_microseconds, calls))
         lead = 0 if rough > 4 * host else 2 * (repeats + _CALLS_A_TURN) * host
         turns: list[list[Callable[[], float]]] = [[] for _ in calls]
         shuffler = random.Random(0)
@@ -79,7 +79,7 @@ class Card:
         return microseconds
 
 
-def _host_microseconds(call: Call) -> float:
+def host_microseconds(call: Call) -> float:
     def once() -> float:
         start = time.perf_counter()
         call()
