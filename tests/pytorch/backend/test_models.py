@@ -116,6 +116,26 @@ def test_training_under_autocast_follows_the_stock_loss(transformers, name, devi
     assert (got / want - 1).abs().max() < 0.005
 
 
+def gaps_from_the_stock_loss(transformers, name, device):
+    """evtc's and Inductor's. A run that strays by chance then strays tenfold, so these are medians of several."""
+    config, gaps = transformers.AutoConfig.for_model(name, **ARCHITECTURES[name][0] | {"num_hidden_layers": 2}), []
+    for _ in range(5):
+        stock = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+        batches = (53 ** torch.rand(200, 4, 17, device=device)).long()
+        got = [losses(torch.compile(copy.deepcopy(stock), **options), batches) for options in (FORCE, {})]
+        gaps.append((torch.stack(got) / losses(stock, batches) - 1).abs())
+    return torch.cat(gaps, 1).median(1).values
+
+
+@pytest.mark.cuda
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_200_steps_follow_the_stock_loss_as_inductors_do(transformers, name, reports, monkeypatch):
+    monkeypatch.undo()  # both go through Inductor itself
+    ours, inductors = gaps_from_the_stock_loss(transformers, name, "cuda")
+    assert 0 < ours <= 1.5 * inductors and counts(reports)[0] >= 9
+
+
 def test_the_example(monkeypatch, capsys, reports):
     from examples import huggingface
 
