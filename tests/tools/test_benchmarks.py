@@ -239,7 +239,9 @@ def test_the_docs_agree_with_the_committed_run():
         own = page.with_suffix(".json")
         assert tables.updated(page, results.load([own]) if own.exists() else found) == page.read_text(), page
     # Versions of matplotlib write the same chart differently.
-    assert sorted(labels(chart.draw(found))) == sorted(labels((ROOT / "docs/speed.svg").read_text(encoding="utf-8")))
+    for run in ROOT.glob("docs/*.json"):
+        drawn = run.with_suffix(".svg").read_text(encoding="utf-8")
+        assert sorted(labels(chart.draw(results.load([run])))) == sorted(labels(drawn)), run
 
 
 @pytest.mark.slow

@@ -115,7 +115,8 @@ def _measure(args: argparse.Namespace, path: Path) -> results.Results:
         row = found["sweep" if key in SWEEP else "rows"][key] = _row(workload, args.device, field, failed.get(key))
         print(tables.progress(key, row), file=sys.stderr, flush=True)
         results.save(found, path)  # after every row, so that a run that is cut short leaves what it had
-    for key, make in makers.items():
+    for name, make in makers.items():
+        key = f"{name}, {'whole' if args.whole else 'by blocks'}" + ", inference" * args.inference  # so that runs join
         found["models"][key] = models.measure(make, args.device, field.rivals, args.whole, not args.inference)
         results.save(found, path)
     if "costs" in words:

@@ -68,8 +68,7 @@ def measure(make: Callable[[], Any], device: str, rivals: Sequence[str], whole: 
     model, args = made[0].to(device), tree_map_only(Tensor, lambda x: x.to(device), made[1:])
     exact = _exact(model, args, grad)
     facts = ("microseconds", "host_microseconds", "peak_bytes", "first_seconds", "errors", "failures")
-    row: dict[str, Any] = {"title": ("whole" if whole else "by blocks") + ", inference" * (not grad)}
-    row |= {fact: {} for fact in facts}
+    row: dict[str, Any] = {fact: {} for fact in facts}
     row["errors"]["eager"], calls = _error(_step(model, args, grad), exact), {}
     for name in [name for name in _BACKENDS if name in (*rivals, "evtc")]:
         try:

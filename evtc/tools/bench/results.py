@@ -1,7 +1,8 @@
 """A run's results as JSON, from which every table and chart is made.
 
 The file is an object with `format`; `card`, `versions`, `commit` and `date`; `rows` and `sweep`, each from an id to
-what `rows.measure` gives; `costs`; and `models`, from a name to what `models.measure` gives, which an old file lacks.
+what `rows.measure` gives; `costs`; and `models`, from a model and its way of running to what `models.measure` gives,
+which an old file lacks.
 """
 
 import json

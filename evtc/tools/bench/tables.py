@@ -131,7 +131,7 @@ def models(results: Results, aligned: bool = False) -> str:
                 _number(row["host_microseconds"][name] / 1e3),
             )
             costs = _number(row["peak_bytes"].get(name, 0) / 1e6, 0), _number(row["first_seconds"][name], 1)
-            table.append([f"{key}, {row['title']}", name, *times, *costs, f"{row['errors'][name]:.2e}"])
+            table.append([key, name, *times, *costs, f"{row['errors'][name]:.2e}"])
     return _markdown(table, aligned)
 
 

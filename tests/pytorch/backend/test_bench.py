@@ -37,16 +37,25 @@ def bench(*words):
 
 def test_ones_own_model(capsys):
     status, found = bench("own.py:model", "--rivals", "eager,compile")
-    row, printed = found["own.py:model"], capsys.readouterr()
+    row, printed = found["own.py:model, by blocks"], capsys.readouterr()
     assert status == 0 and list(row["microseconds"]) == ["eager", "compile", "evtc"] and row["errors"]["evtc"] < 1e-6
     assert f"{row['microseconds']['evtc'] / row['microseconds']['compile']:.2f}" in printed.out
     assert "fused 0 of 1 products" in printed.err
 
 
+def test_ways_of_running_one_model_join_and_are_all_drawn():
+    for name, words in {"blocks": [], "whole": ["--whole"], "inference": ["--inference"]}.items():
+        main(["bench", "own.py:model", *words, "--device", "cpu", "--rivals", "eager,compile", "--json", name])
+    assert main(["bench", "--from", "blocks", "whole", "inference", "--json", "all"]) == 0
+    keys = [f"own.py:model, {way}" for way in ("by blocks", "whole", "by blocks, inference")]
+    assert list(json.loads(Path("all").read_text())["models"]) == keys
+    assert all(f">{key}<" in Path("all.svg").read_text() for key in keys)
+
+
 def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
     monkeypatch.setattr(QuickInductor, "__call__", lambda self, graph, _: lambda *xs: [y * 1.001 for y in graph(*xs)])
     status, found = bench("own.py:model", "--inference")
-    assert status == 1 and list(found["own.py:model"]["microseconds"]) == ["eager"]
+    assert status == 1 and list(found["own.py:model, by blocks, inference"]["microseconds"]) == ["eager"]
     assert "evtc FAILED: AssertionError: its error is 1.00e-03" in capsys.readouterr().out
 
 
@@ -54,7 +63,7 @@ def test_a_stock_model_is_compiled_block_by_block(monkeypatch, reports):
     sizes = {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 53}
     monkeypatch.setattr(models, "MODELS", {"gpt2": functools.partial(models._stock, "gpt2", sizes, (2, 7))})
     status, found = bench("models")
-    assert status == 0 and 1e-4 < found["gpt2"]["errors"]["evtc"] < 0.05
+    assert status == 0 and 1e-4 < found["gpt2, by blocks"]["errors"]["evtc"] < 0.05
     assert [report.partition(",")[0] for report in reports()] == ["fused 0 of 4 products"]
 
 
