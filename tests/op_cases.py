@@ -66,6 +66,7 @@ STRUCTURAL = cases("""
     x * torch.tensor([[1.0], [2], [3], [4], [5], [6], [s]], device=x.device) * torch.as_tensor(s)
     x + torch.arange(x.shape[1], device=x.device) * torch.arange(20, -4, -2, device=x.device)
     x + torch.arange(0, 3, 0.25, device=x.device) + torch.linspace(-1, 1.75, 12, device=x.device)
+    x + torch.linspace(w[0], 2, 12, device=x.device, dtype=x.dtype)
     x + evtc.rows(x) - 2 * evtc.cols(x); x.tril(); x.triu(2); x * F.one_hot(t, 12); x + torch.outer(y[:, 0], w)
     x.view(7, 3, -1); x.reshape(-1); x.view_as(y) + x.reshape_as(y); x.unflatten(1, (-1, 2)).flatten(1); x.T
     x.t() * y.mT

@@ -158,19 +158,25 @@ def arange(start: Scalar | None = None, end: Scalar | None = None, step: Scalar 
     return cast(x, dtype)
 
 
+def _end(x: Operand, dtype: torch.dtype) -> Any:
+    """One of `linspace`'s, which takes no gradient. Eager truncates it first for an integer dtype."""
+    if not isinstance(x, Value):
+        return x if dtype.is_floating_point else current().host("int", x)
+    if x.ndim:
+        raise fail(f"linspace needs ends with no dimensions, not shape {x.sizes}")
+    return x.detach().to(torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.int64)
+
+
 @op("torch.linspace")
-def linspace(start: Scalar, end: Scalar, steps: Scalar, **options: Any) -> Value:
+def linspace(start: Operand, end: Operand, steps: Scalar, **options: Any) -> Value:
     if peek(steps) < 0:
         raise fail("linspace needs a number of steps that is not negative")
     dtype = chosen_dtype(options, torch.get_default_dtype())
-    if not dtype.is_floating_point:  # eager truncates the ends first
-        start, end, span = (current().host("int", n) for n in (start, end, current().host("max", steps - 1, 1)))
-        i = iota(steps)
-        return cast((start * span + i * (end - start)).div(span, rounding_mode="trunc"), dtype)
-    i = iota(steps).to(torch.promote_types(dtype, torch.float32))
-    last = current().host("max", steps - 1, 1)
-    step = (end - start) / last
-    return cast(select(i * 2 < steps, start + i * step, end - (last - i) * step), dtype)
+    low, high, last = _end(start, dtype), _end(end, dtype), current().host("max", steps - 1, 1)
+    if not dtype.is_floating_point:
+        return cast((low * last + iota(steps) * (high - low)).div(last, rounding_mode="trunc"), dtype)
+    i, step = iota(steps).to(torch.promote_types(dtype, torch.float32)), (high - low) / last
+    return cast(select(i * 2 < steps, low + i * step, high - (last - i) * step), dtype)
 
 
 def _indices(name: str, dim: int) -> None:
