@@ -36,15 +36,17 @@ class Referee:
         """The microseconds of a step of `fused`, and of the region as it stands. CUDA graphs leave out the host's."""
         results, inside = [*map(example, region.outputs)], set(region.nodes)
         sources = (x for node in region.nodes for x in node.all_input_nodes if x not in inside)
+        device = results[0].device
         with (
             private.outside_tracing(),
-            torch.random.fork_rng([x.device for x in results[:1] if x.is_cuda]),
+            torch.cuda.device(device if device.type == "cuda" else -1),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
             torch.set_grad_enabled(any(x.requires_grad for x in results)),
         ):
             tensors = {x: _random(example(x)) for x in dict.fromkeys(sources) if isinstance(example(x), Tensor)}
             bodies = fused, lambda graph, given: _copy(region, graph, given)
-            steps = [self._step(body, tensors, results[0].device.type, autocast) for body in bodies]
-            times = Card(results[0].device, "sm_90a").race(steps, _ROUNDS)
+            steps = [self._step(body, tensors, device.type, autocast) for body in bodies]
+            times = Card(device, "sm_90a").race(steps, _ROUNDS)
             return times if self.has_graphs else [*map(max, times, map(host_microseconds, steps))]
 
     def _step(self, body: Body, tensors: dict[fx.Node, Tensor], device: str, autocast: torch.dtype | None) -> Call:

@@ -24,7 +24,7 @@ class Card:
         for call in calls:
             with profile(record_shapes=True) as profiler:
                 call()
-            self.races[-1].append([(event.name, event.input_dtypes) for event in profiler.events()])
+            self.races[-1].append([(x.name(), x.dtypes()) for x in profiler.profiler.kineto_results.events()])
         return self.times
 
 
