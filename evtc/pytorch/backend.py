@@ -22,7 +22,7 @@ from evtc.frontend.fx import FxReader, example, name_of, tensors_of
 from evtc.ir import symbols
 from evtc.ir.graph import Graph
 from evtc.passes.autodiff import differentiable
-from evtc.pytorch import gain, measure, ops
+from evtc.pytorch import dropout, gain, measure, ops
 from evtc.pytorch.regions import Finder, Region
 from evtc.pytorch.serialized import dump, load
 
@@ -115,16 +115,17 @@ class _Fuser:
                 else:
                     self.fuse(body, reason or "a checkpoint has a policy" * private.has_checkpoint_policy(body), True)
         if not all(reasons.values()):
-            finder = Finder(graph, self._veto)
-            reasons = {node: finder.refused.get(node, "nothing reads it") for node in products}
-            for region in finder.regions():
-                try:
-                    self._replace(graph, region, is_checkpointed)
-                except Exception as error:
-                    reasons.update(dict.fromkeys(region.products, getattr(error, "reason", repr(error))))
-                else:
-                    self.regions, self.fused = self.regions + 1, self.fused + len(region.products)
-                    reasons = {node: why for node, why in reasons.items() if node not in region.products}
+            with dropout.as_products(graph) as draws:
+                finder = Finder(graph, self._veto, draws)
+                reasons = {node: finder.refused.get(node, "nothing reads it") for node in products}
+                for region in finder.regions():
+                    try:
+                        self._replace(graph, region, is_checkpointed)
+                    except Exception as error:
+                        reasons.update(dict.fromkeys(region.products, getattr(error, "reason", repr(error))))
+                    else:
+                        self.regions, self.fused = self.regions + 1, self.fused + len(region.products)
+                        reasons = {node: why for node, why in reasons.items() if node not in region.products}
             module.recompile()
         self.left += [f"left {node.name}{_place(node)}: {why}" for node, why in reasons.items()]
 
@@ -134,8 +135,8 @@ class _Fuser:
         return "" if is_usable else f"evtc has no tuned kernel for this {device.type} device"
 
     def _veto(self, reader: FxReader, graph: Graph) -> str:
-        if graph.seed is not None and self.config["fallback_random"]:
-            return "fallback_random is set"
+        if graph.seed is not None:  # its numbers would depend on whether its region is taken
+            return "it draws random numbers"
         if graph.count("matmul") and not self.force:
             return gain.veto(reader, graph) if is_tuned(reader.tracer.device) else "it is on another device"
         return ""

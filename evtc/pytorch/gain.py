@@ -57,7 +57,6 @@ def directions_of(
     compiled: CompiledGraph, tensors: Sequence[Tensor], needs: Sequence[bool]
 ) -> Iterator[tuple[Graph, CompiledGraph, Sequence[Tensor]]]:
     """The forward, and any backward: what Inductor would compute, what evtc would run, and the tensors of both."""
-    tensors = [*tensors, *[torch.empty(2, dtype=torch.int64, device="meta")] * (compiled.graph.seed is not None)]
     if not any(needs):
         yield compiled.graph, compiled, tensors
         return

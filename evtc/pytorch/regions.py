@@ -6,7 +6,7 @@ graph is not functional: memory that is changed in place is left alone, unless o
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,12 +36,12 @@ class Region:
 
 
 class Finder:
-    """`refused` says why each op that cannot be in a region cannot."""
+    """`refused` says why each op that cannot be in a region cannot. Nodes `aside` need nothing from one, nor end it."""
 
-    def __init__(self, graph: fx.Graph, veto: Veto) -> None:
+    def __init__(self, graph: fx.Graph, veto: Veto, aside: Collection[fx.Node]) -> None:
         _read_sizes_once(graph)
         _write_out_autocast(graph)
-        self.nodes = [node for node in graph.nodes if node.op.startswith("call_")]
+        self.nodes = [node for node in graph.nodes if node.op.startswith("call_") and node not in aside]
         self.refused: dict[fx.Node, str] = {}
         self._products: set[fx.Node] = set()
         self._layouts: set[fx.Node] = set()  # they compute nothing

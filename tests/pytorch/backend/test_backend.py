@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from evtc.pytorch import backend as module
 from evtc.pytorch import ops
 from evtc.pytorch.backend import backend
+from tests.pytorch.backend import common
 from tests.pytorch.backend.common import FORCE, Around, Block, QuickInductor, assert_like_eager, counts, mlp, rows
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -188,9 +189,40 @@ def test_a_policy_that_saves_products_is_honoured(reports):
     assert counter.get_total_flops() == 4 * (2 * 15 * 12 * 20) and "a checkpoint has a policy" in reports()[0]
 
 
-def test_inductors_own_random_numbers_can_be_asked_for(device, reports):
-    model, x = Around(dropped).to(device), rows(device=device)
-    compiled = torch.compile(model, backend=backend, options={"evtc.force": True, "fallback_random": True})
-    got, want = (torch.manual_seed(0) and each(x) for each in (compiled, model))
-    assert_close(got, want)
-    assert counts(reports) == (2, 0)
+def seeded(call, *args):
+    torch.manual_seed(0)
+    return call(*args)
+
+
+# Each one's function, and the regions that its two products are in.
+DRAWS = {
+    "two dropouts": (dropped, 1),
+    "before a product": (lambda first, second, x: second(first(torch.dropout(x, 0.25, True)).view(-1, 20)), 1),
+    "of joined sizes": (lambda first, second, x: second(F.dropout(first(x.flatten(0, 1)), p=0.3)), 1),
+    "beside a region": (lambda first, second, x: (F.dropout(first(x)), F.dropout(x), F.dropout(first(x * 2))), 1),
+    "transposed": (lambda first, second, x: F.dropout(first(x).mT).mT @ second.weight.T, 2),
+    "in place": (lambda first, second, x: second(F.dropout(first(x).sin(), inplace=True).cos()), 2),
+    "changed later": (lambda first, second, x: second(F.dropout(first(x)).cumsum_(0).sin()), 2),
+    "of what is changed": (lambda first, second, x: second(F.dropout(first(x).sin().cumsum_(0)).sin()), 2),
+    "in a row": (lambda first, second, x: second(F.dropout(F.dropout(first(x).cumsum(0))).cumsum(0)), 2),
+    "noise": (lambda first, second, x: second((y := first(x)) + torch.rand_like(y)), 2),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", DRAWS)
+def test_random_numbers_are_those_of_the_default_backend(name, dynamic, device, reports):
+    function, regions = DRAWS[name]
+    model, x = Around(function).to(device), rows(device=device)
+    ours, theirs = (torch.compile(model, dynamic=dynamic, **options) for options in (FORCE, {"backend": "aot_eager"}))
+    assert_close(*(seeded(common.step, model, each, x) for each in (ours, theirs)))
+    assert reports()[-1].startswith(f"fused 2 of 2 products, in {regions} region")
+
+
+def test_a_dropout_that_is_left_is_as_it_was(monkeypatch, reports):
+    graphs, traced = [], QuickInductor.__call__
+    monkeypatch.setattr(module, "_draft", lambda *args: None)
+    monkeypatch.setattr(QuickInductor, "__call__", lambda *args: graphs.append(args[1].code) or traced(*args))
+    for options in FORCE, {"backend": backend}:
+        torch.compile(Around(lambda first, second, x: F.dropout(first(x), 0.5, True).sin()), **options)(rows())
+    assert graphs[0] == graphs[1] and "gain too little" in reports()[0]

@@ -24,6 +24,20 @@ def test_a_checkpointed_block_of_any_size(device, reports):
     assert set(reports()) == {"fused 5 of 5 products, in 2 regions"}
 
 
+@pytest.mark.parametrize("fused_in_training", [False, True])
+def test_a_reentrant_checkpoint_has_one_mask_though_only_one_forward_is_fused(
+    fused_in_training, device, reports, monkeypatch
+):
+    monkeypatch.setattr(
+        "evtc.pytorch.backend._draft", lambda *args: set() if any(args[2]) == fused_in_training else None
+    )
+    model = Around(lambda first, second, x: nn.functional.dropout(first(x), 0.5)).to(device)
+    y = checkpoint(torch.compile(model, **FORCE), rows(9, 31, device=device), use_reentrant=True)
+    y.sum().backward()
+    torch.testing.assert_close(model.first.bias.grad, (y != 0).sum((0, 1)) * 2.0)
+    assert counts(reports) == (1, 1)
+
+
 def test_pytorchs_caches_serve_only_the_same_program(device):
     model, hits = Around(None).to(device), []
     for scale in torch.rand(2).tolist() * 2:  # the same graph, but for a literal inside the call
