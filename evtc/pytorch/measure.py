@@ -41,6 +41,7 @@ class Referee:
             private.outside_tracing(),
             torch.cuda.device(device if device.type == "cuda" else -1),
             torch.random.fork_rng([device] if device.type == "cuda" else []),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),  # in place of a checkpoint's
             torch.set_grad_enabled(any(x.requires_grad for x in results)),
         ):
             tensors = {x: _random(example(x)) for x in dict.fromkeys(sources) if isinstance(example(x), Tensor)}

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.profiler import profile
+from torch.utils.checkpoint import checkpoint
 
 from evtc.pytorch import backend, measure
 from tests.pytorch.backend.common import Around, Block, assert_like_eager, counts, mlp, rows
@@ -77,6 +78,12 @@ def test_inference_under_autocast_draws_none_of_the_users_numbers(card, quick):
     model, x, state = Around(function), rows(), torch.get_rng_state()
     torch.compile(model, **TUNED)(x)
     assert products(card.races[0][1]) == ["c10::BFloat16"] * 2 and torch.get_rng_state().equal(state)
+
+
+def test_a_checkpoint_around_it_sees_nothing_of_the_race(card, quick, reports):
+    compiled = torch.compile(model := Around(mlp), **TUNED)
+    assert_like_eager(model, rows(), compiled=lambda x: checkpoint(compiled, x, use_reentrant=False))
+    assert counts(reports) == (2, 0)
 
 
 def test_an_update_of_what_another_op_made(card, quick, reports):
