@@ -30,7 +30,7 @@ POINTWISE = APPROXIMATED + cases("""
     x.clamp_min(0); x.clamp_max(y); x.maximum(y); torch.minimum(x, y); torch.max(x, y); x.min(y); x.fmax(y); x.fmin(y)
     x.heaviside(y); x.nan_to_num(); y.nan_to_num(s, 2, -3); x.exp2(); x.log2(); x.log10(); x.erf(); x.erfc(); x.erfinv()
     y.sin(); y.cos(); y.tan(); x.asin(); x.acos(); x.atan(); x.atan2(y); x.sinh(); x.cosh(); x.asinh(); x.acosh()
-    x.atanh(); x.deg2rad(); x.rad2deg(); torch.ldexp(x, torch.tensor(3.0)); x.sinc(); x.logit(0.125)
+    x.atanh(); x.deg2rad(); x.rad2deg(); torch.ldexp(x, torch.tensor(3.0)); x.sinc(); x.logit(0.125); x.logit(-1.0)
     torch.special.ndtr(x); x.logaddexp2(y)
     x == y; x != y; x < y; x <= s; x > y; 1 >= x; x >= y; (x > 0) & (y > 0); (x > 0) | (y > 0); (x > 0) ^ (y > 0)
     ~(x > 0); x.logical_not(); x.logical_and(y); x.logical_or(y); x.logical_xor(y); x.isnan(); x.isinf(); x.isfinite()
@@ -66,7 +66,7 @@ STRUCTURAL = cases("""
     x * torch.tensor([[1.0], [2], [3], [4], [5], [6], [s]], device=x.device) * torch.as_tensor(s)
     x + torch.arange(x.shape[1], device=x.device) * torch.arange(20, -4, -2, device=x.device)
     x + torch.arange(0, 3, 0.25, device=x.device) + torch.linspace(-1, 1.75, 12, device=x.device)
-    x + torch.linspace(w[0], 2, 12, device=x.device, dtype=x.dtype)
+    x + torch.linspace(t[0], 2, 12, device=x.device, dtype=x.dtype)
     x + evtc.rows(x) - 2 * evtc.cols(x); x.tril(); x.triu(2); x * F.one_hot(t, 12); x + torch.outer(y[:, 0], w)
     x.view(7, 3, -1); x.reshape(-1); x.view_as(y) + x.reshape_as(y); x.unflatten(1, (-1, 2)).flatten(1); x.T
     x.t() * y.mT

@@ -172,6 +172,8 @@ def linspace(start: Operand, end: Operand, steps: Scalar, **options: Any) -> Val
     if peek(steps) < 0:
         raise fail("linspace needs a number of steps that is not negative")
     dtype = chosen_dtype(options, torch.get_default_dtype())
+    if dtype == torch.bool:
+        raise fail("linspace is not defined for torch.bool")
     low, high, last = _end(start, dtype), _end(end, dtype), current().host("max", steps - 1, 1)
     if not dtype.is_floating_point:
         return cast((low * last + iota(steps) * (high - low)).div(last, rounding_mode="trunc"), dtype)

@@ -5,7 +5,7 @@ import math
 import torch
 
 from evtc.frontend.ops.operands import Scalar, apply, binary, floating, promote, select, unary
-from evtc.frontend.ops.table import formula, op
+from evtc.frontend.ops.table import current, formula, op
 from evtc.frontend.values import Value
 
 for _name in ("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv"):
@@ -18,8 +18,8 @@ formula("atan2 arctan2", lambda x, other: apply("atan2", x, other))
 unary("entr")
 binary("xlogy", "xlogy")
 binary("xlog1py", "xlog1py")
-formula("logaddexp", lambda x, other: apply("logaddexp", floating(x), other))
-formula("logaddexp2", lambda x, other: apply("logaddexp2", floating(x), other))
+formula("logaddexp", lambda x, other: apply("logaddexp", *map(floating, promote(x, other))))
+formula("logaddexp2", lambda x, other: apply("logaddexp2", *map(floating, promote(x, other))))
 formula("deg2rad", lambda x: x * (math.pi / 180))
 formula("rad2deg", lambda x: x * (180 / math.pi))
 formula("ndtr", lambda x: 0.5 * (x * -math.sqrt(0.5)).erfc())
@@ -44,4 +44,6 @@ def sinc(x: Value) -> Value:
 @op("logit")
 def logit(x: Value, eps: Scalar | None = None) -> Value:
     (p,) = promote(x, to_float=True)
-    return apply("logit", p if eps is None else select(p < eps, eps, select(p > 1 - eps, 1 - eps, p)))
+    if eps is not None and not current().holds(eps < 0):
+        p = select(p < eps, eps, select(p > 1 - eps, 1 - eps, p))
+    return apply("logit", p)
