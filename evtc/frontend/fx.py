@@ -32,6 +32,20 @@ def name_of(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target))
 
 
+def layout_of(x: Any) -> tuple[Any, ...]:
+    """An example's sizes, strides, misalignment and dtype, with no guard. A size is a tensor of that length."""
+    if not isinstance(x, Tensor):
+        return (symbols.example(x),), (0,), 0, torch.uint8
+    sizes, strides = (tuple(map(symbols.example, each)) for each in (x.shape, x.stride()))
+    return sizes, strides, symbols.example(x.storage_offset()) % 16, x.dtype
+
+
+def is_plain(x: Any) -> bool:
+    """Whether an example is a dense tensor of no subclass."""
+    is_dense = type(x) is private.FakeTensor and x.layout == torch.strided and not x.is_nested
+    return is_dense and not private.is_func_wrapper(x)
+
+
 class FxReader:
     """Whatever a node reads that was not run here becomes an input. Equal code gives equal graphs.
 
@@ -116,7 +130,7 @@ class FxReader:
         return value
 
     def _checked(self, x: Tensor) -> Tensor:
-        if type(x) is not private.FakeTensor or x.layout != torch.strided or x.is_nested or private.is_func_wrapper(x):
+        if not is_plain(x):
             raise self.tracer.error(f"it has a {type(x).__name__} that is not a plain, dense tensor")
         if x.device != self.tracer.device or x.dtype not in DTYPES or x.is_neg():
             raise self.tracer.error(f"it has a tensor of {x.dtype} on {x.device}")

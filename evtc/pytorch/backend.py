@@ -18,8 +18,7 @@ from evtc.compiler.target import Settings
 from evtc.compiler.training import needed_gradients
 from evtc.compiler.tuning.compilers import compile_all
 from evtc.errors import EvtcError
-from evtc.frontend.fx import FxReader, example, name_of, tensors_of
-from evtc.ir import symbols
+from evtc.frontend.fx import FxReader, example, layout_of, name_of, tensors_of
 from evtc.ir.graph import Graph
 from evtc.passes.autodiff import differentiable
 from evtc.pytorch import dropout, gain, measure, ops
@@ -55,7 +54,9 @@ class Backend:
         inductor = private.inductor(mode, options)
         originals = {each: private.copy_of(each.graph) for each in module.modules() if isinstance(each, fx.GraphModule)}
         config = inductor.get_compiler_config()
-        fuser = _Fuser(force, config, measure.Referee(mode, options) if config["max_autotune"] and not force else None)
+        is_measured = config["max_autotune"] and not force
+        referee = measure.Referee(mode, options, config["triton.cudagraphs"]) if is_measured else None
+        fuser = _Fuser(force, config, referee)
         try:
             with private.no_dispatch_modes():
                 fuser.fuse(module)
@@ -160,8 +161,8 @@ class _Fuser:
         ends = all(user.op == "output" or user in region.nodes for node in region.nodes for user in node.users)
         settings = Settings("region", Options(), has_library=True, added=[*range(len(given))])
         program = dump(traced, settings, 0, reruns=is_checkpointed and ends)
-        key = program, tuple(map(_layout, given)), tuple(needs), results[0].device
-        referee = self.referee if measure.takes_any_data(traced) else None
+        key = program, tuple(map(layout_of, given)), tuple(needs), results[0].device
+        referee = self.referee if self.referee and measure.takes_any_data(traced) else None
         if (drafts := _draft(*key, self.force or referee is not None)) is None:
             raise EvtcError("its region would gain too little")
         call = functools.partial(_call, region, reader, program, orders)
@@ -192,16 +193,9 @@ def _place(node: fx.Node) -> str:
 
 def _memory_order(x: Tensor) -> list[int]:
     """Empty if it is contiguous."""
-    sizes, strides, *_ = _layout(x)
+    sizes, strides, *_ = layout_of(x)
     long = [stride for n, stride in zip(sizes, strides, strict=True) if n > 1]
     return [] if long == sorted(long, reverse=True) else sorted(range(x.dim()), key=lambda dim: -strides[dim])
-
-
-def _layout(x: Any) -> tuple[Any, ...]:
-    if not isinstance(x, Tensor):
-        return (symbols.example(x),), (0,), 0, torch.uint8
-    sizes, strides = (tuple(map(symbols.example, each)) for each in (x.shape, x.stride()))
-    return sizes, strides, symbols.example(x.storage_offset()) % 16, x.dtype
 
 
 @functools.lru_cache(maxsize=256)  # layers that are alike are judged once

@@ -14,8 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from evtc import private
-from evtc.frontend.fx import example
+from evtc.frontend.fx import example, is_plain
 from evtc.ir.symbols import sizes_of
 
 
@@ -53,7 +52,7 @@ def _drawn(
 def _masked(node: fx.Node, source: fx.Node, p: float, sizes: Mapping[Any, fx.Node]) -> list[fx.Node]:
     """Adds nodes, of which the last is `source` times the mask. A draw depends on the layout too."""
     x, added = example(source), []
-    if type(x) is not private.FakeTensor or x.layout != torch.strided or x.is_nested or not _is_contiguous(x):
+    if not is_plain(x) or not _is_contiguous(x):
         return []
     shape = [[n] if isinstance(n, int) else _factors(n.node.expr, sizes) for n in sizes_of(x.shape)]
     if any(None in factors for factors in shape):

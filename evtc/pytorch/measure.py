@@ -8,10 +8,11 @@ from torch import Tensor, fx
 
 from evtc import private
 from evtc.compiler.tuning.card import Call, Card, host_microseconds
-from evtc.frontend.fx import example
+from evtc.frontend.fx import example, layout_of
 from evtc.ir import symbols
 from evtc.ir.graph import Graph
 from evtc.ir.primitives import PRIMITIVES
+from evtc.ir.stage import Buffer
 from evtc.pytorch.regions import Region
 
 # Adds nodes to a graph and gives their results. The function says what stands there for a node of Dynamo's graph.
@@ -28,8 +29,8 @@ def takes_any_data(graph: Graph) -> bool:
 class Referee:
     """Each entrant is compiled by Inductor, with these `mode` and `options`."""
 
-    def __init__(self, mode: str | None, options: dict[str, Any]) -> None:
-        self.has_graphs = private.inductor(mode, options).get_compiler_config()["triton.cudagraphs"]
+    def __init__(self, mode: str | None, options: dict[str, Any], has_graphs: bool) -> None:
+        self.has_graphs = has_graphs
         self.inductor = private.inductor(mode, options | {"triton.cudagraphs": False})
 
     def race(self, region: Region, fused: Body, autocast: torch.dtype | None) -> list[float]:
@@ -81,7 +82,6 @@ def _constant(x: Any) -> Any:
 
 
 def _random(x: Tensor) -> Tensor:
-    sizes, strides, offset = _constant(x.shape), [*map(symbols.example, x.stride())], _constant(x.storage_offset()) % 16
-    span = offset + 1 + sum(max(n - 1, 0) * stride for n, stride in zip(sizes, strides, strict=True))
-    data = torch.randn(span, device=x.device).to(x.dtype)
+    sizes, strides, offset, dtype = layout_of(x)
+    data = torch.randn(offset + Buffer("", dtype, sizes, strides).span, device=x.device).to(dtype)
     return data.as_strided(sizes, strides, offset).requires_grad_(x.requires_grad)
