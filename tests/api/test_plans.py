@@ -34,10 +34,11 @@ def parses(monkeypatch):
 
 def test_new_tensors_and_numbers_of_a_known_signature_plan_nothing(device, parses):
     plan = evtc.Gemm(scaled)
-    for m, scale, is_new in [(72, 2.0, True), (136, 3.0, True), (72, -1.5, False), (136, 0.25, False)]:
+    # The first size that changes is traced into two templates.
+    for m, scale, count in [(72, 2.0, 1), (136, 3.0, 2), (72, -1.5, 0), (136, 0.25, 0)]:
         parses.clear()
         check(scaled, *operands(m, 40, 24, device), scale, via=plan)
-        assert bool(parses) == is_new
+        assert len(parses) == count
 
 
 def test_a_lambda_made_again_plans_nothing_and_reads_its_own_cell(device, parses):

@@ -128,7 +128,8 @@ def test_a_hook_sees_the_whole_gradient(device, reports):
         return y
 
     assert_like_eager(Around(hooked).to(device), rows(device=device))
-    assert sum(counts(reports)) == 2
+    # An older Dynamo breaks the graph at the hook, which then sees an output.
+    assert counts(reports) == ((2, 0) if torch.__version__ < "2.13" else (0, 2))
 
 
 def test_a_subclass_is_left(reports):
@@ -187,6 +188,14 @@ def test_a_policy_that_saves_products_is_honoured(reports):
     with FlopCounterMode(display=False) as counter:
         y.sum().backward()
     assert counter.get_total_flops() == 4 * (2 * 15 * 12 * 20) and "a checkpoint has a policy" in reports()[0]
+
+
+def test_inductors_own_random_numbers_can_be_asked_for(device, reports):
+    model, x = Around(dropped).to(device), rows(device=device)
+    compiled = torch.compile(model, backend=backend, options={"evtc.force": True, "fallback_random": True})
+    got, want = (torch.manual_seed(0) and each(x) for each in (compiled, model))
+    assert_close(got, want)
+    assert counts(reports) == (2, 0)
 
 
 def seeded(call, *args):
