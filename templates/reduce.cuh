@@ -158,6 +158,31 @@ struct ColumnPartial : Node<F> {
   }
 };
 
+// The same in a tile of whole rows, whose columns are too many to keep, so each chunk's are written at once.
+template <class F, class R, int Offset, class T>
+struct ChunkPartial : Node<F> {
+  static_assert(F::kLanes <= 32 && F::kBlocks == 1);
+  typename F::Access const* to;
+
+  CUTLASS_DEVICE void visit(Tile<F> const& tile, Spot at, Fragment<typename R::Value> const& values) {
+    int first = at.chunk % 2 * F::kChunkCols;  // chunks take turns at two buffers, so one barrier is enough
+    bool valid[2] = {tile.has_row(tile.row_of(0, 0)), tile.has_row(tile.row_of(0, 1))};
+    CUTLASS_PRAGMA_UNROLL
+    for (int c = 0; c < 8; ++c) {
+      typename R::Value column[2] = {values[c], values[8 + c]};
+      R state = R::empty().add(column, valid);
+      CUTLASS_PRAGMA_UNROLL
+      for (int distance = F::kLanes; distance < 32; distance *= 2)
+        state = state.merge(shuffle(state, tile.lane() ^ distance));
+      if (tile.lane() < F::kLanes) reinterpret_cast<R*>(tile.scratch() + Offset)[first + tile.col_of(0, c)] = state;
+    }
+    sync_tile<F::kThreads>();
+    int c = tile.thread(), col = tile.chunk_col(at.chunk) + c;
+    if (c < F::kChunkCols && tile.has_col(col))
+      write_partial<T>(tile, to, tile.row / F::kRows, col, merge_warps<R, Offset>(tile, first + c));
+  }
+};
+
 // Over the whole tile.
 template <class F, class R, int Offset, class T>
 struct TilePartial : Node<F> {

@@ -23,6 +23,7 @@ from evtc.errors import Origin
 from evtc.ir.node import Node
 
 MAX_AXIS = 2**31 - 2**16  # kernels hold a coordinate, rounded up to a tile, in an int32; offsets are 64-bit
+WARP_ROW = 1024  # one warp reduces a row up to this long, so a tile has enough rows to reduce its columns too
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +141,7 @@ class Segment:
 class Stage:
     """One kernel. Its segments run in no order: none reads what another writes. All or none have a product.
 
-    Without a product, no segment has both a `row_reduce` and a `PartialReduce` over rows.
+    Without a product, a segment with both a `row_reduce` and a `PartialReduce` has at most `WARP_ROW` columns.
     """
 
     segments: tuple[Segment, ...]

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable
 
-from evtc.ir.stage import Buffer
+from evtc.ir.stage import WARP_ROW, Buffer
 from evtc.lowering import axes
 from evtc.lowering.nests import Nest
 
@@ -59,7 +59,8 @@ class Group:
         width = self.width or nest.width
         if sizes is None or not width:
             return sizes is not None
-        return sizes[-1] == width and nest.width in (0, width) and not any(each.kind for each in (nest, *self.nests))
+        is_mixed = any(each.kind for each in (nest, *self.nests))
+        return sizes[-1] == width and nest.width in (0, width) and (not is_mixed or width <= WARP_ROW)
 
 
 def _touches(nest: Nest) -> Iterable[object]:

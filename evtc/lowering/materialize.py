@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 
 from evtc.ir.node import Node, compute_dtype, is_exact
-from evtc.ir.stage import Buffer
+from evtc.ir.stage import WARP_ROW, Buffer
 from evtc.lowering import reductions
 from evtc.lowering.nests import temporary
 from evtc.lowering.problem import Problem
@@ -21,6 +21,10 @@ def choose_materialized(problem: Problem, pull: Pull, barriers: Collection[Node]
     costs = _Costs(problem)
     # A row's reduction can be done by the kernel that uses it, which saves a launch but may need more stored.
     rows = {node for node in barriers if _reduces_rows(problem, node)}
+    # That kernel takes the arguments' like reductions too, such as a norm's statistics, which would need one of their own.
+    shapes = [problem.shapes[node.args[0]] for node in problem.position if node in rows]
+    early = (node for node in problem.position if node not in problem.after_product and _reduces_rows(problem, node))
+    rows.update(x for x in early if (shape := problem.shapes[x.args[0]]) in shapes and shape[-1] <= WARP_ROW)
     with_rows, without = (_cheapest(problem, pull, costs, barriers, late) for late in (rows, set()))
     nodes, late = without if 2 * costs.total(without[0]) < costs.total(with_rows[0]) else with_rows
     return Materialized({node: costs.buffer(node) for node in nodes}, frozenset(late))

@@ -29,6 +29,7 @@ _LONG_ROW, _ENOUGH_ROWS = 2**18, 128
 # Very short rows leave most threads idle. Where that matters, one thread loads all of a row.
 _MANY_ROWS, _FEW_LOADS = 2**16, 16
 _MANY_SLOTS = 32
+_TWO_LEVELS = 512  # from so many slots on, they are merged as a tensor's rows are: in tiles, and then finished
 
 
 def of_none(kind: str, dtype: torch.dtype) -> Node:
@@ -196,7 +197,10 @@ def _finish(result: Buffer, shares: Sequence[Share], peak: Share | None) -> list
         totals[family] = starts[share] + math.prod(share.counts)
     kind, results, slots = shares[0].kind, math.prod(result.shape), max(totals.values())
     # A result's slots lie together, for the warp that merges them; but a few over rows lie as a tile writes them.
-    result_step, slot_step = (slots, 1) if shares[0].reduced[-1] or slots >= _MANY_SLOTS else (1, results)
+    again = kind in _COMBINE and not shares[0].reduced[-1] and slots >= _TWO_LEVELS
+    result_step, slot_step = (
+        (slots, 1) if shares[0].reduced[-1] or (slots >= _MANY_SLOTS and not again) else (1, results)
+    )
     buffers = [temporary(f"partial_{name}", result.dtype, (results * slots,)) for name in partials_of(kind)]
     if slots == 1:
         buffers[-1] = result
@@ -214,22 +218,30 @@ def _finish(result: Buffer, shares: Sequence[Share], peak: Share | None) -> list
     return [
         nest
         for family, count in totals.items()
-        for nest in _finisher(kind, family, count, buffers, result_step, slot_step).bounded()
+        for nest in _finisher(kind, family, count, buffers, result_step, slot_step, again).bounded()
     ]
 
 
 def _finisher(
-    kind: str, family: axes.Footprint, count: int, buffers: Sequence[Buffer], result_step: int, slot_step: int
+    kind: str,
+    family: axes.Footprint,
+    count: int,
+    buffers: Sequence[Buffer],
+    result_step: int,
+    slot_step: int,
+    again: bool,
 ) -> Nest:
     result, offset, terms = family
     assert result is not None
     terms = _rows_apart(terms, result)
-    body, width = Body(), 1 if suits_unrolling(axes.volume(terms), count * len(buffers)) else count
+    body, width = Body(), 1 if not again and suits_unrolling(axes.volume(terms), count * len(buffers)) else count
     strides = (*(stride * result_step for _, stride in terms), slot_step)
     starts = [offset * result_step + slot * slot_step for slot in range(count // width)]
     partials = [[body.load(Access(buffer, start, strides)) for start in starts] for buffer in buffers]
-    value = _MERGES[kind](partials, width) if kind in _MERGES else _rows(kind, partials[0], width)
     sizes, to = (*(size for size, _ in terms), width), Access(result, offset, (*(stride for _, stride in terms), 0))
+    if again:
+        return body.nest(sizes, partials[0][0], to, kind)
+    value = _MERGES[kind](partials, width) if kind in _MERGES else _rows(kind, partials[0], width)
     return body.nest(sizes, value, to, width=width if width > 1 else 0)
 
 

@@ -132,9 +132,12 @@ class _Partitioner:
         for home, writes in self.writes.items():
             for write in writes:
                 places[write.node].add(home)
+        streamed = [x.value for home, writes in self.writes.items() if not home or home.op == "call" for x in writes]
+        shared = {node for node in tensors_under(streamed, stop=lambda node: node.op in IN_MEMORY) if node.rank > 1}
+        shared.update(x for x in self.owners if x.op not in PRODUCTS and not shared.isdisjoint(x.operands))
         for node, owner in reversed(self.owners.items()):
             is_free = node not in self.homes and node.op not in PRODUCTS and (owner is None or owner.op == "call")
-            is_free &= node.op != "reduce" or not self.writes.get(owner)  # it may share a stream's pass
+            is_free &= node.op != "reduce" or node not in shared  # it may share a stream's pass
             home = self.homes[node] = next(iter(places[node])) if is_free and len(places[node]) == 1 else owner
             for arg in node.operands if node.op not in PRODUCTS else ():
                 places[arg].add(home)

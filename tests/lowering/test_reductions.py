@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import evtc
 from evtc.lowering import reductions
-from tests.lowering.common import without_product
+from tests.lowering.common import blank, lowered, without_product
 from tests.support import assert_accurate, check, exact, operands, poisoned, randn
 
 DIMS = [dims for count in (1, 2, 3) for dims in itertools.combinations(range(3), count)]
@@ -156,3 +156,29 @@ def test_many_short_rows_with_no_product(width, device):
     with poisoned():
         got = evtc.fuse(of_heads)(accum, saved)
     assert_accurate(got, of_heads(accum.double(), saved.double()), of_heads(accum, saved))
+
+
+def rows_and_columns(dy, x):
+    """A layer norm's backward, and every other kind of reduction across its rows."""
+    unit = F.layer_norm(x, x.shape[-1:])
+    dx = dy - dy.mean(-1, keepdim=True) - unit * (dy * unit).mean(-1, keepdim=True)
+    return dx, (dy * unit).sum((0, 1)), dx.amax((0, 1)), dx.var((0, 1)), dx.square().sum((1, 2)), dx.abs().sum()
+
+
+@pytest.mark.parametrize("shape", [(3, 47, 1001), (7001, 5, 40), (1301, 7, 264), (1, 2, 8)], ids=str)
+def test_a_row_kernel_reduces_columns_too(shape, device):
+    dy, x = randn(*shape, device=device), randn(*shape, device=device)
+    with poisoned():
+        got = evtc.fuse(rows_and_columns)(dy, x)
+    assert_accurate(got, rows_and_columns(dy.double(), x.double()), rows_and_columns(dy, x))
+
+
+def test_a_layer_norms_backward_is_one_pass_after_its_product():
+    def fn(dy, x, gain):
+        unit, scaled = F.layer_norm(x, gain.shape), dy * gain
+        dx = scaled - scaled.mean(-1, keepdim=True) - unit * (scaled * unit).mean(-1, keepdim=True)
+        return dx, dx.sum(0), (dy * unit).sum(0)
+
+    program = lowered(fn, blank(4001, 40), blank(40, 768), blank(4001, 768), blank(768))
+    passes = [x for stage in program.stages for x in stage.segments if math.prod(x.sizes) == 4001 * 768]
+    assert [len(segment.b) for segment in passes] == [1, 0]

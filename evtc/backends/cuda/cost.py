@@ -31,6 +31,7 @@ _SHARED_BYTES, _SCRATCH_BYTES = 226 << 10, 6650  # the latter for each byte that
 _CONTENTION = 0.5  # cycles that 128 bytes through that scratch take from the mainloop
 _START, _CROWDED = 2620, 1800  # a launch; and more if it leaves the next kernel too few SMs to set itself up on
 _FINISH, _TERM = 2000, 1320  # split-K's second kernel, which adds its terms one after another
+_HIDES_SPILLS = 2048  # of K: from here on, the other warpgroup's mainloop covers a few spilled registers
 _TERM_BYTES = 8.3  # that each partial product costs, as if it came from memory
 _THROTTLE, _THROTTLE_CYCLES = 0.29, 650_000  # how much the clock slows under load, and after how long it is half there
 
@@ -123,6 +124,8 @@ def may_spill(tiling: Tiling, work: Work, is_alone: bool) -> bool:
     """Hopper's kernel has more registers for the epilogue if it has only one segment."""
     share = tiling.tile_m * frame_of(work.segment, tiling).cols // tiling.tile_threads
     registers, weight = (36, 28) if is_alone else (24, MAX_UNROLLED // share)
+    if is_alone and tiling.pingpong and work.dtype.itemsize == 2 and work.segment.total_depth >= _HIDES_SPILLS:
+        registers, weight = 64, 32
     is_heavy = work.registers > registers or work.weight > weight
     return tiling.splits == 1 and share * len(work.segment.b) > 128 and is_heavy
 

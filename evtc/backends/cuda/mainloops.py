@@ -12,6 +12,7 @@ from evtc.ir.stage import Segment
 
 SHARED_LIMITS = {"sm_80": 163 << 10, "sm_87": 163 << 10, "sm_90a": 227 << 10, "sm_100": 227 << 10, "sm_103": 227 << 10}
 _LEAST_SHARED = 99 << 10
+_MANY_LOADS = 8  # at each point of a stream
 WGMMA_TYPES = {
     torch.float16: "F16",
     torch.bfloat16: "BF16",
@@ -49,6 +50,7 @@ class Stream:
         self.limit = shared_limit(arch)
         widest = max(frame.cols * len(segment.b) for segment, frame in zip(segments, frames, strict=True))
         self._lines = tiling.tile_m + widest * tiling.cluster_shape[1]
+        self._loads = max(sum(read.strides[-1] != 0 for read in segment.reads) for segment in segments)
 
     @property
     def stage_bytes(self) -> int:
@@ -67,7 +69,8 @@ class Stream:
         return template("run_tiles", "Stream", persistent)
 
     def attributes(self) -> str:
-        return f"__launch_bounds__({self.threads})"
+        # Many loads would take an SM's registers for one block. Asked for two, ptxas gives light kernels more.
+        return f"__launch_bounds__({self.threads}{', 2' * (self._loads >= _MANY_LOADS)})"
 
     def operands(self, segment: Segment, frame: Frame, record: Record, listed: bool) -> tuple[list[str], list[str]]:
         """A tree's type aliases and its fields, which this adds to `record`."""

@@ -276,6 +276,8 @@ class Chooser:
             name, offset = "RowPartial", self._row_scratch(size)
         elif write.over_cols:
             name, offset = "TilePartial", self.chosen.reserve(size)
+        elif self.kernel == "stream" and analysis.takes_whole_rows(self.segment):
+            name, offset = "ChunkPartial", self.chosen.reserve(2 * size * 8 * self.frame.lanes)
         else:
             name, offset = "ColumnPartial", self.chosen.reserve(size * self.frame.cols)
 

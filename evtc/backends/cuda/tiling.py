@@ -7,7 +7,7 @@ from functools import cache
 
 from evtc.backends.cuda import analysis
 from evtc.backends.cuda.access import dtype_of, has_wide_rows, ragged_axis
-from evtc.ir.stage import Access, Segment, Store
+from evtc.ir.stage import WARP_ROW, Access, Segment, Store
 
 MMA_WIDTHS = (32, 64, 96, 128, 192, 256)
 STREAM_THREADS = 256
@@ -128,15 +128,17 @@ def _stream_frame(segment: Segment) -> Frame:
         return Frame(STREAM_THREADS, 4 if transposed else 32, 1, 1, 0)
     # Little work takes the same time on any frame, so it gets one that a new size seldom changes.
     small = math.prod(segment.sizes) <= _SMALL
-    if over_rows or (not small and (transposed or cols <= 32)):
-        lanes, chunks = 4, 4
+    if (over_rows and not whole_rows) or (not small and (transposed or cols <= 32)):
+        lanes, chunks = 4, 1 if not small and cols <= 32 else 4
     elif not small and cols <= 128:
         lanes, chunks = 8 if cols <= 64 else 16, 1
     else:
-        few_rows = rows == 1 or (cols > 1024 and (whole_rows or rows < 8))
+        few_rows = rows == 1 or (cols > WARP_ROW and (whole_rows or rows < 8))
         lanes, chunks = 256 if few_rows else 32, 4 if analysis.partials(segment) else 1
     run = 1 if math.prod(segment.sizes) <= _SMALL // 16 else _run(full, segment)
-    return Frame(STREAM_THREADS, lanes, run, 1, 0 if whole_rows else chunks)
+    if whole_rows:  # with no loop over chunks, addresses take half the registers
+        chunks = 1 if not small and cols <= 8 * lanes else 0
+    return Frame(STREAM_THREADS, lanes, run, 1, chunks)
 
 
 def _run(full: list[Access], segment: Segment) -> int:
