@@ -21,7 +21,7 @@ def choose_materialized(problem: Problem, pull: Pull, barriers: Collection[Node]
     costs = _Costs(problem)
     # A row's reduction can be done by the kernel that uses it, which saves a launch but may need more stored.
     rows = {node for node in barriers if _reduces_rows(problem, node)}
-    # That kernel takes the arguments' like reductions too, such as a norm's statistics, which would need one of their own.
+    # It takes like reductions of the arguments too, such as a norm's statistics, which would need their own kernel.
     shapes = [problem.shapes[node.args[0]] for node in problem.position if node in rows]
     early = (node for node in problem.position if node not in problem.after_product and _reduces_rows(problem, node))
     rows.update(x for x in early if (shape := problem.shapes[x.args[0]]) in shapes and shape[-1] <= WARP_ROW)
