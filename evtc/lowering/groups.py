@@ -5,9 +5,11 @@ from collections.abc import Container, Iterable
 from evtc.ir.stage import WARP_ROW, Buffer
 from evtc.lowering import axes
 from evtc.lowering.nests import Nest
+from evtc.lowering.reductions import partials_of
 
 _MAX_NESTS = 24  # past this, fusing more saves little and makes a kernel slow to compile
 _MAX_INTERLEAVED = 4
+_MAX_STATE = 20  # bytes a column, of a row kernel's partial results. Each takes 4 KiB of shared memory
 
 
 class Group:
@@ -59,8 +61,16 @@ class Group:
         width = self.width or nest.width
         if sizes is None or not width:
             return sizes is not None
-        is_mixed = any(each.kind for each in (nest, *self.nests))
-        return sizes[-1] == width and nest.width in (0, width) and (not is_mixed or width <= WARP_ROW)
+        state = sum(_state_bytes(each) for each in (nest, *self.nests) if each.kind)
+        return (
+            sizes[-1] == width
+            and nest.width in (0, width)
+            and (not state or (width <= WARP_ROW and state <= _MAX_STATE))
+        )
+
+
+def _state_bytes(nest: Nest) -> int:
+    return max(nest.result.dtype.itemsize, 4) * (len(partials_of(nest.kind)) + (nest.kind == "logsumexp"))
 
 
 def _touches(nest: Nest) -> Iterable[object]:

@@ -184,11 +184,12 @@ def finish(reductions: Mapping[Buffer, Sequence[Share]]) -> list[Nest]:
     whole = {shares[0] for shares in reductions.values() if len(shares) == 1}
     borrowers = {share.result.buffer: share.peak for share in whole if share.peak in whole}
     order = sorted(reductions, key=borrowers.__contains__)
-    nests = {result: _finish(result, reductions[result], borrowers.get(result)) for result in order}
+    lenders = set(borrowers.values())
+    nests = {x: _finish(x, reductions[x], borrowers.get(x), reductions[x][0] in lenders) for x in order}
     return [nest for result in reductions for nest in nests[result]]
 
 
-def _finish(result: Buffer, shares: Sequence[Share], peak: Share | None) -> list[Nest]:
+def _finish(result: Buffer, shares: Sequence[Share], peak: Share | None, is_lent: bool) -> list[Nest]:
     starts: dict[Share, int] = {}
     totals: dict[axes.Footprint, int] = {}  # for each family
     for share in shares:
@@ -196,8 +197,9 @@ def _finish(result: Buffer, shares: Sequence[Share], peak: Share | None) -> list
         starts[share] = totals.get(family, 0)
         totals[family] = starts[share] + math.prod(share.counts)
     kind, results, slots = shares[0].kind, math.prod(result.shape), max(totals.values())
+    # A lent peak lies as its borrower's sums do. A group's rows are a tile's rows, so slots could not be.
+    again = kind in _COMBINE and not (shares[0].reduced[-1] or is_lent) and slots >= _TWO_LEVELS and results % ROWS != 0
     # A result's slots lie together, for the warp that merges them; but a few over rows lie as a tile writes them.
-    again = kind in _COMBINE and not shares[0].reduced[-1] and slots >= _TWO_LEVELS
     result_step, slot_step = (
         (slots, 1) if shares[0].reduced[-1] or (slots >= _MANY_SLOTS and not again) else (1, results)
     )

@@ -182,3 +182,31 @@ def test_a_layer_norms_backward_is_one_pass_after_its_product():
     program = lowered(fn, blank(4001, 40), blank(40, 768), blank(4001, 768), blank(768))
     passes = [x for stage in program.stages for x in stage.segments if math.prod(x.sizes) == 4001 * 768]
     assert [len(segment.b) for segment in passes] == [1, 0]
+
+
+def test_a_loss_down_very_many_rows(device):
+    """Its peak and its sum share their partial results."""
+    rows = 70_001 if device == "cuda" else 7001
+    target = torch.randint(rows, (40,), device=device)
+    check(lambda y, t: F.cross_entropy(y.float().T, t, reduction="none"), *operands(rows, 40, 16, device), target)
+
+
+def test_a_ragged_sum_over_very_many_heads(device):
+    a, b = randn(21, 8, device=device), randn(2, 8, 520 * 32, device=device)
+    offs = torch.tensor([7, 21], dtype=torch.int32, device=device)
+
+    def fn(y):
+        return y.unflatten(1, (-1, 32)).sum(1)
+
+    def eager(a, b):
+        return torch.cat([fn(a[:7] @ b[0]), fn(a[7:] @ b[1])])
+
+    assert_accurate(evtc.grouped_gemm(a, b, fn, offs=offs), eager(a.double(), b.double()), eager(a, b))
+
+
+def test_more_reductions_of_columns_than_a_row_kernel_holds():
+    def fn(x):
+        unit = F.layer_norm(x, (768,))
+        return unit, *((unit + i).relu().var(0) for i in range(3))
+
+    assert evtc.fuse(fn, arch="sm_89").compile(blank(4001, 768)).kernels
