@@ -121,6 +121,25 @@ struct DirectLoad : Node<F> {
   }
 };
 
+// Point i of a fragment, from `distance` elements past its access. That is the same for `Width` contiguous columns,
+// which are loaded when the first is asked for. If it is `ByRow`, a whole row has one value.
+template <class F, class T, int Width, bool ByRow>
+struct Lookup : Node<F> {
+  typename F::Access const& access;
+  Vector<T, Width> run;
+
+  CUTLASS_DEVICE Held<T> visit(Tile<F> const& tile, Spot at, int i, int64_t distance) {
+    int e = i % Width;
+    if (ByRow ? i % 8 == 0 : e == 0) {
+      int row = min(tile.row_of(at.block, i / 8), tile.problem.rows - 1);
+      int col = min(tile.col_of(at.chunk, i % 8), tile.problem.cols - Width);
+      T const* first = tile.template matrix<T>(access) + row * access.row + (Width > 1 ? col : col * access.col);
+      run = read<Vector<T, Width>>(first + distance);
+    }
+    return widen(Pair<T>{run[e / 2 * 2], run[Width > 1 ? e | 1 : 0]})[e % 2];
+  }
+};
+
 template <class F, class T, int Width>
 struct DirectStore : Node<F> {
   typename F::Access const& access;

@@ -160,6 +160,11 @@ class _Loop:
                 if access.terms:
                     return self.read(access, (*self.sizes, access.terms)).sum(-1)
                 return self.read(access, self.sizes)
+            case "lookup":
+                access = reads[node.attrs[0]]
+                assert access.buffer is not None
+                elements = self.memory[access.buffer].as_strided((access.buffer.span,), (1,))
+                return elements[self.index(access) + args[0]]
             case "bound":
                 return torch.full((1,) * len(self.sizes), self.bounds[node.attrs[0]], device=self.device)
             case "index":

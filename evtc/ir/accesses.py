@@ -1,9 +1,15 @@
-"""Changes every access of a segment."""
+"""Finds or changes the accesses of a segment."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from evtc.ir.node import Node, walk
 from evtc.ir.stage import Access, Factors, PartialReduce, Segment, Store
+
+
+def looked_up(values: Iterable[Node]) -> set[int]:
+    """The numbers of the reads whose elements only the device knows."""
+    return {node.attrs[0] for node in walk(values, stop=lambda node: node.op == "scalar") if node.op == "lookup"}
 
 
 def with_accesses(segment: Segment, change: Callable[[Access], Access]) -> Segment:

@@ -84,6 +84,16 @@ def cat(xs: Sequence[Node], dim: int) -> Node:
     return Node("cat", xs, (dim,), xs[0].dtype, xs[0].rank)
 
 
+def take(table: Node, index: Node, inverse: Node | None = None) -> Node:
+    """An index out of range reads the nearest row, so a user's comes through `in_range`. The table has a row.
+
+    Where both have two dimensions, `inverse` may list, for each of the table's rows, the result's rows that read it.
+    The gradient is then a `take` too.
+    """
+    args = (table, index, inverse) if inverse else (table, index)
+    return Node("take", args, (), table.dtype, index.rank + table.rank - 2)
+
+
 def reduce(kind: str, x: Node, dims: Sequence[int]) -> Node:
     return Node("reduce", (x,), (kind, *sorted(dims)), x.dtype, x.rank)
 

@@ -24,9 +24,10 @@ A node knows its dtype and rank but no sizes: `ir.shapes` works those out for ea
 | `permute` | tensor | *order | as in PyTorch |
 | `slice` | tensor, start, length | dim, step | elements `start + step * i`, all in range; `step` may be negative |
 | `cat` | tensors | dim | as in PyTorch; all have the node's dtype |
+| `take` | table, index, inverse | | `table[index]`, summed over the index's last dimension: see `build.take` |
 | `reduce` | tensor | kind, *dims | one of `REDUCTIONS`, keeping its dims with size 1 |
 | `matmul` | a, *b, ... | parts | a sum of products, each `a` times its `parts` of `b` side by side: see `ir.products` |
-| `call` | any | kind, body | a product that is not dense, with several results: see `ir.operators` |
+| `call` | any | kind, body | a product that is not dense, or a sort, with several results: see `ir.operators` |
 | `result` | call | i | one of them |
 | `surrogate` | value, proxy | | `value`, differentiated as `proxy` is |
 

@@ -1,4 +1,4 @@
-"""Products that are not dense: ragged ones, attention and the loss. Each is a `call` node, with several results.
+"""Products that are not dense, and steps that sort. Each is a `call` node, with several results.
 
 A call's attrs are its kind and its body, which is JSON: whatever else it depends on, such as a score modifier's graph.
 Its arguments are tensors, which it reads from memory, and numbers.
@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from evtc.ir.graph import Graph
 from evtc.ir.node import Node
 
 
@@ -45,6 +46,20 @@ class Operator:
         """The positions of the arguments that a result passes its gradient to. None stands for all."""
         return None
 
+    @staticmethod
+    def rewrite(graph: Graph, shapes: Any, moves_roundings: bool) -> Graph:
+        """Applies this kind's own rules to a function's graph that has calls of it."""
+        return graph
+
+    @staticmethod
+    def rewrite_backward(graph: Graph) -> Graph:
+        return graph
+
+    @staticmethod
+    def rewrite_last(graph: Graph, shapes: Any) -> Graph:
+        """For a graph that is about to be scheduled."""
+        return graph
+
     def for_training(self, node: Node, active: Sequence[bool], shapes: Any, options: Any) -> Node:
         """The call with each choice made of what it saves, when the `active` arguments get gradients.
 
@@ -73,6 +88,10 @@ def call(kind: str, body: str, args: Sequence[Node]) -> Node:
 
 def result(node: Node, index: int) -> Node:
     return Node("result", (node,), (index,), *operator_of(node).types(node.args)[index])
+
+
+def kinds_in(graph: Graph) -> list[type[Operator]]:
+    return [Operator.kinds[kind] for kind in dict.fromkeys(x.attrs[0] for x in graph.nodes() if x.op == "call")]
 
 
 def operator_of(node: Node) -> Operator:

@@ -78,6 +78,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "permute": lambda node, x: tuple(x[dim] for dim in node.attrs),
     "slice": lambda node, x, start, length: resized(x, node.attrs[:1], length),
     "cat": lambda node, *xs: resized(xs[0], node.attrs, sum(x[node.attrs[0]] for x in xs)),
+    "take": lambda node, table, index, *inverse: (*index[:-1], *table[1:]),
     "matmul": _matmul,
     "call": lambda node, *facts: operator_of(node).shapes(*facts),
     "result": lambda node, shapes: shapes[node.attrs[0]],

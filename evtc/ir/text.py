@@ -176,6 +176,8 @@ _OPS: dict[str, tuple[str, str, Callable[..., bool]]] = {
               and n.attrs[1] != 0),
     "cat": ("t+", "i", lambda n, *xs: all((x.dtype, x.rank) == (n.dtype, n.rank) for x in xs)
             and _has_dims(n, n.attrs)),
+    "take": ("ttt?", "", lambda n, table, *indices: n is build.take(table, *indices) and table.rank > 0
+             and all(x.rank > 0 and x.dtype in (torch.int32, torch.int64) for x in indices)),
     "matmul": ("tt+", "i", lambda n, *xs: n.attrs[0] > 0 and len(xs) % (1 + n.attrs[0]) == 0
                and min(x.rank for x in xs) >= 2 and n is products.matmul(products.summands(n), n.dtype)),
     "call": ("[tsn]+", "ww", lambda n, *xs: n is operators.call(n.attrs[0], n.attrs[1], xs)

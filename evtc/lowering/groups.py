@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable
 
+from evtc.ir.accesses import looked_up
 from evtc.ir.stage import WARP_ROW, Buffer
 from evtc.lowering import axes
 from evtc.lowering.nests import Nest
@@ -35,8 +36,10 @@ class Group:
 
     def lacks(self, nest: Nest, unready: Container[Buffer | None]) -> list[Buffer | None]:
         """The unready buffers that a nest of this loop would have to load."""
-        reads = (read for read in nest.reads if read.buffer in unready)
-        return [read.buffer for read in reads if axes.footprint(nest.sizes, read) not in self.written]
+        reads = {number: read for number, read in enumerate(nest.reads) if read.buffer in unready}
+        written = {number for number, read in reads.items() if axes.footprint(nest.sizes, read) in self.written}
+        written -= looked_up([nest.value]) if written else set()
+        return [read.buffer for number, read in reads.items() if number not in written]
 
     def admit(self, nest: Nest, unready: Container[Buffer | None]) -> bool:
         """Add a nest with no product, if it can run here and gains by it. Unready buffers cannot be loaded yet."""

@@ -76,6 +76,10 @@ class Body:
         assert access.buffer is not None
         return self.leaf("load", access, access.buffer.dtype)
 
+    def lookup(self, access: Access, distance: Node, unit: int) -> Node:
+        load = self.load(access)
+        return Node("lookup", (distance,), (*load.attrs, unit), load.dtype)
+
     def absorb(self, nest: Nest, load: Callable[[Access], Node] | None = None) -> Node:
         """A nest's value in this body, which has the same axes. `load` may give something else for a load."""
         return self.rebuild([nest.value], nest.reads, nest.origins, load or self.load)[0]
@@ -94,6 +98,8 @@ class Body:
                 value = load(reads[node.attrs[0]])
             elif node.op in ("index", "uniform"):
                 value = self.leaf(node.op, reads[node.attrs[0]], node.dtype, *node.attrs[1:])
+            elif node.op == "lookup":
+                value = self.lookup(reads[node.attrs[0]], new[node.args[0]], node.attrs[1])
             elif node.op == "convert":
                 value = convert(new[node.args[0]], node.dtype)
             else:

@@ -1,7 +1,7 @@
 """A graph becomes nests: each output, each reduction and each stored value is pulled through it at an affine index.
 
 Views vanish into the index. A reshape may factor an axis of the loop, and a cat may cut the loop into pieces. A value
-whose index cannot be affine, or that would be computed too often, is stored in a temporary.
+whose index cannot be affine, or that would be computed too often, is stored in a temporary. So is a `take`'s table.
 """
 
 import heapq
@@ -13,10 +13,12 @@ from dataclasses import dataclass, field, replace
 
 from evtc.ir import philox
 from evtc.ir.node import VIEWS, Node, compute_dtype, walk
+from evtc.ir.schedule import View
 from evtc.ir.shapes import Shape
 from evtc.ir.stage import Access, Buffer
 from evtc.lowering import axes, reductions
 from evtc.lowering.axes import Change, Index
+from evtc.lowering.lookups import Lookups
 from evtc.lowering.nests import Body, Nest, as_stored, convert, temporary
 from evtc.lowering.problem import Problem
 
@@ -25,6 +27,9 @@ _MAX_INDICES = 16  # at which one nest computes one node
 _MAX_PIECES = 16  # of one loop, after which a cat is stored rather than cut
 
 _TRANSPARENT = VIEWS | {"cat", "detach", "first", "input"}  # they pass a value on; the input is the accumulator
+_READ_THROUGH = VIEWS | {"detach", "convert", "cast"}  # a table that is made by these is read where its source lies
+
+Step = Node | list[int] | Lookups
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class Pull:
         self.reached: set[Node] = set()
         self._order = list(problem.position)
         self._numbers: dict[Node, Node] = {}
+        self._tables: dict[Node, int] = {}
         self._roots = [_Root(node, node, to) for node, to in problem.outputs]
         handed = {buffer: node for node, buffer in materialized.buffers.items()}  # an output may stand for its operand
         pulled = []
@@ -123,6 +129,10 @@ class Pull:
     def _temporary(self, node: Node) -> Buffer:
         return temporary(self.problem.name(node), compute_dtype(node.dtype), self.shapes[node])
 
+    def serial(self, table: Node) -> int:
+        """It keeps apart the sizes of two tables that happen to be equal, which would make another kernel."""
+        return self._tables.setdefault(table, len(self._tables))
+
     def _number(self, number: Node) -> Node:
         """A host node with the call's sizes worked into it."""
         new = self._numbers
@@ -163,7 +173,10 @@ class _Loop:
             steps += [(slot, node, self.step(node, index)) for index, slot in indices.items()]
         values: dict[int, Node] = {}
         for slot, node, step in reversed(steps):
-            value = step if isinstance(step, Node) else _apply(node, [values[arg] for arg in step])
+            if isinstance(step, Lookups):
+                value = step.total(self.body, [values[arg] for arg in step.slots])
+            else:
+                value = step if isinstance(step, Node) else _apply(node, [values[arg] for arg in step])
             values[slot] = self.rounded(node, value)
             if node in self.problem.graph.origins:
                 self.body.origins.setdefault(values[slot], self.problem.graph.origins[node])
@@ -184,7 +197,7 @@ class _Loop:
             return convert(as_stored(value, materialized.buffers[node].dtype), node.dtype)
         return value
 
-    def step(self, node: Node, index: Index) -> Node | list[int]:
+    def step(self, node: Node, index: Index) -> Step:
         """A node's value if it is a leaf, or else the slots of its operands."""
         buffer = self.pull._buffer(self.root, node)
         if buffer is not None:
@@ -209,6 +222,8 @@ class _Loop:
                 return [self.want(node.args[0], _moved(index, dim, self.shapes.value(node.args[1]), step))]
             case "cat":
                 return self.cat(node, index)
+            case "take":
+                return self.take(node, index)
             case "reduce" if not math.prod(self.shapes[node.args[0]]):
                 return reductions.of_none(node.attrs[0], node.dtype)
         return [self.want(arg, self.broadcast(node, arg, index)) for arg in self.problem.operands(node)]
@@ -222,7 +237,7 @@ class _Loop:
             return index
         return tuple(self.zero if n == 1 else i for n, i in zip(shape, index[len(index) - len(shape) :], strict=True))
 
-    def reshape(self, node: Node, index: Index) -> Node | list[int]:
+    def reshape(self, node: Node, index: Index) -> Step:
         source = self.problem.operands(node)[0]
         if self.shapes[source] == self.shapes[node]:
             return [self.want(source, index)]
@@ -239,7 +254,7 @@ class _Loop:
             return self.step(node, index)
         return [self.want(source, found)]
 
-    def cat(self, node: Node, index: Index) -> Node | list[int]:
+    def cat(self, node: Node, index: Index) -> Step:
         dim, edges = node.attrs[0], self.problem.edges(node)
         which = self.within(index[dim], edges)
         if which is not None:
@@ -248,6 +263,36 @@ class _Loop:
             raise _Split(axes.separate(self.sizes, index[dim], edges))
         self.pull.stored.add(node)
         return self.step(node, index)
+
+    def take(self, node: Node, index: Index) -> Step:
+        table, rows = node.args
+        count, outer = self.shapes[rows][-1], rows.rank - 1
+        if not count:
+            return reductions.of_none("sum", node.dtype)
+        buffer, view, changes = self.table(table)
+        row = self.address(buffer, view.buffer.strides[1:], index[outer:])
+        slots = [self.want(rows, (*index[:outer], replace(self.zero, offset=j))) for j in range(count)]
+        first = replace(row, offset=row.offset + view.offset)
+        return Lookups(slots, first, self.shapes[table][0], view.buffer.strides[0], changes, self.pull.serial(table))
+
+    def table(self, node: Node) -> tuple[Buffer, View, list[Node]]:
+        """Where it lies, and the nodes whose dtypes each element then takes in turn."""
+        chain = [node]
+        while (buffer := self.pull._buffer(self.root, chain[-1])) is None:
+            if chain[-1].op in _READ_THROUGH:
+                chain.append(chain[-1].args[0])
+            else:
+                self.pull.stored.add(chain[-1])
+        self.pull.reached.update(chain)
+        view = View(0, buffer)
+        for each in chain[-2::-1]:
+            if (following := view.through(each, self.shapes)) is None:
+                self.pull.stored.add(each)
+                return self.table(node)
+            view = following
+        source = chain.pop()
+        changes = [x for x in chain[::-1] if x.op in ("convert", "cast")]
+        return buffer, view, [Node("convert", (source,), (), source.dtype), *changes]
 
     def product(self, index: Index) -> Node:
         accumulator = self.problem.accumulator

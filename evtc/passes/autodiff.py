@@ -13,8 +13,8 @@ import torch
 
 from evtc.ir import build
 from evtc.ir.graph import Graph
-from evtc.ir.node import Node
-from evtc.ir.operators import operator_of
+from evtc.ir.node import Node, compute_dtype
+from evtc.ir.operators import call, operator_of, result
 from evtc.ir.primitives import PRIMITIVES, gradients
 from evtc.ir.products import Summand, as_multiplied, cut, matmul, summands, total
 from evtc.ir.shapes import Shape, Shapes
@@ -54,7 +54,11 @@ def _sources(node: Node) -> Sequence[Node]:
 
 def primal(graph: Graph) -> Graph:
     """Without what is only there to be differentiated."""
-    return graph.rewrite(lambda x: x.args[0] if x.op == "surrogate" else x) if graph.count("surrogate") else graph
+
+    def rule(node: Node) -> Node:
+        return node.args[0] if node.op == "surrogate" else build.take(*node.args[:2]) if node.op == "take" else node
+
+    return graph.rewrite(rule) if graph.count("surrogate") or graph.count("take") else graph
 
 
 def differentiate(
@@ -120,6 +124,8 @@ def _shares(node: Node, g: Node, shapes: Shapes) -> Shares:
         yield x, _reshaped(g, shapes[node], shapes[x])
     elif node.op == "permute":
         yield x, build.permute(g, [node.attrs.index(dim) for dim in range(node.rank)])
+    elif node.op == "take":
+        yield x, _take(node, g, shapes) if 0 not in (*shapes[node], *shapes[node.args[1]]) else None
     elif node.op == "cat":
         yield from _cat(node, g, shapes)
     elif node.op == "reduce":
@@ -148,6 +154,23 @@ def _matmul(node: Node, g: Node, shapes: Shapes, active: Collection[Node]) -> It
         else:
             shares = [matmul([Summand(left, (piece,))]) for piece in pieces]
         yield from ((b, build.convert(share, b.dtype)) for b, share in zip(parts, shares, strict=True) if b in active)
+
+
+def _take(node: Node, g: Node, shapes: Shapes) -> Node:
+    table, index, *inverse = node.args
+    if inverse and g.op == "add" and all(arg.op == "result" for arg in g.args):  # which then need no sum in memory
+        return _total([_take(node, arg, shapes) for arg in g.args])
+    if inverse:
+        return build.take(g, *inverse)
+    rows, rest = shapes[table][0], shapes[table][1:]
+    terms = build.expand(
+        build.reshape(g, known_sizes((*shapes[index][:-1], 1, *rest))), known_sizes(shapes[index] + rest)
+    )
+    inside = (
+        Term(index).apply("clamp_min", 0).apply("clamp_max", Term(build.scalar(build.known(rows - 1), index.dtype)))
+    )
+    args = build.convert(terms, compute_dtype(g.dtype)), inside.node, build.known(rows)
+    return build.convert(result(call("index_add", "null", args), 0), g.dtype)
 
 
 def _as_matrix(x: Node, shape: Shape) -> Node:

@@ -13,7 +13,8 @@ from evtc.ir.terms import Term
 
 # An error in the last bit of these ops' arguments can move the result by a whole step.
 _STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign", "floordiv", "truncdiv", "fmod", "remainder"})
-_LEAF_COSTS = {"load": 1, "index": 2, "uniform": 8, "cast": 2, "row_reduce": 3}
+_LEAF_COSTS = {"load": 1, "lookup": 4, "index": 2, "uniform": 8, "cast": 2, "row_reduce": 3}
+_READS = frozenset({"load", "lookup"})
 _FRAGMENT_COLUMNS = 8
 
 
@@ -49,7 +50,11 @@ def writes_only_rows(segment: Segment) -> bool:
     if not all(isinstance(write, Store) and write.to.strides[-1] == 0 for write in segment.writes):
         return False
     found = fault(segment)
-    return found is None or found in _by_row(segment, pass_nodes([found]))
+    return found is None or is_by_row(segment, found)
+
+
+def is_by_row(segment: Segment, node: Node) -> bool:
+    return node in _by_row(segment, pass_nodes([node]))
 
 
 def fault(segment: Segment) -> Node | None:
@@ -129,8 +134,9 @@ def _by_row(segment: Segment, nodes: Iterable[Node]) -> set[Node]:
     """The values that are made only of numbers and of loads that stay the same along a row."""
     found: set[Node] = set()
     for node in nodes:
-        if node.op == "load":
-            is_constant = segment.reads[node.attrs[0]].strides[len(segment.sizes) - 1] == 0
+        if node.op in _READS:
+            step = segment.reads[node.attrs[0]].strides[len(segment.sizes) - 1]
+            is_constant = step == 0 and found.issuperset(node.args)
         else:
             is_constant = node.op == "scalar" or (bool(node.args) and found.issuperset(node.args))
         if is_constant:
@@ -181,7 +187,7 @@ def exact_by_stage(program: Program, precise: bool) -> list[list[frozenset[Node]
             writes = [write for write in segment.writes if precise or _destination(write) in needed]
             found.append(exact_nodes(segment, writes))
         for segment, exact in zip(stage.segments, found, strict=True):
-            needed.update(b for node in exact if node.op == "load" and (b := segment.reads[node.attrs[0]].buffer))
+            needed.update(b for node in exact if node.op in _READS and (b := segment.reads[node.attrs[0]].buffer))
         result.append(found)
     return result[::-1]
 

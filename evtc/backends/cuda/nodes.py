@@ -35,6 +35,7 @@ class Visitor:
 @dataclass
 class Visitors:
     sources: list[Visitor] = field(default_factory=list)
+    lookups: dict[Node, Visitor] = field(default_factory=dict)  # these give one point at a time
     reductions: dict[Node, Visitor] = field(default_factory=dict)
     sinks: list[Visitor] = field(default_factory=list)
     sent: list[Visitor] = field(default_factory=list)  # the sinks that `send_fragments` finishes
@@ -94,6 +95,7 @@ class Chooser:
         chosen.sources += [self._coordinates(node) for node in nodes if node.op in ("index", "uniform", "bound")]
         loads = [(segment.reads[node.attrs[0]], node) for node in nodes if node.op == "load"]
         self._loads([(access, node) for access, node in loads if access.buffer and not access.buffer.on_host])
+        chosen.lookups = {node: self._lookup(node) for node in nodes if node.op == "lookup"}
         return chosen
 
     # Tensors
@@ -193,6 +195,12 @@ class Chooser:
         else:
             reading = "kColumns" if row == 0 else "kPrefetched" if mma and col == 1 else "kPlain"
         return self._visitor(tensor, "DirectLoad", self._width(tensor), f"Reading::{reading}")
+
+    def _lookup(self, node: Node) -> Visitor:
+        number, unit = node.attrs
+        tensor, is_by_row = Accessed(self.segment.reads[number], (node,)), analysis.is_by_row(self.segment, node)
+        is_run = unit % self.frame.run == 0 and analysis.is_by_row(self.segment, node.args[0])
+        return self._visitor(tensor, "Lookup", self._width(tensor) if is_run else 1, is_by_row)
 
     def _stores(self, stores: list[tuple[Access, Node]]) -> None:
         tensors = list(self._paired(stores))
