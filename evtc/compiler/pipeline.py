@@ -6,6 +6,7 @@ from evtc.compiler.builder import Builder
 from evtc.compiler.scheduler import Aliases, add_graph
 from evtc.compiler.target import Settings
 from evtc.ir.graph import Graph
+from evtc.ir.operators import kinds_in
 from evtc.ir.products import view_chain
 from evtc.ir.schedule import Schedule, View
 from evtc.ir.shapes import Shapes
@@ -21,16 +22,21 @@ def compile_graph(
 ) -> Schedule:
     """For a graph that has been rewritten. Its tensors are the first that `builder` was given."""
     inputs = dict(zip(graph.tensors, builder.given, strict=False))
-    return builder.schedule(add_graph(builder, primal(graph), shapes, inputs, outputs, aliases))
+    graph = primal(graph)
+    for kind in kinds_in(graph):
+        graph = kind.rewrite_last(graph, shapes)
+    return builder.schedule(add_graph(builder, graph, shapes, inputs, outputs, aliases))
 
 
 def rewrite(graph: Graph, shapes: Shapes, settings: Settings) -> Graph:
     """A function's own graph. The result holds for any sizes that pass the guards which symbolic `shapes` get."""
+    moves_roundings = not settings.options.precise
+    for kind in kinds_in(graph):
+        graph = kind.rewrite(graph, shapes, moves_roundings)
     dense = [node for node in graph.nodes() if node.op == "matmul"]
     is_simple = len(dense) < 2 and all(view_chain(x)[0].op == "input" for node in dense for x in node.args)
     if settings.is_listed or is_simple:
         return graph
-    moves_roundings = not settings.options.precise
     graph = products.split_operands(graph)
     graph = products.join_sums(graph, shapes, may_scale=moves_roundings)
     graph = products.join_siblings(graph, shapes)
@@ -39,6 +45,8 @@ def rewrite(graph: Graph, shapes: Shapes, settings: Settings) -> Graph:
 
 def rewrite_backward(graph: Graph, shapes: Shapes, settings: Settings, column_major: Collection[int]) -> Graph:
     """`column_major` are the outputs that are to lie so."""
+    for kind in kinds_in(graph):
+        graph = kind.rewrite_backward(graph)
     graph = products.join_sums(graph, shapes, may_scale=False)
     graph = products.orient(graph, column_major)
     if not settings.is_listed:

@@ -36,6 +36,7 @@ _INLINED = (
     "evtc.tools.bench.functions",
     "evtc.nn",
     "evtc.operators.loss",
+    "evtc.transformers",
 )
 MEANINGS: dict[Any, Any] = {}  # for each of evtc's own calls, a function that is inlined in its place
 

@@ -47,6 +47,9 @@ class RowCheck:
         if node.op == "call":  # attention and ragged calls are refused before they get here
             advice = "Write F.cross_entropy(F.linear(x, weight), target)."
             raise EpilogueError("a ragged call's function cannot call linear_cross_entropy", origin, advice)
+        if node.op == "take" and ROWS in self._shapes[node.args[0]] and not self._is_input(node):
+            advice = "Index the operands before the call, or use gather for a few columns of each row."
+            raise EpilogueError("a tensor with a ragged group's rows cannot be indexed by a tensor", origin, advice)
         shape = self._shapes[node]
         if self._is_input(node):
             for rows, other in self._others.items():

@@ -7,6 +7,7 @@ primitives, `convert`, `cast`, `scalar`, and these, which hold no sizes, so that
 |---|---|---|---|
 | `part` | | i | this point of the product of `segment.a` and `segment.b[i]` |
 | `load` | | i | the element at `segment.reads[i]`; the node has its buffer's dtype |
+| `lookup` | distance | i, unit | as `load`, but `distance` elements further on: an int64 that `unit` divides |
 | `index` | | i | the int64 `offset + strides · point` of `segment.reads[i]`, which has no buffer |
 | `uniform` | | i, site | `ir.philox.uniform` at that same index of `segment.reads[i]`, whose buffer is the seed |
 | `bound` | | 0 or 1 | the int64 start or end of this point's group: see `Groups` |

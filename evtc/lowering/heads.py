@@ -33,9 +33,9 @@ def side_by_side(segment: Segment, target: Target) -> Segment:
         for node in order:
             if node.op == "part":
                 new[node] = Node("part", (), (head * len(segment.b) + node.attrs[0],), node.dtype)
-            elif node.op in ("load", "index", "uniform"):
+            elif node.op in ("load", "lookup", "index", "uniform"):
                 number = reads.setdefault(of_head(segment.reads[node.attrs[0]], head), len(reads))
-                new[node] = Node(node.op, (), (number, *node.attrs[1:]), node.dtype)
+                new[node] = Node(node.op, (new[arg] for arg in node.args), (number, *node.attrs[1:]), node.dtype)
             else:
                 new[node] = node if node.op == "scalar" else node.with_args(new[arg] for arg in node.args)
         writes += [Store(new[store.value], of_head(store.to, head)) for store in stores]

@@ -7,6 +7,7 @@ each group its body and its axes.
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from evtc.ir.accesses import looked_up
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node
 from evtc.ir.stage import Access, Buffer, Product, Program, Segment, Stage, Store, Target
@@ -95,5 +96,7 @@ def _is_overwritten_early(stages: Sequence[Stage], old: Buffer, new: Buffer) -> 
             # A value for each row is read by every column, while one of them writes it.
             safe = {(to.offset, to.strides) for to in tos if to.strides[-1] or segment.sizes[-1] == 1}
             if any(read.buffer is old and (read.offset, read.strides) not in safe for read in segment.reads):
+                return True
+            if any(segment.reads[i].buffer is old for i in looked_up(write.value for write in segment.writes)):
                 return True
     return False

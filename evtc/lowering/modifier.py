@@ -44,8 +44,8 @@ def check_modifier(graph: Graph, shapes: Shapes) -> None:
         if node.op in PRODUCTS and touched.intersection(node.args):
             advice = f"{_POINTWISE} For `scores @ w`, pass `w.mT @ k` as the keys."
             raise EpilogueError("a score modifier cannot multiply the scores by a matrix", origin, advice)
-        if node.op in ("reduce", "cat") and (node in own or touched.intersection(node.args)):
-            action = "reduce" if node.op == "reduce" else "join tensors"
+        if node.op in ("reduce", "cat", "take") and (node in own or touched.intersection(node.args)):
+            action = {"reduce": "reduce", "cat": "join tensors", "take": "index by a tensor"}[node.op]
             advice = _POINTWISE if touched.intersection(node.args) else "Do that before the call, and pass the result."
             raise EpilogueError(f"a score modifier cannot {action}", origin, advice)
         if node.is_host or touched.isdisjoint(node.args):

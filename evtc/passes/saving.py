@@ -94,13 +94,19 @@ class _Saver:
                 self._stored(node.args[0], node)
             elif product := self.product_of(node):
                 self.asked[product].append(node)
-            elif node.op == "result" and node.args[0] in self.owners:
+            elif (node.op == "result" and node.args[0] in self.owners) or self._is_summary(node):
                 self.kept[node] = self.outputs.get(node, node)
             elif node in self._feed_products and node.op == "reduce" and node.attrs[0] in ("sum", "m2"):
                 self.kept[node] = _stored(node, "exact")
             else:
                 self._read_by(node, node.operands)
                 stack += node.operands
+
+    def _is_summary(self, node: Node) -> bool:
+        """Whether it is loaded by index from a larger result, and rounded, as a mixture of experts' output is."""
+        source = node.args[0] if node.op == "cast" else node
+        tables = source.args[:1] if source.op == "take" and is_exact(node) and node in self.owners else ()
+        return any(x.op == "result" and math.prod(self.shapes[x]) >= math.prod(self.shapes[node]) for x in tables)
 
     def _read_by(self, node: Node, operands: Iterable[Node]) -> None:
         for product in {self.product_of(arg) for arg in operands}:

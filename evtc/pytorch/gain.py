@@ -28,6 +28,8 @@ _HOST = 15  # microseconds that a call costs the host, beside its launches
 
 def veto(reader: FxReader, graph: Graph) -> str:
     """For one node: the kinds of product on which evtc's kernels have not been found level with cuBLAS."""
+    if graph.count("take"):  # Inductor's gradient, with atomics, is likely to be faster
+        return "it indexes by a tensor"
     for a, b in (node.args for node in graph.nodes() if node.op == "matmul"):
         if a.dtype.itemsize != 2:
             return f"it is in {a.dtype}"

@@ -28,7 +28,8 @@ class TreeWriter:
 
     def write(self, unroll: int) -> list[str]:
         visitors = self.visitors
-        lines = [self._declare(v) for v in (*visitors.sources, *visitors.reductions.values(), *visitors.sinks)]
+        nodes = (*visitors.sources, *visitors.lookups.values(), *visitors.reductions.values(), *visitors.sinks)
+        lines = [*map(self._declare, nodes)]
         if self.guessed:
             lines.append("Guess guess;")
         passes = [[visitors.reductions[node] for node in nodes] for nodes in analysis.reduction_passes(self.segment)]
@@ -109,7 +110,7 @@ class TreeWriter:
             elif node.op in ("scalar", "load"):
                 self.text[node] = self._scalar(node)
             else:
-                if not varying.isdisjoint(node.args):
+                if node.op == "lookup" or not varying.isdisjoint(node.args):
                     varying.add(node)
                 self._compute(node, loop if node in varying else before)
         return before, loop
@@ -137,6 +138,8 @@ class TreeWriter:
             return
         if node.op in ("convert", "cast"):
             expression = f"{node.op}<{kind if node.op == 'convert' else TYPES[node.dtype]}>({args[0]})"
+        elif node.op == "lookup":
+            expression = f"{self.members[self.visitors.lookups[node]]}.visit(tile, at, i, {args[0]})"
         elif node.op == "lt" and node.args[0].op == "uniform" and node.args[1].op == "scalar":
             expression = f"{self.randoms[node.args[0]]}.below({args[1]})"
         elif node in self.rounded:

@@ -24,6 +24,7 @@ _MISSING = {
     **dict.fromkeys(PRODUCTS, "a second product"),
     "slice": "a slice, chunk or split",
     "cat": "cat or stack",
+    "take": "a lookup by index",
     "random": "random numbers, as in dropout",
     "iota": "row and column indices, or arange",
 }
