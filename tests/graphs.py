@@ -88,6 +88,10 @@ _MEANINGS = {
     "slice": _slice,
     "cat": lambda node, *xs: torch.cat(xs, *node.attrs),
     "reduce": _reduce,
+    "take": lambda node, table, index: table[index].sum(index.ndim - 1),
+    "call": lambda node, x, k: x.topk(k, largest=node.attrs == ("topk", "true")),
+    "result": lambda node, results: results[node.attrs[0]],
+    "surrogate": lambda node, value, proxy: proxy.where(value.isnan() | (value == proxy), torch.nan),
     "matmul": lambda node, a, b: a @ b,
 }
 

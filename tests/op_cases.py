@@ -83,7 +83,8 @@ STRUCTURAL = cases("""
     x.softmax(1); x.log_softmax(1); F.softmax(x, dim=-1); F.log_softmax(x, 1); F.softmin(x, 1); F.rms_norm(x, (12,), w)
     F.layer_norm(x, x.shape[1:], w, w); F.normalize(x); x.gather(1, t[:, None]); x.take_along_dim(t[:, None], 1)
     x[torch.arange(7, device=x.device), t]; F.cross_entropy(x, t, reduction="none")
-    F.nll_loss(x, t, w.detach().abs(), ignore_index=3)
+    F.nll_loss(x, t, w.detach().abs(), ignore_index=3); x * w[t, None]; x.index_select(1, t); x.take(t)
+    F.embedding(t, x.T); x.topk(3).values
     F.cross_entropy(x, t, ignore_index=3, label_smoothing=0.1); F.cross_entropy(x, y.sigmoid(), label_smoothing=0.1)
     F.cross_entropy(x, t, w.detach().abs(), reduction="sum", label_smoothing=0.1); F.mse_loss(x, y)
     F.l1_loss(x, y, reduction="sum")

@@ -34,6 +34,11 @@ def _method(name, in_place=False):
     return lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs)
 
 
+def _weight_first(weight, indices, **kwargs):
+    """As its samples have them."""
+    return torch.nn.functional.embedding(indices, weight, **kwargs)
+
+
 def spellings(info):
     """Those of an OpInfo's functions, aliases, methods and in-place methods that evtc takes."""
     found = []
@@ -44,7 +49,7 @@ def spellings(info):
         else:
             function = getattr(torch, name, None) if any(word in name for word in UNSPECIFIED) else each.op
         if ops.lookup(function) and function is not getattr(torch.Tensor, name, None):
-            found.append(Spelling(name, function))
+            found.append(Spelling(name, _weight_first if name == "nn.functional.embedding" else function))
         for method in (name, f"{name}_"):
             if f"Tensor.{method}" in ops.SPELLINGS:
                 found.append(Spelling(f"Tensor.{method}", _method(method, method != name)))

@@ -6,7 +6,7 @@ import torch
 
 from evtc.frontend.ops.products import accumulate, as_right_operand, entered, narrowed, refuse
 from evtc.frontend.spec import PerGroup, PerRow
-from evtc.operators.ragged.nested import ragged_call
+from evtc.operators.ragged.nested import experts_call, ragged_call
 
 LISTS = (list, tuple, torch.nn.ParameterList, torch.nn.ModuleList)  # of operands, or of functions
 
@@ -72,6 +72,17 @@ def grouped_gemm(
 
 def grouped_plan(plan: Any, a: Any, b: Any, /, *args: Any, **kwargs: Any) -> Any:
     return grouped_gemm(a, b, plan.fn, *args, **kwargs)
+
+
+def moe(
+    x: Any, w1: Any, w2: Any, experts: Any, weights: Any, fn: Any, /, *args: Any, then: Any = None, **kwargs: Any
+) -> Any:
+    operands = [narrowed(each) for each in (x, *_parts(w1), w2)]
+    return experts_call([*operands, experts, weights], x, (fn, args, kwargs), then)
+
+
+def moe_plan(plan: Any, x: Any, w1: Any, w2: Any, experts: Any, weights: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return moe(x, w1, w2, experts, weights, plan.fn, *args, **kwargs)
 
 
 def per_group(tensor: Any) -> Any:

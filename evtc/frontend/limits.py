@@ -15,7 +15,7 @@ MAX_RESULTS = 50_000  # tensors and containers that are returned
 MAX_VIEWS = 256  # views of views that one write in place goes back through
 MAX_PIECES = 4096  # of a split or a cat
 MAX_LITERAL = 256  # elements of a tensor that is written out in the function
-MAX_GATHERED = 16  # elements along a dimension, each of which costs a reduction
+MAX_GATHERED = 16  # elements that `gather` finds by a reduction each; more are looked up in memory
 MAX_SIZE_BITS = 40  # of a dimension's size; a loop is cut into pieces of 31 bits
 
 # By a function's name and its number of arguments.

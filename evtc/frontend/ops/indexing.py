@@ -1,17 +1,35 @@
 """Selecting by position. Subscripts are here too."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from evtc.frontend.limits import MAX_GATHERED
-from evtc.frontend.ops.casts import copy
+from evtc.frontend.ops.casts import copy, maybe_copy
 from evtc.frontend.ops.creation import iota, positions
 from evtc.frontend.ops.norms import against_others, logits_of
-from evtc.frontend.ops.operands import Operand, Scalar, apply, axis, extent, peek, representable, select
+from evtc.frontend.ops.operands import (
+    Operand,
+    Scalar,
+    apply,
+    axis,
+    by_part,
+    common_shape,
+    extent,
+    not_bool,
+    peek,
+    representable,
+    select,
+    size_node,
+    wrap,
+)
 from evtc.frontend.ops.pieces import cat, narrow, select_index, sliced
-from evtc.frontend.ops.table import assign, fail, formula, op
+from evtc.frontend.ops.reductions import Extreme
+from evtc.frontend.ops.table import assign, current, fail, formula, op
 from evtc.frontend.values import Value, check_overlap, static
+from evtc.ir import build, operators
 
 
 def _entries(x: Value, index: Any) -> list[Any]:
@@ -25,24 +43,54 @@ def _entries(x: Value, index: Any) -> list[Any]:
     return [*entries[:at], *[slice(None)] * missing, *entries[at + 1 :]]
 
 
-def _is_row_index(x: Value, index: Any) -> bool:
-    return isinstance(index, Value) and index.node.op == "iota" and index.sizes == x.sizes[:1]
+def _picks_from_rows(x: Value, entries: list[Any]) -> bool:
+    """Whether it is `x[arange(len(x)), columns]`."""
+    if len(entries) != 2 or x.ndim != 2 or not all(isinstance(entry, Value) for entry in entries):
+        return False
+    rows, columns = entries
+    return rows.node.op == "iota" and rows.sizes == x.sizes[:1] and columns.sizes in ((), (1,), rows.sizes)
+
+
+def _wrapped(index: Value, size: Any) -> Value:
+    """A negative one counts from the end."""
+    return select(integer_index(index) < 0, index + size, index)
+
+
+@by_part
+def looked_up(x: Value, indices: Mapping[int, Value]) -> Value:
+    """With a tensor for each of some dimensions. Their common shape stands where they stood, if that is one place."""
+    dims, count = sorted(indices), len(common_shape(*indices.values()))
+    if any(x.sizes[dim] == 0 for dim in dims) and 0 not in common_shape(*indices.values()):
+        raise fail(f"an empty dimension of shape {x.sizes} cannot be indexed")
+    flat = in_range(indices[dims[0]], x.shape[dims[0]])
+    for dim in dims[1:]:
+        flat = flat.long() * x.shape[dim] + in_range(indices[dim], x.shape[dim])
+    table = x.permute([*dims, *(dim for dim in range(x.ndim) if dim not in indices)]).flatten(0, len(dims) - 1)
+    y, before = wrap(build.take(table.node, flat[..., None].node)), dims[0] * (dims[-1] - dims[0] < len(dims))
+    return y.permute([*range(count, count + before), *range(count), *range(count + before, y.ndim)]).clone()
+
+
+@by_part
+def _selected(x: Value, dim: int, index: Value) -> Value:
+    """Eager gives a view for an index with no dimensions."""
+    return maybe_copy(x, looked_up(x, {dim: index}).node)
 
 
 @op("Tensor.__getitem__", in_place=False)
 def getitem(x: Value, index: Any) -> Value:
     entries = _entries(x, index)
-    if len(entries) == x.ndim == 2 and _is_row_index(x, entries[0]) and isinstance(entries[1], Value):
-        columns = integer_index(entries[1]).expand(x.shape[:1])
-        return gather(x, 1, select(columns < 0, columns + x.shape[1], columns)[:, None])[:, 0]
-    dim, lists = 0, [entry for entry in entries if isinstance(entry, list | tuple)]
+    if _picks_from_rows(x, entries):
+        return gather(x, 1, _wrapped(entries[1].expand(x.shape[:1]), x.shape[1])[:, None])[:, 0]
+    lists = [entry for entry in entries if isinstance(entry, list | tuple)]
+    if lists and len(lists) + sum(isinstance(entry, Value) and entry.ndim > 0 for entry in entries) > 1:
+        raise fail("a list cannot be one of several indices", "Make it a tensor, as with torch.tensor.")
+    dim, tensors = 0, {}
     for entry in entries:
-        if isinstance(entry, Value) or len(lists) > 1:
-            raise fail(
-                "a tensor cannot be indexed by a tensor or by several lists",
-                "Use torch.where for a mask, gather for one column a row, or index outside the function.",
-            )
-        if entry is None:
+        if isinstance(entry, Value) and entry.ndim:
+            tensors[dim] = _wrapped(entry, x.shape[dim])
+        elif isinstance(entry, Value):
+            x, dim = _selected(x, dim, _wrapped(entry, x.shape[dim])), dim - 1
+        elif entry is None:
             x = x.unsqueeze(dim)
         elif isinstance(entry, list | tuple):
             x = cat([select_index(x, dim, extent(each)).unsqueeze(dim) for each in entry], dim)
@@ -54,7 +102,7 @@ def getitem(x: Value, index: Any) -> Value:
                 raise fail("a slice's step must be positive", "Use flip to reverse a dimension.")
             x = sliced(x, dim, entry.start, entry.stop, step)
         dim += 1
-    return x
+    return looked_up(x, tensors) if tensors else x
 
 
 @op("Tensor.__setitem__", in_place=False)
@@ -116,10 +164,7 @@ def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Va
     if not x.ndim or integer_index(index).ndim != x.ndim or any(index.sizes[d] > x.sizes[d] for d in others):
         raise fail(f"an index of shape {index.sizes} cannot gather from shape {x.sizes}")
     if not 1 <= index.sizes[dim] <= MAX_GATHERED:
-        raise fail(
-            f"gather can take 1 to {MAX_GATHERED} elements along a dimension, not {index.sizes[dim]}",
-            "Gather outside the function.",
-        )
+        return looked_up(x, {d: index if d == dim else positions(index, d) for d in range(x.ndim)})
     is_bad = in_range(index, x.shape[dim]) < 0  # never, but so each index is checked once, and not at each element
     logits = logits_of(x, dim) if index.sizes[dim] == 1 else None
     x = x if logits is None else logits
@@ -136,7 +181,54 @@ def gather(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Va
 def take_along_dim(x: Value, indices: Value, dim: int) -> Value:
     dim = axis(dim, x.ndim)
     indices = _long_index(indices).expand([-1 if d == dim else n for d, n in enumerate(x.shape)])
-    return gather(x, dim, select(indices < 0, indices + x.shape[dim], indices))
+    return gather(x, dim, _wrapped(indices, x.shape[dim]))
+
+
+@op("index_select")
+def index_select(x: Value, dim: int, index: Value) -> Value:
+    if index.ndim > 1 or (not x.ndim and index.numel() != 1):
+        raise fail(f"an index of shape {index.sizes} cannot select from shape {x.sizes}", "Write x[index].")
+    y = looked_up(x if x.ndim else x[None], {axis(dim, x.ndim): index.reshape(-1)})
+    return y if x.ndim else y[0]
+
+
+@op("take")
+def take(x: Value, index: Value) -> Value:
+    return looked_up(x.reshape(-1), {0: _wrapped(_long_index(index), x.numel())})
+
+
+@op("F.embedding")
+def embedding(
+    x: Value,
+    weight: Value,
+    padding_idx: int | None = None,
+    max_norm: int | float | None = None,
+    norm_type: int | float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Value:
+    if max_norm is not None or scale_grad_by_freq or sparse:
+        raise fail("an embedding cannot have max_norm, scale_grad_by_freq or sparse", "Call it outside the function.")
+    if weight.ndim != 2 or not (padding_idx is None or -weight.sizes[0] <= padding_idx < weight.sizes[0]):
+        raise fail(f"an embedding needs a matrix that has its padding_idx, not shape {weight.sizes}")
+    y = looked_up(weight, {0: x})
+    if padding_idx is None:
+        return y
+    return select((x == padding_idx + weight.shape[0] * (padding_idx < 0))[..., None], y.detach(), y)
+
+
+@op("topk")
+def topk(x: Value, k: Scalar, dim: int = -1, largest: bool = True, sorted: bool = True) -> Extreme:
+    tracer, rows = current(), not_bool(x if x.ndim else x[None]).movedim(axis(dim, x.ndim), -1)
+    if tracer.group or tracer.offsets_rows:
+        raise fail("topk cannot be in a ragged call's function or a score modifier", "Apply it to the call's result.")
+    if not 0 <= peek(extent(k)) <= rows.sizes[-1]:
+        raise fail(f"topk cannot take {peek(k)} of a dimension's {rows.sizes[-1]} elements")
+    node = operators.call("topk", json.dumps(largest), [rows.node, size_node(k)])
+    values, indices = (wrap(operators.result(node, i)) for i in range(2))
+    if x.dtype.is_floating_point:
+        values = wrap(build.surrogate(values.node, gather(rows, -1, indices).node))
+    return Extreme(*(y.movedim(-1, axis(dim, x.ndim)).clone() if x.ndim else y[0] for y in (values, indices)))
 
 
 @op("one_hot")

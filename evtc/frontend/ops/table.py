@@ -212,11 +212,10 @@ _ADVICE = {
     "dot inner vdot tensordot": "Write the product with @ or torch.einsum.",
     "item tolist numpy cpu": "A tensor's values cannot leave the kernel. Keep it a tensor.",
     "nonzero masked_select unique": "A result's shape cannot depend on values. Use torch.where or masked_fill.",
-    "index_select embedding take": "Look the values up outside the function, and pass them as an argument.",
     "requires_grad grad is_contiguous stride data_ptr": "One kernel serves every case. Pass the answer as an argument.",
     "ScriptFunction": "Pass the plain function, without torch.jit.script.",
     "enable_grad set_grad_enabled inference_mode": "Use torch.no_grad() or .detach(), or put it around the call.",
-    "cumsum cumprod sort argsort topk median": "Return its input, and apply it to the result.",
+    "cumsum cumprod sort argsort median": "Return its input, and apply it to the result.",
 }
 
 

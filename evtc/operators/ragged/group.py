@@ -72,6 +72,8 @@ class GroupGraph:
     zeroed: int = 0  # how many of the outputs are zero past the last group; the others are not written there
     checks: bool = False  # whether `offs` comes from the user
     is_plain: bool = False  # whether it is an operand's gradient, which a plan's config is not meant for
+    recomputes: bool = False  # what stands for a plan's `recompute` where that is None
+    gathered: Sequence[int] = ()  # the operands that are given as a table, with an index for each of the rows
 
     @staticmethod
     def of(
@@ -116,6 +118,10 @@ class GroupGraph:
     @functools.cached_property
     def placed(self) -> dict[Node, int]:
         return dict(zip(self.graph.tensors, self.placements, strict=True))
+
+    def is_turned(self, operand: int) -> bool:
+        """Whether `offs` cuts its second dimension."""
+        return operand == 0 and self.placements[1] != STACKED
 
     def shapes(self, whole: Mapping[Node, Shape], groups: int, total: int) -> Shapes:
         """One group's, from those of the call's tensors."""

@@ -1,22 +1,28 @@
 """A ragged call inside a function. Its own function is evaluated in place, on stand-ins for one group's tensors."""
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from evtc.errors import OperandError
 from evtc.frontend import TensorSpec
 from evtc.frontend.aliases import Alias
 from evtc.frontend.builtins import HANDLERS
+from evtc.frontend.composer import Function
 from evtc.frontend.evaluator import Evaluator
 from evtc.frontend.parse import outputs_of
-from evtc.frontend.spec import PerGroup, PerRow
+from evtc.frontend.results import Pack
+from evtc.frontend.spec import GroupSpec, PerGroup, PerRow
+from evtc.frontend.tracer import Tracer
 from evtc.frontend.values import Value
 from evtc.ir import build
 from evtc.ir.node import Node
 from evtc.ir.rows import RowCheck
 from evtc.ir.shapes import ROWS, Shapes
 from evtc.ir.symbols import example, is_open
+from evtc.operators.ragged.experts import Epilogue, mixture
 from evtc.operators.ragged.group import GroupGraph, accumulator_of
 from evtc.operators.ragged.inner_products import ragged_calls
 from evtc.operators.ragged.slicing import with_fewest_sliced
@@ -31,18 +37,62 @@ def ragged_call(a: Any, b: Any, offs: Any, fn: Any, args: Sequence[Any], kwargs:
     raise NotImplementedError
 
 
-def _evaluate(evaluator: Evaluator, a: Any, b: Any, offs: Any, fn: Any, args: Any, kwargs: Any) -> Any:
-    tracer, origin = evaluator.tracer, evaluator.tracer.origin
-    given = {**{f"argument_{i + 1}": x for i, x in enumerate(args)}, **kwargs}
-    marked = [x.tensor for x in given.values() if type(x) in (PerGroup, PerRow)]
+def experts_call(operands: Sequence[Any], x: Any, first: Function, then: Any) -> Any:
+    """Likewise, that of `moe`. The result has the dtype of `x`."""
+    raise NotImplementedError
+
+
+def _ragged(evaluator: Evaluator, a: Any, b: Any, offs: Any, fn: Any, args: Any, kwargs: Any) -> Any:
+    tracer = evaluator.tracer
+    with _inside(tracer, (a, b, offs)):
+        left, right, search = _spec(a), _spec(b), functools.partial(with_fewest_sliced, advice=_CLOSURES)
+        accumulator = accumulator_of(left, right, _spec(offs))
+        (graph, shapes, inputs, _), pack = _epilogue(evaluator, (fn, args, kwargs), accumulator, search)
+        read = {own: TensorSpec(tracer.shapes[inputs[own]], own.dtype) for own in graph.tensors[1:]}
+        group = GroupGraph.traced(graph, shapes, left, right, read)
+        return pack([*map(tracer.value, ragged_calls(group, [a.node, b.node, offs.node], inputs, tracer.shapes))])
+
+
+def _experts(evaluator: Evaluator, operands: Any, x: Any, first: Function, then: Any) -> Any:
+    tracer = evaluator.tracer
+    second: Function = then, (), {}
+    if type(then) is functools.partial and not evaluator.reader.is_outside(then) and not then.args:
+        second = then.func, (), then.keywords  # where its marks can be seen
+
+    def layer(function: Function, accumulator: GroupSpec) -> Epilogue:
+        return _epilogue(evaluator, function, accumulator, lambda attempt, spec: attempt(spec))[0]
+
+    with _inside(tracer, operands):
+        layers = (functools.partial(layer, function) for function in (first, second))
+        return tracer.value(mixture([each.node for each in operands], x.dtype, tracer.shapes, *layers))
+
+
+@contextmanager
+def _inside(tracer: Tracer, operands: Sequence[Any]) -> Iterator[None]:
+    """An error about the operands points at the call."""
     if tracer.group or tracer.offsets_rows:
         raise tracer.error(
             "a ragged call cannot be inside another, or inside a score modifier",
             "Call it outside, and pass the result.",
         )
-    if not all(type(x) is Value and x.ndim for x in (a, b, offs, *marked)):
-        raise tracer.error("with `offs`, the operands and any marked argument are real tensors with dimensions")
-    earlier, sites, left, right = set(tracer.origins), tracer.sites, _spec(a), _spec(b)
+    _check_tensors(tracer, operands)
+    try:
+        yield
+    except OperandError as error:
+        raise tracer.error(error.reason, error.advice) from None
+
+
+def _check_tensors(tracer: Tracer, values: Sequence[Any]) -> None:
+    if not all(type(x) is Value and x.ndim for x in values):
+        raise tracer.error("a ragged call's operands and any marked argument are real tensors with dimensions")
+
+
+def _epilogue(evaluator: Evaluator, function: Function, spec: GroupSpec, search: Any) -> tuple[Epilogue, Pack]:
+    """`search(attempt, spec)` makes the attempts, and so chooses the unmarked tensors that are sliced."""
+    (fn, args, kwargs), tracer, origin = function, evaluator.tracer, evaluator.tracer.origin
+    given = {**{f"argument_{i + 1}": x for i, x in enumerate(args)}, **kwargs}
+    _check_tensors(tracer, [x.tensor for x in given.values() if type(x) in (PerGroup, PerRow)])
+    earlier, sites = set(tracer.origins), tracer.sites
     labels: dict[Node, str] = {}  # of the stand-ins
     sources: dict[str, Node] = {}
     # Open sizes were checked with their examples, and each comparison would be a guard.
@@ -79,27 +129,18 @@ def _evaluate(evaluator: Evaluator, a: Any, b: Any, offs: Any, fn: Any, args: An
             tracer.group, tracer.rows = None, None
             tracer.enter(outer)
 
-    try:
-        accumulator, outputs, structure = with_fewest_sliced(
-            attempt, accumulator_of(left, right, _spec(offs)), _CLOSURES
-        )
-        tracer.origin = origin
-        if tracer.sites != sites:
-            raise tracer.error("a ragged call inside a function cannot draw random numbers", "Draw them outside it.")
-
-        graph, inputs = outline([x.node for x in outputs], accumulator, None, is_input, labels, tracer.origins)
-        shapes = Shapes({own: tuple(map(example, tracer.shapes[inputs[own]])) for own in graph.tensors})
-        inputs = {own: sources.get(labels.get(node, ""), node) for own, node in inputs.items()}
-        read = {own: TensorSpec(tracer.shapes[inputs[own]], own.dtype) for own in graph.tensors[1:]}
-        group = GroupGraph.traced(graph, shapes, left, right, read)
-        results = ragged_calls(group, [a.node, b.node, offs.node], inputs, tracer.shapes)
-        return structure.pack([*map(tracer.value, results)])
-    except OperandError as error:
-        raise tracer.error(error.reason, error.advice) from None
+    accumulator, outputs, structure = search(attempt, spec)
+    tracer.origin = origin
+    if tracer.sites != sites:
+        raise tracer.error("a ragged call inside a function cannot draw random numbers", "Draw them outside it.")
+    graph, inputs = outline([x.node for x in outputs], accumulator, None, is_input, labels, tracer.origins)
+    shapes = Shapes({own: tuple(map(example, tracer.shapes[inputs[own]])) for own in graph.tensors})
+    inputs = {own: sources.get(labels.get(node, ""), node) for own, node in inputs.items()}
+    return Epilogue(graph, shapes, inputs, structure.pack(graph.outputs)), structure.pack
 
 
 def _spec(x: Value) -> TensorSpec:
     return TensorSpec(x.sizes, x.dtype)
 
 
-HANDLERS[id(ragged_call)] = _evaluate
+HANDLERS.update({id(ragged_call): _ragged, id(experts_call): _experts})

@@ -18,6 +18,7 @@ from evtc.ir.symbols import example
 
 Result = TypeVar("Result")
 _MOST_PARSES = 1024
+_ALL_ROWS = "A tensor that meets a group's rows must have all of `a`'s along its first dimension."
 
 
 def with_fewest_sliced(parse: Callable[[TensorSpec], Result], accumulator: TensorSpec, advice: str = "") -> Result:
@@ -38,7 +39,7 @@ def with_fewest_sliced(parse: Callable[[TensorSpec], Result], accumulator: Tenso
             errors.append((len(operands[0].tracer.origins) if operands else ROWS, error))
         wider = (sliced | names for names in _suspects(operands, example(accumulator.total)))
         choices += [each for each in dict.fromkeys(wider) if each not in choices][: _MOST_PARSES - len(choices)]
-    raise _naming_rows(max(reversed(errors), key=lambda pair: pair[0])[1], advice)
+    raise naming_rows(max(reversed(errors), key=lambda pair: pair[0])[1], _ALL_ROWS, advice)
 
 
 def _suspects(operands: Sequence[Value], total: int) -> Iterator[frozenset[str]]:
@@ -67,7 +68,10 @@ def _carried(node: Node, dim: int, shapes: Shapes) -> Iterator[tuple[Node, int]]
     shape, sizes = shapes[node], [arg for arg in node.args if arg.is_host]
     if node.op in ("iota", "random", "expand", "reshape") and sizes[dim].op == "size":
         yield sizes[dim].args[0], sizes[dim].attrs[0]
-    operands = [] if node.op == "random" else node.operands
+    if node.op == "take":
+        table, index = node.args[:2]
+        yield (index, dim) if dim < index.rank - 1 else (table, dim - index.rank + 2)
+    operands = [] if node.op in ("random", "take") else node.operands
     if node.op == "matmul" and dim >= node.rank - 2:  # its rows are the left operand's, and its columns the others'
         operands = operands[:1] if dim == node.rank - 2 else operands[1:]
     for arg in operands:
@@ -82,13 +86,12 @@ def _has_rows(node: Node, shapes: Shapes) -> bool:
     return not node.is_host and ROWS in shapes[node]
 
 
-def _naming_rows(error: EvtcError, more: str) -> EvtcError:
+def naming_rows(error: EvtcError, *advice: str) -> EvtcError:
     """It then speaks of a group's rows, and not of the number that stands for them."""
     if str(ROWS) in error.reason:
         error.reason = error.reason.replace(str(ROWS), "rows")
         error.args = (error.reason,)
-        advice = "A tensor that meets a group's rows must have all of `a`'s along its first dimension."
-        error.advice = "\n".join(filter(None, [error.advice, advice, more]))
+        error.advice = "\n".join(filter(None, [error.advice, *advice]))
     return error
 
 
@@ -137,7 +140,7 @@ def _holds(graph: Graph, shapes: Shapes) -> bool:
             return False
         if node.op == "matmul" and any(shapes[b][-2] != shapes[node.args[0]][-1] for b in node.args[1:]):
             return False
-        if node.is_host or node.op in ("reshape", "permute", "slice", "reduce", "random", "matmul"):
+        if node.is_host or node.op in ("reshape", "permute", "slice", "reduce", "random", "take", "matmul"):
             continue
         for arg in node.operands:
             pairs = zip(reversed(shapes[arg]), reversed(shapes[node]), strict=False)

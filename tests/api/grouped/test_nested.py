@@ -1,5 +1,7 @@
 """Grouped calls inside `evtc.fuse` or an epilogue mean what they do on their own."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,7 @@ from tests.api.grouped.common import SIZES, by_rows, ends, ragged_operands
 from tests.api.grouped.test_pytorch import leaves
 from tests.api.grouped.test_ragged import routed, routed_arguments, shifted, swiglu
 from tests.gradients import check_against
-from tests.pytorch.common import assert_same, compiled
+from tests.pytorch.common import assert_same, compiled, step
 from tests.support import randn, said
 
 
@@ -81,7 +83,25 @@ def test_a_module_with_grouped_linear(autocast):
     module, x = Experts(), torch.randn(sum(SIZES), 16, requires_grad=True)
     fused = torch.autocast("cpu", torch.bfloat16, autocast)(evtc.fuse(module))
     plain = torch.autocast("cpu", torch.bfloat16, autocast)(module)
-    assert_same(fused, plain, x, ends(SIZES, "cpu"), parameters=module.parameters())
+    offs, wide = ends(SIZES, "cpu"), copy.deepcopy(module).double()
+    if not autocast:
+        assert_same(fused, plain, x, offs, parameters=module.parameters())
+    (y, got), (same, apart) = (step(fn, (x, offs), module.parameters()) for fn in (fused, plain))
+    assert_close(y, same)
+    _, exact = step(wide, (x.detach().double().requires_grad_(), offs), wide.parameters())
+    for g, baseline, want in zip(got, apart, exact, strict=True):  # fused, the hidden layer's gradient is not rounded
+        assert (g - want).norm() <= 1.1 * (baseline - want).norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn])
+def test_a_small_factor_does_not_move_into_a_narrow_operand(dtype):
+    def fn(x, w, offs, r):
+        hidden = evtc.grouped_gemm(x, w, lambda y: y.to(dtype), offs=offs)
+        return evtc.grouped_gemm(hidden, w, lambda y, r: y.float() * r, r, offs=offs)
+
+    x, w, offs = ragged_operands(SIZES, 32, 32, "cpu", dtype)
+    inputs = x, w, offs, torch.full((len(x), 1), 1e-9)
+    assert_close(evtc.fuse(fn)(*inputs), fn(*inputs), rtol=1e-5, atol=0)
 
 
 def test_lists():

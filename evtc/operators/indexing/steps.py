@@ -1,0 +1,53 @@
+"""What these operators' steps share: views in other shapes, and the kernels of `sorting.cuh`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from evtc.compiler.builder import Builder, own_buffer
+from evtc.ir.schedule import View, contiguous_strides
+from evtc.ir.shapes import Shape
+from evtc.ir.stage import Buffer, Program
+
+THREADS, WARPS = 256, 8
+_SHARED_UNIT = 8192  # bytes
+
+
+class Sorting(NamedTuple):
+    """A kernel whose record has a pointer for each view and each temporary, and then `constants`."""
+
+    function: str
+    record: str  # its type
+    layout: str  # of the constants, as `struct` describes it
+    constants: Sequence[int]
+    blocks: int
+    shared_bytes: int = 0
+
+
+def reshaped(builder: Builder, view: View, shape: Shape) -> View:
+    return view.reshaped(shape) or builder.copy(view).laid_out(shape, contiguous_strides(shape))
+
+
+def launch(
+    builder: Builder, kernels: Sequence[Sorting], views: Sequence[View], temporaries: Sequence[Buffer] = ()
+) -> None:
+    from evtc.backends.cuda.kernel import Generated, with_entry
+    from evtc.backends.cuda.record import Pointer, Record
+    from evtc.compiler import cuda  # with it come the driver and NVRTC, which a CPU never needs
+
+    assert builder.target.machine is not None
+    program, written = Program(tuple(map(own_buffer, views)), tuple(temporaries), ()), []
+    for kernel in kernels:
+        record = Record()
+        for buffer in (*program.buffers, *temporaries):
+            record.pointers.append(Pointer(record.size, buffer, 0))
+            record.add("q", 0)
+        record.add(kernel.layout, *kernel.constants)
+        lines = ['#include "sorting.cuh"', "using namespace evtc;", "", f"using Record = {kernel.record};"]
+        # A kernel is loaded once, with room for its first launch, so each amount needs a source of its own.
+        shared = -(-kernel.shared_bytes // _SHARED_UNIT) * _SHARED_UNIT
+        lines += [f"static_assert(sizeof(Record) == {record.align(8)});", f"constexpr int kSharedBytes = {shared};", ""]
+        lines.append(f'extern "C" __global__ void __launch_bounds__({THREADS})')
+        name, source = with_entry(lines, f"{kernel.function}(record)", kernel.function, "sorting")
+        written.append(Generated(name, source, ((record, kernel.blocks),), THREADS, shared))
+    compiled = cuda.compile_kernels([(each.name, each.source) for each in written], builder.target.machine[0])
+    builder.launch(cuda.CudaProgram(program, [*zip(written, compiled, strict=True)], []), views)

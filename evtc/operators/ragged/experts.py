@@ -1,0 +1,154 @@
+"""A mixture of experts as a graph: a sort, a load by index, two ragged products, and a sum of loads by index."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from evtc.compiler.operands import check_dtype
+from evtc.errors import EpilogueError, EvtcError, OperandError
+from evtc.frontend.spec import GroupSpec
+from evtc.ir import build
+from evtc.ir.graph import Graph
+from evtc.ir.node import Node, compute_dtype
+from evtc.ir.products import multiply
+from evtc.ir.shapes import ROWS, Shapes
+from evtc.ir.symbols import example
+from evtc.lowering.ragged import SHARED, STACKED
+from evtc.operators.indexing.routing import MAX_EXPERTS, route
+from evtc.operators.ragged.calls import Call
+from evtc.operators.ragged.group import GroupGraph
+from evtc.operators.ragged.inner_products import ragged_calls
+from evtc.operators.ragged.slicing import naming_rows
+from evtc.passes.ragged_graph import for_any_rows
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_FORMS = "Pass x (T, K), w1 (E, N, K), w2 (E, width, hidden), experts (T, k) and weights (T, k)."
+_ROWS = "To give each expert its own tokens' rows of a tensor, pass evtc.per_row(t)."
+
+
+class Epilogue(NamedTuple):
+    """A function on one expert's rows."""
+
+    graph: Graph
+    shapes: Shapes
+    inputs: Mapping[Any, Node]  # the outer node for each of the graph's but the accumulator
+    result: Any  # the graph's outputs, as the function returned them
+
+
+Layer = Callable[[GroupSpec], Epilogue]
+
+
+def operand_names(parts: int) -> list[str]:
+    if not parts:
+        raise OperandError("`w1` is empty; it needs at least one tensor")
+    return ["x", *(["w1"] if parts == 1 else [f"w1[{i}]" for i in range(parts)]), "w2", "experts", "weights"]
+
+
+def mixture(operands: Sequence[Node], dtype: torch.dtype, shapes: Shapes, first: Layer, second: Layer) -> Node:
+    """`operands` are as `operand_names` has them, and `dtype` is the result's."""
+    _check(operands, shapes)
+    x, *w1, w2, experts, weights = operands
+    routes = route(experts, build.size(w2, 0))
+    tokens, k = shapes[experts]
+
+    def dispatched(t: Node) -> Node:
+        if shapes[t][0] != tokens:
+            raise OperandError(f"a tensor from evtc.per_row has {shapes[t][0]} rows, but `x` has {tokens}")
+        return build.take(t, routes.tokens, routes.positions)
+
+    def layer(name: str, function: Layer, parts: Sequence[Node]) -> Call:
+        try:
+            epilogue = function(GroupSpec((ROWS, sum(shapes[part][1] for part in parts)), x.dtype, tokens * k))
+        except EvtcError as error:
+            raise naming_rows(error, _ROWS) from None
+        _check_result(name, epilogue)
+        return _with_parts(_call(epilogue, x.dtype, dispatched), parts[1:])
+
+    def run(call: Call, a: Node, weight: Node) -> Node:
+        return ragged_calls(call.group, [a, build.transpose(weight), routes.offs], call.args, shapes)[0]
+
+    up = layer("the function between two layers", first, w1)
+    hidden = run(up.returning([build.cast(up.group.graph.outputs[0], w2.dtype)]), dispatched(x), w1[0])
+    if shapes[hidden][1] != shapes[w2][2]:
+        reason = f"`w2` is {shapes[w2]}, but the function gives rows of {shapes[hidden][1]}, not {shapes[w2][2]}"
+        raise OperandError(reason, advice=_FORMS)
+
+    column, wide = build.sizes(routes.order), compute_dtype(torch.promote_types(x.dtype, weights.dtype))
+    pairs = build.reshape(build.convert(weights, wide), column)
+    ordered = build.take(pairs, routes.order, build.reshape(routes.positions, column))
+    down, weight = _drawing_after(up, layer("`then`", second, [w2])).reading("weight", ordered, 0, 2)
+    down = down._replace(group=replace(down.group, recomputes=True))
+    rows = run(down.returning([_weighted(down.group.graph.outputs[0], weight)]), hidden, w2)
+    return build.cast(build.take(rows, routes.positions, routes.tokens), dtype)
+
+
+def _weighted(y: Node, weight: Node) -> Node:
+    dtype = y.dtype if y.dtype.is_floating_point else weight.dtype
+    wide = torch.promote_types(dtype, weight.dtype)
+    return build.convert(build.pointwise("mul", build.convert(y, wide), build.convert(weight, wide)), dtype)
+
+
+def _call(epilogue: Epilogue, dtype: torch.dtype, dispatched: Callable[[Node], Node]) -> Call:
+    """It has no operands or `offs` yet."""
+    graph, shapes, args, placed = epilogue.graph, epilogue.shapes, dict(epilogue.inputs), {}
+    for own in (node for node in graph.tensors if node not in (graph.accumulator, graph.seed)):
+        placed[own] = STACKED if args[own].rank > own.rank else 0 if ROWS in shapes[own] else SHARED
+        args[own] = dispatched(args[own]) if placed[own] == 0 else args[own]
+    return Call(GroupGraph.of(for_any_rows(graph, shapes), (dtype, dtype), True, placed, [0]), args, ())
+
+
+def _with_parts(call: Call, weights: Sequence[Node]) -> Call:
+    """Each further weight has a product of its own, so that none is copied."""
+    a, *parts = call.group.graph.inputs[:2]
+    for weight in weights:
+        call, part = call.reading("part", build.transpose(weight), STACKED, 2)
+        parts.append(part)
+    joined, product = build.cat([multiply(a, [part]) for part in parts], 1), call.group.product
+    return call.returning(call.group.graph.rewrite(lambda x: joined if weights and x is product else x).outputs)
+
+
+def _drawing_after(first: Call, second: Call) -> Call:
+    """The second, with random numbers of its own."""
+    sites = max((node.attrs[0] + 1 for node in first.group.graph.nodes() if node.op == "random"), default=0)
+
+    def rule(node: Node) -> Node:
+        return build.random(node.args[0], node.args[1:], node.attrs[0] + sites) if node.op == "random" else node
+
+    return second.returning(second.group.graph.rewrite(rule).outputs)
+
+
+def _check(operands: Sequence[Node], shapes: Shapes) -> None:
+    named = dict(zip(operand_names(len(operands) - 4), operands, strict=True))
+    x, *w1, w2, experts, weights = operands
+    for name, node in named.items():
+        check_dtype(name, node.dtype, (torch.int64, torch.int32) if name == "experts" else _FLOATS)
+        if node.rank != (3 if name[:2] in ("w1", "w2") else 2):
+            raise OperandError(f"`{name}` is {shapes[node]}, which has the wrong number of dimensions", advice=_FORMS)
+        if node.rank == 3 and node.dtype != x.dtype:
+            raise OperandError(
+                f"`x` is {x.dtype}, but `{name}` is {node.dtype}",
+                advice="Cast them to one dtype, or call under torch.autocast.",
+            )
+    for name, part in zip([*named][1:], w1, strict=False):
+        if shapes[part][2] != shapes[x][1]:
+            raise OperandError(f"`{name}` is {shapes[part]}, but `x` has rows of {shapes[x][1]}", advice=_FORMS)
+        if shapes[part][0] != shapes[w2][0]:
+            raise OperandError(f"`{name}` has {shapes[part][0]} experts, but `w2` has {shapes[w2][0]}", advice=_FORMS)
+    if shapes[experts][0] != shapes[x][0]:
+        raise OperandError(f"`experts` is {shapes[experts]}, but `x` has {shapes[x][0]} tokens", advice=_FORMS)
+    if shapes[weights] != shapes[experts]:
+        raise OperandError(f"`weights` is {shapes[weights]}, but `experts` is {shapes[experts]}", advice=_FORMS)
+    if not 0 < example(shapes[w2][0]) <= MAX_EXPERTS:
+        raise OperandError(f"`w2` has {shapes[w2][0]} experts, and there must be 1 to {MAX_EXPERTS:,}")
+
+
+def _check_result(name: str, epilogue: Epilogue) -> None:
+    result = epilogue.result
+    if not isinstance(result, Node):
+        raise EpilogueError(f"{name} must return one tensor, not a {type(result).__name__}")
+    if result.rank != 2 or example(epilogue.shapes[result][0]) != ROWS:
+        raise EpilogueError(
+            f"{name} must return a matrix with a row for each token", epilogue.graph.origins.get(result)
+        )
