@@ -8,6 +8,7 @@ from evtc.api.fuse import fuse
 from evtc.api.gemm import MLP, Gemm, Linear, gemm, linear, mlp
 from evtc.api.grouped import GroupedGemm, grouped_gemm
 from evtc.api.losses import linear_cross_entropy
+from evtc.api.moe import MoE, moe
 from evtc.api.ragged import per_group, per_row
 from evtc.errors import CompileError, EpilogueError, EvtcError, OperandError
 from evtc.frontend import TensorSpec, epilogue, trace
@@ -22,6 +23,7 @@ __all__ = [
     "Gemm",
     "GroupedGemm",
     "Linear",
+    "MoE",
     "OperandError",
     "TensorSpec",
     "attention",
@@ -34,6 +36,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "mlp",
+    "moe",
     "nn",
     "per_group",
     "per_row",
