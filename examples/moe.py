@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer in two grouped GEMMs, checked against Hugging Face's Mixtral block and then trained.
+"""A mixture-of-experts layer from `evtc.moe`, checked against Hugging Face's Mixtral block and then trained.
 
 Run it as `python examples/moe.py`; it needs `transformers`. Routing never waits for the device, and no row is padded.
 """
@@ -15,8 +15,10 @@ def swiglu(accum):
     return F.silu(gate) * up
 
 
-def weighted(accum, weight):
-    return (accum * weight).to(accum.dtype)
+@evtc.fuse  # for the router's sake: evtc.moe works on its own too
+def routed(tokens, router, gate_up, down, top_k):
+    weights, chosen = F.linear(tokens, router).float().softmax(-1).topk(top_k)
+    return evtc.moe(tokens, gate_up, down, chosen, weights / weights.sum(-1, keepdim=True), swiglu)
 
 
 class MixtureOfExperts(nn.Module):
@@ -24,20 +26,11 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.top_k = top_k
         self.router = nn.Linear(width, experts, bias=False)
-        self.gate_up = evtc.nn.GroupedLinear(experts, width, 2 * hidden, bias=False, activation=swiglu)
+        self.gate_up = nn.Parameter(torch.randn(experts, 2 * hidden, width) * width**-0.5)
         self.down = nn.Parameter(torch.randn(experts, width, hidden) * hidden**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens = x.flatten(0, -2)
-        weights, chosen = self.router(tokens).float().softmax(-1).topk(self.top_k)
-        weights = weights / weights.sum(-1, keepdim=True)
-
-        # Each token appears once for each of its experts, and each expert's rows lie together.
-        experts, order = chosen.flatten().sort(stable=True)
-        offs = torch.searchsorted(experts, torch.arange(len(self.down), device=x.device), right=True)
-        hidden = self.gate_up(tokens[order // self.top_k], offs)
-        rows = evtc.grouped_gemm(hidden, self.down.mT, weighted, weights.view(-1, 1)[order], offs=offs)
-        return rows[order.argsort()].view(*x.shape[:-1], self.top_k, -1).sum(-2)
+        return routed(x.flatten(0, -2), self.router.weight, self.gate_up, self.down, self.top_k).view_as(x)
 
 
 def mixtral_block(width: int, hidden: int, experts: int, top_k: int) -> nn.Module:
@@ -59,7 +52,7 @@ def as_state(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         experts = range(len(tensors["gate.weight"]))
         gate, down, up = (torch.stack([tensors[f"experts.{i}.w{n}.weight"] for i in experts]) for n in (1, 2, 3))
         gate_up = torch.cat([gate, up], dim=1)
-    return {"router.weight": tensors["gate.weight"], "gate_up.weight": gate_up, "down": down}
+    return {"router.weight": tensors["gate.weight"], "gate_up": gate_up, "down": down}
 
 
 def run_block(block: nn.Module, x: Tensor) -> Tensor:

@@ -141,7 +141,12 @@ def ragged_args(m):
     return meta(m, 256), meta(8, 256, 512), meta(8, grad=False).int(), meta(8, 512), meta(m, 1)
 
 
+def routed_args(m):
+    return meta(m, 256), meta(8, 256), meta(8, 256, 256), meta(8, 256, 128), 2
+
+
 CALLS = {
+    "experts": (partial(evtc.fuse, functions.routed_experts), routed_args),
     "rotary": (partial(evtc.Linear, functions.qkv_rotary), rotary_args),
     "block": (partial(evtc.fuse, functions.block), block_args),
     "reductions": (partial(evtc.Linear, reductions), lambda m: (meta(m, 256), meta(1024, 256), meta(m, 1))),
@@ -168,7 +173,7 @@ def assert_like_fresh_plans(schedules, monkeypatch, new_plan, args, sizes):
 @pytest.mark.parametrize("name", CALLS)
 def test_the_kernels_and_records_are_a_fresh_plans(schedules, monkeypatch, name):
     sizes = [4180, 4096, 1024, 2, *random.Random(name).sample(range(3, 20000), 2)]
-    assert_like_fresh_plans(schedules, monkeypatch, *CALLS[name], sizes[: 2 if name == "block" else None])
+    assert_like_fresh_plans(schedules, monkeypatch, *CALLS[name], sizes[: 2 if name in ("block", "experts") else None])
 
 
 @pytest.mark.parametrize("seed", range(3000, 3005))

@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+import evtc
+
 DROPOUT = 0.1
 HEAD = 128
 
@@ -95,3 +97,14 @@ def block(o, x, w_o, g1, w_in, w_down, g2, w_qkv, cos, sin):
     h2 = h1 + (F.silu(gate) * up) @ w_down.T
     first, second = (llama_norm(h2, g2) @ w_qkv.T).unflatten(-1, (-1, 2 * cos.shape[-1])).chunk(2, -1)
     return h2, torch.cat([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2)
+
+
+def route(x, router, top):
+    logits = F.linear(x, router)
+    weights, experts = logits.softmax(-1, dtype=torch.promote_types(x.dtype, torch.float32)).topk(top)
+    return (weights / weights.sum(-1, keepdim=True)).to(x.dtype), experts
+
+
+def routed_experts(x, router, w1, w2, top):
+    weights, experts = route(x, router, top)
+    return evtc.moe(x, w1, w2, experts, weights, swiglu)

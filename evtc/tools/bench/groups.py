@@ -3,21 +3,23 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import evtc
 from evtc.tools.bench.cases import Case, as_rival
-from evtc.tools.bench.functions import swiglu
+from evtc.tools.bench.functions import route, routed_experts, swiglu
 from evtc.tools.bench.race import Call
 from evtc.tools.bench.training import step
 
 EXPERTS, BUSY_EXPERTS, ADAPTERS = 128, 4, 64
 CHECKED_GROUPS = 6  # beside the first and the last
+COMPARED = 2**22  # elements of each result
 
 
 @dataclass
@@ -83,6 +85,72 @@ def experts(p, skewed=False, backward=False):
         counts[draw.choice(busy) if skewed and row % 2 else draw.randrange(EXPERTS)] += min(run, p.m - row)
     g = p.random(p.m, p.n // 2) if backward else None
     return Experts(p.random(p.m, p.k), p.random(EXPERTS, p.n, p.k, scale=p.k**-0.5), list(accumulate(counts)), g)
+
+
+class Mixture(Case):
+    """A step of a layer with its router. M counts the tokens, N is an expert's hidden width, and K the model's."""
+
+    def __init__(self, p, experts, top) -> None:
+        x, router = p.random(p.m, p.k), p.random(experts, p.k, scale=p.k**-0.5)
+        while len(close := _near_ties(x, router, top)):  # so that all entrants route as float64 does
+            x[close] = p.random(len(close), p.k)
+        w1, w2 = p.random(experts, 2 * p.n, p.k, scale=p.k**-0.5), p.random(experts, p.k, p.n, scale=p.n**-0.5)
+        self.problem, self.top, self.g = p, top, p.random(p.m, p.k)
+        self.leaves = [leaf.requires_grad_() for leaf in (x, router, w1, w2)]
+
+    def compile(self, **options: Any) -> Any:
+        with torch.enable_grad():
+            return evtc.fuse(routed_experts, **options).compile(*self.leaves, self.top)
+
+    def fused(self, **options: Any) -> Call:
+        return partial(step, evtc.fuse(routed_experts, **options), self.leaves, [self.top], self.g)
+
+    def rival(self, name: str) -> Call:
+        if name != "bare":
+            return partial(step, as_rival(name, _sorted_experts), self.leaves, [self.top], self.g)
+        p, weights = self.problem, [leaf.detach() for leaf in self.leaves[2:]]
+        rows = -(-p.m * self.top // len(weights[0]))
+        triples = [(p.random(len(w), rows, w.shape[2]), w, p.random(len(w), rows, w.shape[1])) for w in weights]
+        return lambda: [(x @ w.mT, g @ w, g.mT @ x) for x, w, g in triples]
+
+    def work(self) -> tuple[float, Sequence[Any]]:
+        return 18 * self.top * self.problem.m * self.problem.n * self.problem.k, [*self.leaves, self.g]
+
+    def compare(self, result: Any) -> tuple[Any, Any]:
+        return _sample(result), self._exact
+
+    @cached_property
+    def _exact(self) -> list[Tensor]:
+        leaves = [leaf.detach().double().requires_grad_() for leaf in self.leaves]
+        return _sample(step(_looped_experts, leaves, [self.top], self.g.double()))
+
+
+def _near_ties(x, router, top):
+    """The tokens whose last choice rounding could change."""
+    last, runner_up = F.linear(x.float(), router.float()).topk(top + 1).values[:, -2:].unbind(1)
+    return (last - runner_up < 2**-6 * last.abs()).nonzero()[:, 0]
+
+
+def _sorted_experts(x, router, w1, w2, top):
+    """As transformers does it."""
+    weights, chosen = route(x, router, top)
+    experts, order = chosen.flatten().sort()
+    offs = torch.searchsorted(experts, torch.arange(len(w1), device=x.device), right=True, out_int32=True)
+    rows = torch._grouped_mm(swiglu(torch._grouped_mm(x[order // top], w1.mT, offs)), w2.mT, offs)
+    rows = torch.empty_like(rows).index_copy_(0, order, rows)
+    return (rows.view(len(x), top, -1) * weights[..., None]).sum(1)
+
+
+def _looped_experts(x, router, w1, w2, top):
+    (weights, chosen), y = route(x, router, top), torch.zeros_like(x)
+    for expert, (up, down) in enumerate(zip(w1.unbind(), w2.unbind(), strict=True)):
+        tokens, choices = torch.where(chosen == expert)
+        y.index_add_(0, tokens, F.linear(swiglu(F.linear(x[tokens], up)), down) * weights[tokens, choices, None])
+    return y
+
+
+def _sample(results):
+    return [x.flatten()[:: x.numel() // COMPARED | 1].clone() for x in results]
 
 
 class Adapters(Case):
