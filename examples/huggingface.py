@@ -2,16 +2,14 @@
 
     python examples/huggingface.py [--model gpt2] [--variants eager compile backend evtc evtc+compile] [--toy]
 
-`backend` changes nothing in the model: it is `block.compile(backend="evtc")` for each block. `evtc` puts calls in by
-hand, which needs no torch.compile, and whose loss never holds the logits. Where a layer has an adapter, a hook or
-quantised weights, the model's own code runs in place of that call.
+`backend` changes nothing in the model: it is `block.compile(backend="evtc")` for each block. `evtc` is
+`evtc.transformers.patch(model)`, which needs no torch.compile, and whose loss never holds the logits.
 
 The weights are random, so nothing is downloaded. Both ways work on a pretrained model too.
 """
 
 import argparse
 import copy
-import functools
 import gc
 import statistics
 import time
@@ -19,82 +17,24 @@ import time
 import torch
 import torch.nn.functional as F
 import transformers
-from transformers.activations import ACT2FN
-from transformers.models.gpt2 import modeling_gpt2
-from transformers.models.llama import modeling_llama
 
-import evtc
+import evtc.transformers
 
 VARIANTS = ("eager", "compile", "backend", "evtc", "evtc+compile")
 TOLERANCE = 0.02  # of each step's loss, beside the first variant's
-GELU, SILU = type(ACT2FN["gelu_new"]), type(ACT2FN["silu"])
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-
-
-def is_plain(kinds, *modules):
-    """Whether calling each would only run that class's `forward` on ordinary tensors, so that a fused call can skip it.
-
-    It is asked on each call, since adapters and hooks come and go.
-    """
-    return not any(getattr(torch.nn.modules.module, f"_global{name}") for name in HOOKS) and all(
-        type(module) in kinds
-        and "forward" not in module.__dict__
-        and not any(getattr(module, name) for name in HOOKS)
-        and type(getattr(module, "weight", None)) in (type(None), torch.Tensor, torch.nn.Parameter)
-        for module in modules
-    )
-
-
-def biased_dropout(accum, bias, dropout):
-    return dropout(accum + bias.to(accum.dtype))  # under autocast the bias is float32, and the result should not be
-
-
-class GPT2MLP(modeling_gpt2.GPT2MLP):
-    def forward(self, x):
-        layers = self.c_fc, self.act, self.c_proj, self.dropout
-        if not is_plain((transformers.Conv1D, GELU, torch.nn.Dropout), *layers):
-            return super().forward(x)
-        w1, w2 = self.c_fc.weight.mT, self.c_proj.weight.mT  # GPT-2 holds them as (in, out); these are views
-        then = functools.partial(biased_dropout, bias=self.c_proj.bias, dropout=self.dropout)
-        return evtc.mlp(x, w1, w2, lambda y: F.gelu(y + self.c_fc.bias.to(y.dtype), approximate="tanh"), then=then)
-
-
-class LlamaMLP(modeling_llama.LlamaMLP):
-    def forward(self, x):
-        gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
-        if not is_plain((torch.nn.Linear, SILU), *layers, self.act_fn) or any(y.bias is not None for y in layers):
-            return super().forward(x)
-        return evtc.mlp(x, (gate.weight, up.weight), down.weight, evtc.epilogues.swiglu)
 
 
 def blocks(model):
     return model.base_model.h if model.config.model_type == "gpt2" else model.base_model.layers
 
 
-def fuse_mlps(model):
-    """Changes each MLP's class, so it keeps its parameters, hooks and wrappers, and checkpoints load either way."""
-    config = model.config
-    is_gpt2 = config.model_type == "gpt2" and config.activation_function == "gelu_new"
-    if not is_gpt2 and not (config.model_type == "llama" and config.hidden_act == "silu" and not config.mlp_bias):
-        raise ValueError("this example knows GPT-2 with its usual GELU, and Llama with SiLU and no biases")
-    for module in model.modules():
-        if type(module) in (modeling_gpt2.GPT2MLP, modeling_llama.LlamaMLP):
-            module.__class__ = GPT2MLP if is_gpt2 else LlamaMLP
-    return model
-
-
 def stock_loss(hidden, weight, labels):
-    """What the model itself computes when it is given labels."""
+    """What the model itself computes when it is given labels, as a function that can be compiled alone."""
     return F.cross_entropy(F.linear(hidden, weight).float().flatten(0, 1), labels.flatten())
 
 
-def fused_loss(hidden, weight, labels):
-    return evtc.linear_cross_entropy(hidden, weight, labels)
-
-
-def next_token_loss(model, tokens, loss=fused_loss):
-    stock = transformers.GPT2LMHeadModel, transformers.LlamaForCausalLM
-    if not (is_plain(stock, model) and is_plain((torch.nn.Linear,), model.lm_head) and model.lm_head.bias is None):
+def next_token_loss(model, tokens, loss=None):
+    if loss is None:
         return model(input_ids=tokens, labels=tokens, use_cache=False).loss
     hidden = model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
     return loss(hidden, model.lm_head.weight, F.pad(tokens[:, 1:], (0, 1), value=-100))
@@ -128,12 +68,12 @@ def train(initial, variant, batches):
     device, is_cuda = batches.device.type, batches.is_cuda
     gc.collect()
     before = torch.cuda.memory_allocated() if is_cuda else 0
-    model, loss = copy.deepcopy(initial).train(), stock_loss
+    model, loss = copy.deepcopy(initial).train(), None
     if "evtc" in variant:
-        model, loss = fuse_mlps(model), fused_loss
+        evtc.transformers.patch(model)
     if "compile" in variant or variant == "backend":
         backend = "evtc" if variant == "backend" else "inductor"
-        loss = torch.compile(loss, backend=backend)
+        loss = None if "evtc" in variant else torch.compile(stock_loss, backend=backend)
         for block in blocks(model):  # they share one compile
             block.compile(backend=backend)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4 if is_cuda else 3e-3, fused=is_cuda)

@@ -10,6 +10,7 @@ import evtc
 ROOT = Path(evtc.__file__).parent
 LAYERS = """
     errors private indices ir passes lowering backends runtime compiler frontend operators pytorch api epilogues nn
+    transformers
 """
 FILES = {
     ".".join(file.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): file

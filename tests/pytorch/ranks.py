@@ -20,6 +20,7 @@ from torch.testing import assert_close
 
 import evtc
 from evtc.epilogues import bias_gelu, swiglu
+from tests.pytorch import tiny
 from tests.pytorch.backend import ranks as backend
 
 RANKS = 2
@@ -66,6 +67,18 @@ def ddp(mesh):
 
 def fsdp2(mesh):
     train_beside_one_process(lambda model: sharded(model, mesh))
+
+
+def patched_under_fsdp2(mesh):
+    stock = tiny.tiny("qwen3")
+    fused, batches = tiny.patched(stock), [tiny.batch() for _ in range(RANKS)]
+    for module in (*fused.model.layers, fused):
+        fully_shard(module, mesh=mesh)
+    output, losses = fused(**batches[dist.get_rank()]), torch.stack([stock(**each).loss for each in batches])
+    assert output.logits is None
+    assert_close(output.loss, losses[dist.get_rank()])
+    torch.autograd.backward([output.loss, losses.mean()])
+    assert_close([x.grad.full_tensor() for x in fused.parameters()], [x.grad for x in stock.parameters()])
 
 
 def fsdp2_in_bfloat16(mesh):
@@ -134,7 +147,7 @@ def one_cache(mesh):
 
 
 CHECKS = ddp, fsdp2, fsdp2_in_bfloat16, column_parallel, after_a_rowwise_layer, dtensor_is_refused, one_cache
-CHECKS += backend.CHECKS
+CHECKS += patched_under_fsdp2, *backend.CHECKS
 
 
 def main(rank, folder):

@@ -19,6 +19,7 @@ from evtc.tools.bench import race, rows
 _LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8, "num_hidden_layers": 4}
 _QWEN3 = {"hidden_size": 1024, "intermediate_size": 3072, "num_key_value_heads": 8, "num_attention_heads": 16}
 _LLAMA_8B = _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 2}
+_QWEN3_MOE = {"num_hidden_layers": 2, "head_dim": 128, "norm_topk_prob": True}  # the defaults have its other widths
 _SIX = {"num_hidden_layers": 6}
 _BACKENDS: dict[str, Any] = {"eager": None, "compile": "inductor", "evtc": backend}
 _WORST = 4  # times eager's error, past which a result is wrong
@@ -50,6 +51,7 @@ MODELS = {
     "gpt2": functools.partial(_stock, "gpt2", _SIX, (16, 1024)),
     "bert": functools.partial(_stock, "bert", _SIX, (32, 512)),
     "llama-8b": functools.partial(_stock, "llama", _LLAMA_8B, (4, 2048)),
+    "qwen3-moe": functools.partial(_stock, "qwen3_moe", _QWEN3_MOE, (8, 2048)),
 }
 
 
@@ -91,6 +93,10 @@ def _compiled(model: nn.Module, backend: Any, whole: bool) -> Any:
     if backend is None:
         return model
     model = copy.deepcopy(model, {id(x): x for x in model.parameters()})
+    if backend is _BACKENDS["evtc"] and hasattr(model, "set_experts_implementation"):
+        from evtc.transformers import experts
+
+        experts.choose(model)
     stack, blocks = [model], list[nn.Module]()
     for module in stack:
         (blocks if isinstance(module, nn.ModuleList) else stack).extend(module.children())
