@@ -165,6 +165,11 @@ def _block(shape, qkv, target):
     return Workload("Llama block step, by evtc.fuse", shape, make, (target, "bare"), _STOCK, memory="compile")
 
 
+def _mixture(shape, top, experts, target):
+    title, make = f"MoE layer step, {top} of {experts} experts", partial(groups.Mixture, experts=experts, top=top)
+    return Workload(title, shape, make, (target, "bare"), _STOCK, memory="compile")
+
+
 WORKLOADS = {
     "W1": Workload(
         "bias + tanh GELU",
@@ -206,6 +211,8 @@ WORKLOADS = {
     "B2": _block((16384, 8192, 2048), 3072, 1.04),
     "B3": _block((8192, 14336, 4096), 6144, 1.06),
     "L1": Workload("SiLU of a LoRA linear, rank 16", (16384, 8192, 2048), blocks.lora_linear, (1.03, "bare"), _STOCK),
+    "E1": _mixture((16384, 768, 2048), 8, 128, 1.28),
+    "E2": _mixture((8192, 3584, 4096), 2, 8, 1.10),
     "A1": _softcap("softcap attention (bare: cuDNN, no cap)", _ATTENTION, target=(1.50, "bare")),
     "A2": _softcap("A1 step", _ATTENTION, target=(1.50, "bare"), backward=True),
     "A1-causal": _softcap("A1, causal", _ATTENTION, is_causal=True),
