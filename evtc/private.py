@@ -53,6 +53,8 @@ dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current
 is_plain_backward: Callable[[], bool] = _optional("autograd._is_checkpoint_valid", lambda: False)
 # Lets go of a context's saved tensors, unless the graph is retained.
 release_saved: Callable[[Any], None] = _optional("_C._FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
+# How many SMs the user wants matrix products to leave to other kernels, or None.
+sm_carveout: Callable[[], int | None] = _optional("_C._get_sm_carveout_experimental", lambda: None)
 # Keeps the GPU busy for so many cycles.
 spin: Callable[[int], None] = _optional("cuda._sleep", lambda cycles: None)
 _TensorGuards = _optional("_C._dynamo.guards.TensorGuards")
