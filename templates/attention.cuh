@@ -5,6 +5,7 @@
 //   wait<I>, release<I>        the next streamed tile has arrived, or is no longer needed
 //   multiply<I>(product)       resident times streamed, transposed
 //   accumulate<I>(sum, by)     weights in registers times streamed
+// Its `tiles` say which come to this thread block, as `Scheduler` does.
 // Its MMAs may be asynchronous: `issue` starts a batch, and `settle<N>` waits for all but the last N.
 #pragma once
 #include "attention_nodes.cuh"
@@ -29,14 +30,15 @@ struct Course { int col, steps, head, heads; };
 
 // Calls `run(course)` for each of this thread block's tiles. Under a causal mask, long and short tiles go in pairs:
 // a head then has only `tiles_n` places for its `tiles_m` tiles.
-template <class Tree, class Run>
-CUTLASS_DEVICE void each_tile(typename Tree::Params const& params, Tile<typename Tree::F>& tile, Run run) {
+template <class Tree, bool Producer, class Tiles, class Run>
+CUTLASS_DEVICE void each_tile(typename Tree::Params const& params, Tile<typename Tree::F>& tile, Tiles& tiles,
+                              Run run) {
   using F = typename Tree::F;
   constexpr bool kKeys = Tree::Shape::kKind == Kind::kKeys;
   auto const& problem = params.problem;
   CUTLASS_PRAGMA_NO_UNROLL
-  for (unsigned index = blockIdx.x, second = 0; index < problem.tiles;) {
-    unsigned outer = index / problem.tiles_n, place = index - outer * problem.tiles_n;
+  for (unsigned second = 0; tiles.index < problem.tiles;) {
+    unsigned outer = tiles.index / problem.tiles_n, place = tiles.index - outer * problem.tiles_n;
     unsigned partner = problem.tiles_m - 1 - place;
     CUTLASS_PRAGMA_UNROLL
     for (int axis = F::kBatch - 1; axis > 0; --axis) {
@@ -49,7 +51,7 @@ CUTLASS_DEVICE void each_tile(typename Tree::Params const& params, Tile<typename
     int heads = kKeys ? problem.fold_and_batch[0] : 1;
     run(Course{first, (max(end - first, 1) + F::kCols - 1) / F::kCols, tile.batch[F::kBatch - 1] * heads, heads});
     second = !second && partner >= problem.tiles_n;
-    if (!second) index += gridDim.x;
+    if (!second) tiles.template advance<Producer>(Producer);
   }
 }
 
@@ -295,7 +297,7 @@ CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params
 
 template <class Tree, class Engine>
 CUTLASS_DEVICE void sweep(Engine& engine, typename Tree::Params const& params, Tile<typename Tree::F>& tile) {
-  each_tile<Tree>(params, tile, [&](Course course) {
+  each_tile<Tree, false>(params, tile, engine.tiles, [&](Course course) {
     if constexpr (Tree::Shape::kKind == Kind::kForward) forward<Tree>(engine, params, tile, course);
     else backward<Tree>(engine, params, tile, course);
   });

@@ -75,13 +75,16 @@ struct HopperEngine {
   struct Barriers {
     typename SlotRing<1>::Barriers resident;
     typename SlotRing<Stages>::Barriers streamed[2];
+    Scheduler<1>::Ring tiles;
   };
 
+  unsigned counter;
   char* shared = shared_memory();
   int warp = warp_index(), group = warp / 4;
   Barriers& barriers = *reinterpret_cast<Barriers*>(shared + kPanelBytes + 8 * F::kScratch);
   SlotRing<1> residents{barriers.resident};
   SlotRing<Stages> rings[2] = {{barriers.streamed[0]}, {barriers.streamed[1]}};
+  Scheduler<1> tiles{barriers.tiles, counter};
 
   template <int I>
   CUTLASS_DEVICE Resident<I> resident(int row = 0) const { return {shared + I * Resident<0>::kBytes + row * 128}; }
@@ -107,7 +110,7 @@ struct HopperEngine {
   }
   CUTLASS_DEVICE void produce(typename Tree::Params const& params) {
     Tile<F> tile{params.problem};
-    each_tile<Tree>(params, tile, [&](Course course) {
+    each_tile<Tree, true>(params, tile, tiles, [&](Course course) {
       CUTLASS_PRAGMA_NO_UNROLL
       for (int i = 0; i < course.heads; ++i) {
         CUTLASS_PRAGMA_NO_UNROLL
@@ -118,6 +121,8 @@ struct HopperEngine {
         }
       }
     });
+    tiles.leave_segment(params.problem.tiles);
+    tiles.finish();
   }
 
   // The consumers
@@ -177,15 +182,17 @@ struct HopperEngine {
 };
 
 template <class Tree, int Stages, bool Turns>
-CUTLASS_DEVICE void run_sweep(typename Tree::Params const& params) {
-  HopperEngine<Tree, Stages, Turns> engine;
-  if (threadIdx.x == 0) {
+CUTLASS_DEVICE void run_sweep(unsigned counter, typename Tree::Params const& params) {
+  HopperEngine<Tree, Stages, Turns> engine{counter};
+  bool is_producer = engine.warp == 8 && cute::elect_one_sync();
+  if (is_producer) {
+    engine.tiles.initialise();
     engine.residents.initialise(), engine.rings[0].initialise(), engine.rings[1].initialise();
     cutlass::arch::fence_barrier_init();
     params.streamed[0].prefetch(), params.resident[0].prefetch(), params.streamed[1].prefetch();
   }
   __syncthreads();
-  follow_previous_kernel();
+  engine.tiles.begin(is_producer);
 
   if (engine.group == 2) {
     cutlass::arch::warpgroup_reg_dealloc<24>();

@@ -25,6 +25,11 @@ struct PortableEngine {
   Tile<F> const& tile;
   Course course;
   int fetched[2], newest;  // how many steps of each operand have been asked for, and which operand was last
+  struct OneTile {
+    unsigned index = blockIdx.x;
+    template <bool> CUTLASS_DEVICE void advance(bool) { index = ~0u; }
+  };
+  OneTile tiles = {};
 
   template <int I>
   CUTLASS_DEVICE char* resident() const { return tile.shared + I * Resident<0>::kBytes; }

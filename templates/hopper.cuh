@@ -5,6 +5,7 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <cutlass/pipeline/sm90_pipeline.hpp>
 
+#include "scheduler.cuh"
 #include "tma.cuh"
 #include "visit.cuh"
 
@@ -29,19 +30,25 @@ CUTLASS_DEVICE void fence(T (&acc)[N]) {
   for (T& value : acc) cute::warpgroup_fence_operand(reinterpret_cast<MmaRegister<T>&>(value));
 }
 
-// Shared memory holds the epilogue's barriers, the warps' scratch, the stages, and the pipeline's barriers.
+// Shared memory holds the epilogue's barriers, the warps' scratch, the stages, the pipeline's barriers and the
+// scheduler's ring.
 template <bool PingPong, int Cluster, int Stages, int StageBytes, int Scratch>
 struct Hopper {
   using Pipeline = cutlass::PipelineTmaAsync<Stages>;
   using State = typename Pipeline::PipelineState;
   using Role = typename Pipeline::ThreadCategory;
+  using Tiles = Scheduler<Cluster>;
   static constexpr int kProducer = 256;
+  static_assert(Stages + 3 < Tiles::kSlots);
 
   char* shared = shared_memory() + kLoadBarrierBytes;
   int warp = warp_index(), group = warp / 4;
 
   CUTLASS_DEVICE char* stage(int index) const { return shared + 8 * Scratch + index * StageBytes; }
   static CUTLASS_DEVICE int rank() { return blockIdx.x % Cluster; }
+  CUTLASS_DEVICE auto& ring() const {
+    return *reinterpret_cast<typename Tiles::Ring*>(stage(Stages) + sizeof(typename Pipeline::SharedStorage));
+  }
 
   template <class Initialise, class Signal>
   CUTLASS_DEVICE Pipeline pipeline(Role role, uint32_t bytes = 0) {
@@ -84,11 +91,10 @@ struct Hopper {
     }
   }
 
-  // In both roles `index` is the cluster's next tile, and runs on from one segment into the next.
   template <class Tree>
-  CUTLASS_DEVICE void produce(typename Tree::Params const& params, State& state, unsigned& index) {
+  CUTLASS_DEVICE void produce(typename Tree::Params const& params, State& state, Tiles& tiles) {
     Tile<typename Tree::F> tile{params.problem};
-    for (; tile.template find<Cluster>(index); index += gridDim.x / Cluster) {
+    for (; tile.template find<Cluster>(tiles.index); tiles.advance(cute::elect_one_sync())) {
       tile.template move<Cluster>(rank());
       constexpr unsigned kDepth = Tree::A::kDepth;
       if constexpr (kSummands<Tree> == 1) {
@@ -102,7 +108,7 @@ struct Hopper {
         }
       }
     }
-    index -= tile.count();
+    tiles.leave_segment(tile.count());
   }
 
   // Where `wgmma` finds this warpgroup's operands. The mainloop's instructions take their turns from the other
@@ -186,8 +192,7 @@ struct Hopper {
   }
 
   struct Progress {
-    unsigned index;
-    bool mine;  // whether that tile is this warpgroup's, in ping-pong
+    Tiles tiles;
     State state;
     Rings rings;
   };
@@ -199,9 +204,9 @@ struct Hopper {
     constexpr bool kShortens = F::kBlocks > 1 && F::kRaggedRows;  // half of the groups leave a block empty
     Tile<F> tile{params.problem, shared, warp, now.rings};
     Operands<Tree> operands(stage(0), group);
-    for (; tile.template find<Cluster>(now.index); now.index += gridDim.x / Cluster, now.mine = !now.mine) {
+    for (; tile.template find<Cluster>(now.tiles.index); now.tiles.advance()) {
       int steps = tile.template steps<Tree::A::kDepth>();
-      if (PingPong && !now.mine) {
+      if (PingPong && now.tiles.turn % 2 != group) {
         now.state.advance(steps);
         continue;
       }
@@ -219,12 +224,12 @@ struct Hopper {
         mainloop<F::kBlocks>(product.registers, operands, pipe, now.state, steps);
       visit_tile(tree, tile, product);
     }
-    now.index -= tile.count(), now.rings = tile.rings;
+    now.tiles.leave_segment(tile.count()), now.rings = tile.rings;
   }
 
   template <class Segments>
-  CUTLASS_DEVICE void produce_all(Segments const& segments, State& state, unsigned& index) {
-    for (int i = 0; i < segments.size(); ++i) produce<typename Segments::Tree>(segments[i], state, index);
+  CUTLASS_DEVICE void produce_all(Segments const& segments, State& state, Tiles& tiles) {
+    for (int i = 0; i < segments.size(); ++i) produce<typename Segments::Tree>(segments[i], state, tiles);
   }
   template <class Segments>
   CUTLASS_DEVICE void consume_all(Segments const& segments, Pipeline& pipe, Progress& now) {
@@ -237,13 +242,16 @@ struct Hopper {
 };
 
 template <class Kernel, class... Segments>
-CUTLASS_DEVICE void run_hopper(Segments const&... segments) {
+CUTLASS_DEVICE void run_hopper(unsigned counter, Segments const&... segments) {
   using Role = typename Kernel::Role;
   // The largest tiles need every register. A producer can do with 24 if it has only one segment.
   constexpr bool kLarge = ((Segments::kSingle && sizeof(typename Segments::Tree::Product) > 4 * 128) && ...);
   constexpr int kShared = 3 * 168, kConsumer = sizeof...(Segments) == 1 && kLarge ? 240 : 232;
   Kernel kernel;
-  if (threadIdx.x == Kernel::kProducer) {
+  typename Kernel::Tiles tiles{kernel.ring(), counter};
+  bool is_producer = kernel.warp == Kernel::kProducer / 32 && cute::elect_one_sync();
+  if (is_producer) {
+    tiles.initialise();
     auto prefetch = [](auto const& list) {
       if (list.size() > 0) list[0].factors[0].a.prefetch(), list[0].factors[0].b[0].prefetch();
     };
@@ -257,21 +265,20 @@ CUTLASS_DEVICE void run_hopper(Segments const&... segments) {
   }
   auto pipe = kernel.template pipeline<cute::true_type, cute::true_type>(Role::Consumer);
   cute::cluster_sync();
-  follow_previous_kernel();
+  tiles.begin(is_producer);
 
-  unsigned index = cute::cluster_id_in_grid().x;
   if (kernel.group == Kernel::kProducer / 128) {
     cutlass::arch::warpgroup_reg_dealloc<kShared - 2 * kConsumer>();
     if (kernel.warp == Kernel::kProducer / 32) {
       auto state = cutlass::make_producer_start_state<typename Kernel::Pipeline>();
-      (kernel.produce_all(segments, state, index), ...);
+      (kernel.produce_all(segments, state, tiles), ...);
       auto tail = kernel.template pipeline<cute::false_type, cute::false_type>(Role::Producer);
-      if (cute::elect_one_sync()) tail.producer_tail(state);
+      if (cute::elect_one_sync()) tiles.finish(), tail.producer_tail(state);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumer>();
-    typename Kernel::Progress now{index, kernel.group == 0};
-    if (!now.mine) NamedBarrier::arrive(256, 0u);
+    typename Kernel::Progress now{tiles};
+    if (kernel.group == 1) NamedBarrier::arrive(256, 0u);
     (kernel.consume_all(segments, pipe, now), ...);
   }
 }

@@ -60,13 +60,19 @@ constexpr int kOperandsOf = sizeof(Tree::Params::factors[0].b) / sizeof(Tree::Pa
 template <int Threads>
 CUTLASS_DEVICE void sync_tile();
 
-// Lets the next kernel in the stream start its set-up, and waits until the last one's results are visible.
-// Nothing may touch global memory before this.
-CUTLASS_DEVICE void follow_previous_kernel() {
+// Until its results are visible. Nothing may touch a tensor before this.
+CUTLASS_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+// Once every thread block has called this, the next kernel in the stream may start its set-up.
+CUTLASS_DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+CUTLASS_DEVICE void follow_previous_kernel() { wait_for_previous_kernel(), release_next_kernel(); }
 
 // Where a warp is in its rings of fragments, which runs on from tile to tile.
 struct Rings {

@@ -5,14 +5,18 @@ import threading
 from functools import cache
 from typing import Any
 
+import torch
+
 from evtc.backends.cuda.record import MAP_BYTES, TensorMap
 from evtc.errors import CompileError
 from evtc.runtime import nvrtc, toolchain
+from evtc.runtime.counters import Counters
 from evtc.runtime.nvrtc import Kernel
 
 _SOME_ADDRESS = 0x7F1234567890
 
-_functions: dict[tuple[int, str], Any] = {}  # by source: a name's digest is too short to tell all kernels apart
+# By source: a name's digest is too short to tell all kernels apart.
+_functions: dict[tuple[int, str], tuple[Any, Counters]] = {}
 _loading = threading.Lock()
 
 
@@ -46,7 +50,7 @@ def primary_context(device: int) -> Any:
     return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device), "find the GPU")), "open the GPU")
 
 
-def load(kernel: Kernel, device: int, shared_bytes: int) -> Any:
+def load(kernel: Kernel, device: int, shared_bytes: int) -> tuple[Any, Counters]:
     """Load into the current context, once. Nothing is unloaded: that would break a CUDA graph being captured."""
     driver = api()
     with _loading:
@@ -55,8 +59,15 @@ def load(kernel: Kernel, device: int, shared_bytes: int) -> Any:
             function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()), f"find {kernel.name}")
             attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, attribute, shared_bytes), "reserve shared memory")
-            _functions[device, kernel.source] = function
+            _functions[device, kernel.source] = function, Counters()
         return _functions[device, kernel.source]
+
+
+def capture_id(stream: int) -> int:
+    """0 unless the stream is being captured into a CUDA graph."""
+    if not torch.cuda.is_current_stream_capturing():  # which is several times as quick
+        return 0
+    return int(api().cuStreamGetCaptureInfo(stream)[2] or 0) + 1
 
 
 def launch_config(blocks: int, threads: int, shared_bytes: int, overlap: bool) -> Any:

@@ -12,7 +12,7 @@ from evtc.backends.cuda.kernel import Generated
 from evtc.ir.node import Node
 from evtc.ir.numbers import evaluator
 from evtc.ir.stage import Buffer, Program
-from evtc.private import current_device, raw_stream
+from evtc.private import current_device, raw_stream, sm_carveout
 from evtc.runtime import driver
 from evtc.runtime.memory import Allocator, allocator
 from evtc.runtime.nvrtc import Kernel
@@ -85,16 +85,20 @@ class _Launch:
     ) -> None:
         (record, blocks), api = generated.launches[number], driver.api()
         self._name, self._api = kernel.name, api
-        self._function = driver.load(kernel, device, generated.shared_bytes)
+        self._function, counters = driver.load(kernel, device, generated.shared_bytes)
         self._config = driver.launch_config(blocks, generated.threads, generated.shared_bytes, overlap)
         self._stream: int | None = None
+        self._counters = counters if generated.takes_counter(record, blocks) else None
+        self._cluster, self._blocks, self._device = generated.cluster, blocks, device
+        self._carveout: int | None = None
 
         self._storage = ctypes.create_string_buffer(record.size + 64)
         skipped = -ctypes.addressof(self._storage) % 64  # tensor maps lie on 64 bytes
         start = ctypes.addressof(self._storage) + skipped
         memory: Any = memoryview(self._storage).cast("B")[skipped : skipped + record.size]
         memory[:] = record.packed()
-        self._arguments = ctypes.c_void_p(start)
+        self._counter = ctypes.c_uint()
+        self._arguments = (ctypes.c_void_p * 2)(start, ctypes.addressof(self._counter))
         self._arguments_at = ctypes.addressof(self._arguments)
 
         self._words = memory.cast("Q")
@@ -120,11 +124,21 @@ class _Launch:
         api, words = self._api, self._words
         for index, position, offset in self._pointers:
             words[index] = tensors[position].data_ptr() + offset
+        # The default stream cannot be captured, so it keeps its counter.
+        if self._counters is not None and (stream or stream != self._stream):
+            self._counter.value = self._counters[stream, stream and driver.capture_id(stream)]
         if stream != self._stream:
             self._config.hStream = self._stream = stream
+        if self._cluster and sm_carveout() != self._carveout:
+            self._leave_free(sm_carveout())
         result = api.cuLaunchKernelEx(self._config, self._function, self._arguments_at, 0)
         if result[0]:
             driver.checked(result, f"launch {self._name}")
+
+    def _leave_free(self, carveout: int | None) -> None:
+        free = torch.cuda.get_device_properties(self._device).multi_processor_count - (carveout or 0)
+        self._config.gridDimX = min(self._blocks, max(free // self._cluster, 1) * self._cluster)
+        self._carveout = carveout
 
 
 def _slot(memory: Any, position: int, dtype: torch.dtype) -> tuple[Any, int, Any]:

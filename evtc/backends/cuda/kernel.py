@@ -18,7 +18,8 @@ from evtc.ir.node import Node
 from evtc.ir.stage import Segment, Store
 from evtc.ir.variables import minimum
 
-_RECORD_SIZES = (4096, MAX_BYTES)  # of a list of segments
+_RECORD_SIZES = (4032, MAX_BYTES)  # of a list of segments
+_FIXED_WAVES = 2  # a cluster takes its second tile as it starts its first
 MAX_UNROLLED = 2600  # instructions: past about 32 KiB of code, warps wait for the instruction cache
 _MAX_STRAIGHT = 4300  # up to here, that wait costs less on Hopper than a loop's moves of registers
 _BAND_ROWS = 2048
@@ -36,6 +37,11 @@ class Generated:
     launches: tuple[tuple[Record, int], ...]
     threads: int
     shared_bytes: int
+    cluster: int = 0  # if it has a tile scheduler: its thread blocks, of which any number of clusters will do
+
+    def takes_counter(self, record: Record, blocks: int) -> bool:
+        """Whether a launch is long enough for its tiles to be handed out as blocks become free."""
+        return record.tiles * self.cluster > _FIXED_WAVES * blocks
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,14 @@ class Machine:
     tf32: bool
 
 
-def with_entry(lines: Sequence[str], call: str, name: str, kind: str) -> tuple[str, str]:
+def with_entry(lines: Sequence[str], run: str, arguments: Sequence[str], name: str, kind: str) -> tuple[str, str]:
     """A kernel's name, which no other source gets, and its source. `lines` end just before that name."""
+    is_scheduled = kind.endswith("hopper")
+    call = f"{run}({', '.join([*['counter'] * is_scheduled, *arguments])})"
+    parameters = "__grid_constant__ const Record record" + ", unsigned counter" * is_scheduled
     digest = hashlib.sha256("\n".join([*lines, f"  {call};"]).encode()).hexdigest()[:8]
     entry = f"evtc_{word(name, 'epilogue')}_{kind}_{digest}"
-    return entry, "\n".join([*lines, f"{entry}(__grid_constant__ const Record record) {{", f"  {call};", "}", ""])
+    return entry, "\n".join([*lines, f"{entry}({parameters}) {{", f"  {call};", "}", ""])
 
 
 def _outlasts_mainloop(segment: Segment, exact: frozenset[Node]) -> bool:
@@ -145,10 +154,11 @@ class KernelWriter:
         lines += ["struct alignas(64) Record {", *indent(fields), "};", f"static_assert(sizeof(Record) == {size});", ""]
         lines.append(f'extern "C" __global__ void {mainloop.attributes()}')
         run = mainloop.entry(self.stages, self.scratch, self.persistent)
-        call = f"{run}({', '.join(f'record.tree{number}' for number in range(len(trees)))})"
-        entry, source = with_entry(lines, call, name, self.tiling.kernel)
+        arguments = [f"record.tree{number}" for number in range(len(trees))]
+        entry, source = with_entry(lines, run, arguments, name, self.tiling.kernel)
         shared = mainloop.warps * self.scratch + self.stages * mainloop.stage_bytes + mainloop.fixed_bytes
-        return Generated(entry, source, tuple(launches), mainloop.threads, shared)
+        cluster = self.tiling.cluster if self.tiling.kernel == "hopper" else 0
+        return Generated(entry, source, tuple(launches), mainloop.threads, shared, cluster)
 
     def _join(self, written: Sequence[_Written], header: Sequence[int] = ()) -> tuple[Record, int]:
         record = Record()
@@ -158,6 +168,7 @@ class KernelWriter:
         clusters, high = sum(each.clusters for each in written), self.tiling.cluster_shape[0]
         if clusters >= 2**31:
             raise OperandError("the batch is more than one launch can take", advice="Split it.")
+        record.tiles = clusters
         resident = self.machine.multiprocessors * self.mainloop.resident // high
         return record, high * (minimum(clusters, resident) if self.persistent else clusters)
 

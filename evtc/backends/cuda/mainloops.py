@@ -104,7 +104,7 @@ class Hopper(Stream):
     step_bytes = 128
     least_stages, good_stages, most_stages = 2, 4, 12
     scratch_unit = 1024  # the period of TMA's swizzle
-    fixed_bytes = 1024 + 16 * most_stages  # barriers
+    fixed_bytes = 1024 + 16 * most_stages + 192  # barriers, and the scheduler's ring
     resident = 1
 
     def entry(self, stages: int, scratch: int, persistent: bool) -> str:

@@ -62,6 +62,7 @@ class Record:
     """The layouts are those of `Problem` and `Access` in tile.cuh, `Offsets` in groups.cuh and `Mapped` in tma.cuh."""
 
     size: int = 0
+    tiles: int = 0  # the most that the launch has, where a cluster's count as one
     constants: list[tuple[int, str, Sequence[int]]] = field(default_factory=list)  # each's position, format and values
     pointers: list[Pointer] = field(default_factory=list)
     maps: list[TensorMap] = field(default_factory=list)

@@ -16,7 +16,7 @@ from evtc.ir.node import Node
 from evtc.ir.stage import Access, Buffer, PartialReduce
 from evtc.ir.sweep import Sweep
 
-_BARRIER_BYTES = 256
+_BARRIER_BYTES = 384
 _MOST_STAGES = 4
 
 
@@ -97,9 +97,10 @@ class SweepWriter:
         ]
         lines += ["using Record = Tree::Params;", "", f'extern "C" __global__ void __launch_bounds__({threads}, 1)']
         run = template("run_sweep", "Tree", *([self.stages, self.tiling.pingpong] if self.hopper else []))
-        entry, source = with_entry(lines, f"{run}(record)", name, f"attention_{sweep.kind}_{kernel}")
+        entry, source = with_entry(lines, run, ["record"], name, f"attention_{sweep.kind}_{kernel}")
+        record.tiles = tiles
         blocks = min(tiles, self.machine.multiprocessors) if self.hopper else tiles
-        return Generated(entry, source, ((record, blocks),), threads, self.shared_bytes)
+        return Generated(entry, source, ((record, blocks),), threads, self.shared_bytes, cluster=int(self.hopper))
 
     def _types(self) -> list[str]:
         sweep, frame, dtype = self.sweep, self.frame, self.sweep.streamed[0].dtype

@@ -26,13 +26,14 @@ from evtc.frontend.binding import Read
 from evtc.frontend.composer import number_name
 from evtc.frontend.reader import CONSTANTS
 from evtc.ir.labels import dtype_label
-from evtc.runtime import toolchain
+from evtc.runtime import counters, toolchain
 from evtc.tools.export.calls import fixed_numbers, for_any_tensors, identifiers, on_its_machine
 from evtc.tools.export.folder import Contents
 from evtc.tools.export.schedules import Data, Writer, formulas, layout
 from evtc.tools.export.standalone.op import FORMAT
 
 _STANDALONE = Path(__file__).with_name("standalone")
+_COUNTERS = Path(counters.__file__)
 _RESERVED = {"name", "self", "NoneType", "Ellipsis"}  # by torch.ops and its schemas
 
 
@@ -70,7 +71,7 @@ def contents(requests: Sequence[Request], name: str, multiprocessors: int | None
         files |= {f"csrc/{arch}/{each}.cu": kernel.source.encode() for each, kernel in built.items()}
     templates = toolchain.templates_dir()
     files |= {f"csrc/include/{x.relative_to(templates)}": x.read_bytes() for x in sorted(templates.rglob("*.cuh"))}
-    files |= {f"{name}/_runtime/{x.name}": x.read_bytes() for x in sorted(_STANDALONE.glob("*.py"))}
+    files |= {f"{name}/_runtime/{x.name}": x.read_bytes() for x in [*sorted(_STANDALONE.glob("*.py")), _COUNTERS]}
     facts = {"name": name, "function": function, "format": FORMAT, **_signature(interface)}
     for path, template in [
         (f"{name}/__init__.py", "package.py"),

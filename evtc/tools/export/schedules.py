@@ -101,6 +101,8 @@ class Writer:
                 "kernel": generated.name,
                 "cuda": nvrtc.version()[0],
                 "blocks": blocks,
+                "cluster": generated.cluster,
+                "takes_counter": generated.takes_counter(record, blocks),
                 "threads": generated.threads,
                 "shared_bytes": generated.shared_bytes,
                 **self._record(record, step),

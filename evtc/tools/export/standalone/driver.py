@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .counters import Counters
 from .numbers import for_tensors
 
 # From cuda.h.
@@ -21,6 +22,7 @@ _UINT, _TFLOAT32, _SWIZZLE, _L2_128B = {1: 0, 2: 1, 4: 2, 8: 4}, 11, {32: 1, 64:
 
 _SOME_ADDRESS = 0x7F1234567890
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+_sm_carveout = getattr(torch._C, "_get_sm_carveout_experimental", lambda: None)
 _FIELDS = {"float32": "f", "bool": "?", "uint8": "B", "int8": "B", "int16": "H", "int32": "I", "int64": "Q"}
 
 
@@ -82,13 +84,20 @@ def _context(index: int) -> c_void_p:
 
 
 @functools.cache
-def _function(path: Path, index: int, shared_bytes: int) -> c_void_p:
+def _function(path: Path, index: int, shared_bytes: int) -> tuple[c_void_p, Counters]:
     """In the current context, that of GPU `index`. It is never unloaded, which would break a CUDA graph's capture."""
     module, function = c_void_p(), c_void_p()
     _call("cuModuleLoadData", byref(module), path.read_bytes())
     _call("cuModuleGetFunction", byref(function), module, path.stem.encode())
     _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
-    return function
+    return function, Counters()
+
+
+def _capture_id(stream: int) -> int:
+    """0 unless the stream is being captured into a CUDA graph."""
+    status, number = c_int(), c_uint64()
+    _call("cuStreamGetCaptureInfo", c_void_p(stream), byref(status), byref(number))
+    return status.value and number.value + 1
 
 
 class CubinLauncher:
@@ -119,11 +128,14 @@ class CubinLauncher:
 
 
 class _CubinLaunch:
-    """A kernel has one parameter, a record. Its constant fields are exported, and the others are filled here."""
+    """A kernel takes a record, whose constant fields are exported, and perhaps the number of a tile counter."""
 
     def __init__(self, facts: Mapping[str, Any], folder: Path, index: int) -> None:
         _check_version(facts["cuda"])
-        self._function = _function(folder / f"{facts['kernel']}.cubin", index, facts["shared_bytes"])
+        self._function, counters = _function(folder / f"{facts['kernel']}.cubin", index, facts["shared_bytes"])
+        self._counter, self._counters = c_uint(), counters if facts.get("takes_counter") else None
+        self._cluster, self._blocks = facts.get("cluster", 0), facts["blocks"]
+        self._multiprocessors = describe(torch.device("cuda", index))[1]
         self._config = _Config((facts["blocks"], 1, 1), (facts["threads"], 1, 1), facts["shared_bytes"])
         if torch.cuda.get_device_capability(index) >= (9, 0):  # it sets itself up while the kernel before it finishes
             self._config.attributes = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
@@ -135,7 +147,7 @@ class _CubinLaunch:
         start = ctypes.addressof(self._storage) + skipped
         self._memory = memoryview(self._storage).cast("B")[skipped : skipped + len(data)]
         self._memory[:] = data
-        self._arguments = (c_void_p * 1)(start)
+        self._arguments = (c_void_p * 2)(start, ctypes.addressof(self._counter))
         for position, *layout in facts["maps"]:
             _encode(start + position, *layout)
         self._words = self._memory.cast("Q")
@@ -153,6 +165,11 @@ class _CubinLaunch:
                 whole = bool(value) if field == "?" else int(value) % 256 ** struct.calcsize(field)
                 struct.pack_into(field, self._memory, position, whole)
         self._config.stream = stream
+        if self._counters is not None:
+            self._counter.value = self._counters[stream, stream and _capture_id(stream)]
+        if self._cluster:
+            free = self._multiprocessors - (_sm_carveout() or 0)
+            self._config.grid[0] = min(self._blocks, max(free // self._cluster, 1) * self._cluster)
         _call("cuLaunchKernelEx", byref(self._config), self._function, self._arguments, None)
 
 
