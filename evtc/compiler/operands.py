@@ -9,7 +9,7 @@ from torch import Tensor
 from evtc import private
 from evtc.errors import OperandError
 from evtc.ir.labels import dtype_label
-from evtc.ir.products import ACCUMULATORS, FP8
+from evtc.ir.products import ACCUMULATORS, BLOCK, FP8
 from evtc.ir.spec import TensorSpec
 from evtc.ir.stage import Buffer
 
@@ -37,6 +37,39 @@ def check_product(names: Sequence[str], operands: Sequence[TensorSpec], transpos
     if any(i != j and 1 not in (i, j) for i, j in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)):
         raise OperandError(
             f"the batch dimensions of `{a.name}`, {a.shape[:-2]}, and of `{b.name}`, {b.shape[:-2]}, do not broadcast"
+        )
+
+
+def check_scales(names: Sequence[str], operands: Sequence[Any], scales: Sequence[Any], transposed: bool) -> None:
+    """As `check_product`, with the scales of each operand or None."""
+    if len({each is None for each in scales[1:]}) > 1:
+        raise OperandError(f"of {', '.join(names[1:])}, only some have scales", advice="Scale all of them, or none.")
+    for position, (name, x, each) in enumerate(zip(names, operands, scales, strict=True)):
+        if each is not None:
+            check_scaled(name, x, each, -2 if position and not transposed else -1)
+
+
+def check_scaled(name: str, data: Any, scales: Any, k: int | None = None) -> None:
+    """For anything with their shapes and dtypes. `k` is the dimension that a product sums over, once that is known."""
+    if data.dtype not in (*FP8, torch.int8) or not scales.dtype.is_floating_point:
+        raise OperandError(
+            f"{name} is {data.dtype}, with {scales.dtype} scales",
+            advice="evtc.scaled takes float8_e4m3fn, float8_e5m2 or int8, and floats as scales.",
+        )
+    shape, given = tuple(data.shape), tuple(scales.shape)
+    if not shape:
+        raise OperandError(f"{name} has no dimensions; an operand needs at least one")
+    blocks = [(BLOCK,)] if len(shape) == 1 else [(1, BLOCK)] * (k != -2) + [(BLOCK, 1)] * (k != -1) + [(BLOCK, BLOCK)]
+    fitting = [
+        (*shape[: -len(block)], *[(n + size - 1) // size for n, size in zip(shape[-len(block) :], block, strict=True)])
+        for block in blocks
+    ]
+    if not any(len(given) == len(each) and given == each for each in fitting):
+        options = [f"{each} for blocks of {'×'.join(map(str, x))}" for each, x in zip(fitting, blocks, strict=True)]
+        summed = "" if k is None else f" that is {BLOCK} long in K, which is dimension {k % len(shape)}"
+        raise OperandError(
+            f"{name} is {shape}, and its scales are {given}, which fits no block size{summed}",
+            advice=f"The scales can be {', or '.join(options)}.",
         )
 
 

@@ -2,19 +2,24 @@
 
 Every operand has at least two dimensions, and batches broadcast as in `torch.matmul`. Operands are rounded to their
 dtype. The result is not.
+
+A product of 8-bit operands may have block scales. It is then a sum of one, its result is float32, its arguments end
+with the scales, and its attrs say whether `a` and whether the parts have them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial, reduce
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
+from evtc.errors import OperandError
 from evtc.ir import build
 from evtc.ir.node import VIEWS, Node, compute_dtype
 
 _MAX_SUMMANDS = 16  # a kernel's parameters describe each of their operands
+BLOCK = 128  # elements that share a scale along K, and perhaps along the other axis
 IN_MEMORY = frozenset({"input", "result"})
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 ACCUMULATORS = {  # by the operands' dtype
@@ -39,6 +44,34 @@ def matmul(terms: Iterable[Summand], dtype: torch.dtype | None = None) -> Node:
     return Node("matmul", args, (len(terms[0].parts),), dtype or ACCUMULATORS[args[0].dtype], rank)
 
 
+def with_scales(node: Node, scales: Sequence[Node | None]) -> Node:
+    """A product of one summand, with float32 scales or None for each operand."""
+    if not any(scales):
+        return node
+    attrs = (node.attrs[0], int(scales[0] is not None), int(scales[1] is not None))
+    return Node("matmul", (*node.args, *filter(None, scales)), attrs, torch.float32, node.rank)
+
+
+def as_scales(x: Node) -> Node:
+    return x if x.dtype == torch.float32 else build.cast(x, torch.float32)
+
+
+def scales_of(node: Node) -> list[Node | None]:
+    """For `a` and each part. It is empty if none has any."""
+    parts, *sides = node.attrs
+    rest = iter(node.args[1 + parts :])
+    return [next(rest) if sides[min(i, 1)] else None for i in range(1 + parts)] if sides else []
+
+
+def check_gradient(node: Node, active: Collection[Node]) -> None:
+    """For a product, given the nodes that require a gradient."""
+    if scales_of(node) and any(arg in active for arg in node.args):
+        raise OperandError(
+            "an operand or a scale of a block-scaled product requires a gradient, and evtc gives these none",
+            advice="Pass its .detach(), or call under torch.no_grad(). The function's own arguments do get gradients.",
+        )
+
+
 def total(terms: Sequence[Summand], dtype: torch.dtype) -> Node:
     """As `matmul`, for any number of summands. No partial sum is rounded."""
     if len(terms) <= _MAX_SUMMANDS:
@@ -49,15 +82,21 @@ def total(terms: Sequence[Summand], dtype: torch.dtype) -> Node:
 
 def summands(node: Node) -> list[Summand]:
     step = 1 + node.attrs[0]
-    return [Summand(node.args[i], node.args[i + 1 : i + step]) for i in range(0, len(node.args), step)]
+    end = step if len(node.attrs) > 1 else len(node.args)
+    return [Summand(node.args[i], node.args[i + 1 : i + step]) for i in range(0, end, step)]
 
 
-def multiply(a: Node, parts: Sequence[Node]) -> Node:
+def multiply(a: Node, parts: Sequence[Node], scales: Sequence[Node | None] = ()) -> Node:
     """`a @ cat(parts, -1)`. As in PyTorch, a vector is a matrix that loses its 1 afterwards."""
     rows, cols = a.rank > 1, parts[0].rank > 1
-    left = a if rows else build.reshape(a, [1, *build.sizes(a)])
-    right = tuple(part if cols else build.reshape(part, [*build.sizes(part), 1]) for part in parts)
-    product = matmul([Summand(left, right)])
+
+    def matrix(position: int, x: Node) -> Node:
+        return x if x.rank > 1 else build.reshape(x, [*build.sizes(x), 1] if position else [1, *build.sizes(x)])
+
+    left, *right = (matrix(*each) for each in enumerate((a, *parts)))
+    product = with_scales(
+        matmul([Summand(left, tuple(right))]), [x and matrix(i, as_scales(x)) for i, x in enumerate(scales)]
+    )
     *batch, m, n = build.sizes(product)
     return product if rows and cols else build.reshape(product, [*batch, *[m] * rows, *[n] * cols])
 

@@ -14,7 +14,7 @@ primitives, `convert`, `cast`, `scalar`, and these, which hold no sizes, so that
 | `row_reduce` | value | kind | the value reduced over all of the segment's columns, within the kernel |
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -108,6 +108,20 @@ class Factors(NamedTuple):
     depth: int
 
 
+class Scales(NamedTuple):
+    """An operand's block scales, in float32. A point's lie at `at + lines // 128 * step`, one for each 128 of K.
+
+    Where each row of A, or column of B, has its own, `at` steps along those too and `lines` is 0.
+    """
+
+    at: Access  # its last stride is from one block of K to the next
+    lines: Access  # with no buffer: the row or column of the operand
+    step: int
+
+    def changed(self, change: Callable[[Access], Access]) -> "Scales":
+        return Scales(change(self.at), change(self.lines), self.step)
+
+
 @dataclass(frozen=True)
 class Segment:
     """One loop nest. No size is 0 or past `MAX_AXIS`. Every read of a point comes before every write of it."""
@@ -123,6 +137,7 @@ class Segment:
     origins: Mapping[Node, Origin] = field(default_factory=dict, compare=False)
     groups: Groups | None = None
     more: tuple[Factors, ...] = ()  # further products in the same accumulator. There are then no groups, and no split
+    scales: tuple[Scales | None, ...] = ()  # if any: for `a`, and for all or none of `b`. There is then no `more`
 
     @property
     def factors(self) -> list[Factors]:
@@ -159,10 +174,12 @@ class Product:
     a: Buffer
     b: tuple[Buffer, ...]
     more: tuple["Product", ...] = ()  # added to it: each has another K, and parts of the same widths
+    scales: tuple[Buffer | None, ...] = ()  # as in `ir.products.scales_of`
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(buffer for each in (self, *self.more) for buffer in (each.a, *each.b))
+        operands = (buffer for each in (self, *self.more) for buffer in (each.a, *each.b))
+        return (*operands, *filter(None, self.scales))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from evtc.ir.stage import Access, Buffer, Product
+from evtc.ir.stage import Access, Buffer, Product, Scales
 from evtc.lowering import axes
 
 
@@ -24,15 +24,31 @@ class Accumulator:
 
     def operands(self, read: Access, product: Product) -> tuple[Access, Access]:
         """The accesses to A and to B, without their strides along K, of a read that stays within one weight."""
-        *outer, column = self._index(read)
-        which = bisect_right(self.edges, column.offset) - 1
-        a, b = product.a, product.b[which]
-        column = Access(None, column.offset - self.edges[which], column.strides)
-        rank = len(read.strides)
+        which, outer, column = self._locate(read)
+        a, b, rank = product.a, product.b[which], len(read.strides)
         return (
             axes.address(a, a.strides[:-1], tuple(outer), rank),
             axes.address(b, (*b.strides[:-2], b.strides[-1]), (*outer[:-1], column), rank),
         )
+
+    def scales(self, read: Access) -> tuple[Scales | None, Scales | None]:
+        """As `operands`, for their scales."""
+        (which, (*batch, row), column), product, rank = self._locate(read), self.products[0], len(read.strides)
+
+        def of(scales: Buffer | None, operand: Buffer, dim: int, line: Access) -> Scales | None:
+            if scales is None:
+                return None
+            is_blocked, step = scales.shape[dim] != operand.shape[dim], scales.strides[dim]
+            at = axes.address(scales, (*scales.strides[:-2], 0 if is_blocked else step), (*batch, line), rank)
+            return Scales(at, line, step) if is_blocked else Scales(at, Access(None, 0, (0,) * rank), 0)
+
+        return of(product.scales[0], product.a, -2, row), of(product.scales[1 + which], product.b[which], -1, column)
+
+    def _locate(self, read: Access) -> tuple[int, list[Access], Access]:
+        """The weight that a read lies in, its index in all but the last dimension, and its column of that weight."""
+        *outer, column = self._index(read)
+        which = bisect_right(self.edges, column.offset) - 1
+        return which, outer, Access(None, column.offset - self.edges[which], column.strides)
 
     def _index(self, read: Access) -> list[Access]:
         """A read's index in each dimension. Its strides are positive."""

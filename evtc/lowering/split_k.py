@@ -16,7 +16,7 @@ def split_k(segment: Segment, splits: int) -> tuple[Segment, Segment, Buffer]:
     assert segment.a is not None and segment.a.buffer is not None
     depth = -(-segment.depth // (splits * GRAIN)) * GRAIN
     splits = -(-segment.depth // depth)
-    dtype = torch.int32 if segment.a.buffer.dtype == torch.int8 else torch.float32
+    dtype = torch.int32 if segment.a.buffer.dtype == torch.int8 and not segment.scales else torch.float32
     shape = (len(segment.b), splits, *segment.sizes[:-1], -(-segment.sizes[-1] // 4) * 4)
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     sums = Buffer("partial products", dtype, shape, strides)
@@ -27,7 +27,8 @@ def split_k(segment: Segment, splits: int) -> tuple[Segment, Segment, Buffer]:
 
     stores = [Store(Node("part", (), (i,), dtype), Access(sums, i * strides[0], strides[1:])) for i in parts]
     a, b = widened(segment.a), tuple(map(widened, segment.b))
-    multiply = Segment((splits, *segment.sizes), (), tuple(stores), a, b, segment.depth, depth)
+    scales = tuple(each and each.changed(widened) for each in segment.scales)
+    multiply = Segment((splits, *segment.sizes), (), tuple(stores), a, b, segment.depth, depth, scales=scales)
 
     new: dict[Node, Node] = {}
     for node in walk(write.value for write in segment.writes):

@@ -1,17 +1,20 @@
 """Matrix products."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from evtc.compiler.operands import check_scaled, check_scales
+from evtc.errors import OperandError
 from evtc.frontend.ops.operands import Scalar, peek, wrap
 from evtc.frontend.ops.table import current, fail, formula, op, own_op
 from evtc.frontend.values import Number, Value, static
 from evtc.ir import build, products
 from evtc.ir.node import Node
 from evtc.ir.products import ACCUMULATORS, FP8
+from evtc.ir.spec import TensorSpec
 from evtc.ir.symbols import is_one
 
 
@@ -27,10 +30,10 @@ def _as_autocast_casts(x: Value) -> Value:
     return wrap(cast(x.node))
 
 
-def product(a: Value, parts: Sequence[Value], is_eager: bool = True) -> Value:
+def product(a: Value, parts: Sequence[Value], is_eager: bool = True, scales: Sequence[Value | None] = ()) -> Value:
     """`a @ cat(parts, -1)`."""
     tracer = current()
-    a, *parts = map(_as_autocast_casts, (a, *parts))
+    a, *parts = (a, *parts) if scales else map(_as_autocast_casts, (a, *parts))
     if a.dtype not in ACCUMULATORS or (is_eager and a.dtype.itemsize == 1):
         raise fail(f"{a.dtype} matrices cannot be multiplied", "Cast them to a float of 16 bits or more.")
     for b in parts:
@@ -42,9 +45,26 @@ def product(a: Value, parts: Sequence[Value], is_eager: bool = True) -> Value:
             raise fail(
                 f"only matrices with the same batch dimensions can be joined, not {parts[0].sizes} and {b.sizes}"
             )
-    node = products.multiply(a.node, [b.node for b in parts])
+    if scales:
+        names = [
+            "the left operand",
+            *(f"right operand {i}" if parts[1:] else "the right operand" for i in range(len(parts))),
+        ]
+        _refusing(check_scales, names, [*map(_spec, (a, *parts))], [*map(_spec, scales)], False)
+    node = products.multiply(a.node, [b.node for b in parts], [None if x is None else x.node for x in scales])
     tracer.note(node.args[0] if node.op == "reshape" else node)
     return wrap(node)
+
+
+def _spec(x: Value | None) -> TensorSpec | None:
+    return None if x is None else TensorSpec(x.sizes, x.dtype)
+
+
+def _refusing(check: Callable[..., None], *args: Any) -> None:
+    try:
+        check(*args)
+    except OperandError as error:
+        raise fail(error.reason, error.advice) from None
 
 
 def _mismatch(a: Sequence[int], b: Sequence[int]) -> str:
@@ -57,11 +77,16 @@ def _mismatch(a: Sequence[int], b: Sequence[int]) -> str:
 
 
 @own_op
-def accumulate(a: Value, parts: Any) -> Value:
+def accumulate(a: Value, parts: Any, scales: Any = ()) -> Value:
     """The product of evtc's own calls, which also take the 8-bit types that eager's `@` does not accumulate."""
     if not parts or not all(isinstance(part, Value) for part in parts):
         raise fail("a product's right operand is a tensor, or a tuple of at least one")
-    return product(a, parts, is_eager=False)
+    return product(a, parts, False, scales if any(x is not None for x in scales) else ())
+
+
+@own_op
+def check_blocks(t: Value, scales: Value) -> None:
+    _refusing(check_scaled, "the operand", _spec(t), _spec(scales))
 
 
 @own_op
