@@ -10,6 +10,7 @@ from evtc.api.grouped import GroupedGemm, grouped_gemm
 from evtc.api.losses import linear_cross_entropy
 from evtc.api.moe import MoE, moe
 from evtc.api.ragged import per_group, per_row
+from evtc.api.scaled import scaled
 from evtc.errors import CompileError, EpilogueError, EvtcError, OperandError
 from evtc.frontend import TensorSpec, epilogue, trace
 from evtc.indices import cols, rows
@@ -41,5 +42,6 @@ __all__ = [
     "per_group",
     "per_row",
     "rows",
+    "scaled",
     "trace",
 ]

@@ -14,6 +14,7 @@ from evtc.api.meanings import LISTS
 from evtc.api.plan import Plan, Request
 from evtc.api.planner import Planner
 from evtc.api.report import Compiled
+from evtc.api.scaled import taken_apart
 from evtc.compiler.operands import autocast, check_tensor
 from evtc.compiler.outputs import as_outputs
 from evtc.errors import EvtcError, OperandError
@@ -21,10 +22,11 @@ from evtc.frontend import epilogue
 from evtc.frontend.composer import Composer, Function, Result, kind
 from evtc.frontend.evaluator import MEANINGS
 from evtc.frontend.results import Pack
+from evtc.frontend.scaled import Scaled
 from evtc.frontend.spec import PerGroup
 from evtc.pytorch.capture import is_traced
 
-Tensors = Tensor | Sequence[Tensor]
+Tensors = Tensor | Scaled | Sequence[Tensor]
 
 
 @contextmanager
@@ -106,6 +108,8 @@ def _flat_outputs(counts: Sequence[int], out: Sequence[Any]) -> list[Any]:
 def _spread(a: Any, b: Any, function: Function, out: Any, may_trace: bool = True) -> Request:
     """The call's operands, and its function with its arguments: once if all groups share them, or else for each."""
     fn, args, kwargs = function
+    if type(a) is Scaled or type(b) is Scaled:
+        raise OperandError("block scales go with `offs`, and not with lists", advice="Stack the weights as (G, K, N).")
     sides = [x if isinstance(x, LISTS) else None for x in (a, b)]
     if sides[0] is None and sides[1] is None:
         raise OperandError(
@@ -204,14 +208,16 @@ class GroupedGemm(Plan):
 
 
 def _ragged_request(a: Any, b: Any, function: Function, offs: Any, out: Any) -> Request:
-    if isinstance(a, LISTS) or isinstance(b, LISTS) or isinstance(function[0], LISTS):
+    is_scaled = type(a) is Scaled or type(b) is Scaled
+    operands, positions = taken_apart([a, b, offs]) if is_scaled else ([autocast(a), autocast(b), offs], ())
+    if isinstance(operands[0], LISTS) or isinstance(operands[1], LISTS) or isinstance(function[0], LISTS):
         raise OperandError(
             "`offs` goes with one tensor for `a`, one for `b` and one function, not with lists",
             advice="Stack the weights as (G, K, N), or pass lists and leave `offs` out.",
         )
     if not isinstance(offs, Tensor):
         raise OperandError(f"`offs` must be a tensor on the operands' device, not {type(offs).__name__}")
-    return (), [autocast(a), autocast(b), offs], (function,), out
+    return positions, operands, (function,), out
 
 
 _default = GroupedGemm()

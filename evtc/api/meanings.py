@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from evtc.frontend.ops.products import accumulate, as_right_operand, entered, narrowed, refuse
+from evtc.frontend.ops.products import accumulate, as_right_operand, check_blocks, entered, narrowed, refuse
+from evtc.frontend.scaled import Scaled
 from evtc.frontend.spec import PerGroup, PerRow
 from evtc.operators.ragged.nested import experts_call, ragged_call
 
@@ -12,13 +13,31 @@ LISTS = (list, tuple, torch.nn.ParameterList, torch.nn.ModuleList)  # of operand
 
 
 def _parts(b: Any) -> Any:
-    return b if isinstance(b, (tuple, list)) else (b,)
+    return b if isinstance(b, (tuple, list)) and not isinstance(b, Scaled) else (b,)
+
+
+def _data(x: Any) -> Any:
+    return x.data if isinstance(x, Scaled) else x
+
+
+def _scales(x: Any) -> Any:
+    return x.scales if isinstance(x, Scaled) else None
+
+
+def scaled(t: Any, scales: Any) -> Any:
+    check_blocks(t, scales)
+    return Scaled(t, scales)
+
+
+def _transposed(weight: Any, x: Any) -> Any:
+    b = as_right_operand(_data(weight), _data(x))
+    return b if not isinstance(weight, Scaled) else weight.mT if b.ndim > 1 else weight
 
 
 def gemm(a: Any, b: Any, fn: Any = None, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
     if out is not None:
         refuse("`out=` cannot be used inside a function", "Return the result.")
-    y = accumulate(a, _parts(b))
+    y = accumulate(_data(a), [_data(x) for x in _parts(b)], [_scales(x) for x in (a, *_parts(b))])
     outer = entered(y)
     result = y if fn is None else fn(y, *args, **kwargs)
     entered(outer)
@@ -26,11 +45,12 @@ def gemm(a: Any, b: Any, fn: Any = None, /, *args: Any, out: Any = None, **kwarg
 
 
 def linear(x: Any, weight: Any, fn: Any = None, /, *args: Any, **kwargs: Any) -> Any:
-    return gemm(x, [as_right_operand(part, x) for part in _parts(weight)], fn, *args, **kwargs)
+    return gemm(x, [_transposed(part, x) for part in _parts(weight)], fn, *args, **kwargs)
 
 
 def mlp(x: Any, w1: Any, w2: Any, fn: Any, /, *args: Any, then: Any = None, **kwargs: Any) -> Any:
-    return linear(linear(x, w1, fn, *args, **kwargs).to(_parts(w2)[0].dtype), w2, then)
+    hidden = linear(x, w1, fn, *args, **kwargs)
+    return linear(hidden if isinstance(hidden, Scaled) else hidden.to(_parts(w2)[0].dtype), w2, then)
 
 
 def one_product(plan: Any, a: Any, b: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,9 +68,11 @@ def grouped_gemm(
         refuse("`out=` cannot be used inside a function", "Return the result.")
     if fn is None and (args or kwargs):
         refuse("an argument was given, but no function to take it", "Pass the function after the operands.")
+    if offs is not None and (isinstance(a, Scaled) or isinstance(b, Scaled)):
+        return ragged_call(_data(a), _data(b), offs, fn, args, kwargs, (_scales(a), _scales(b)))
     if offs is not None:
         return ragged_call(narrowed(a), narrowed(b), offs, fn, args, kwargs)
-    if not isinstance(a, LISTS) and not isinstance(b, LISTS):
+    if isinstance(a, Scaled) or isinstance(b, Scaled) or not (isinstance(a, LISTS) or isinstance(b, LISTS)):
         refuse("`a` and `b` are not lists, and there is no `offs` to cut them into groups", "Use evtc.gemm.")
     groups = len(a if isinstance(a, LISTS) else b)
 

@@ -13,6 +13,7 @@ from evtc.api.report import Compiled
 from evtc.compiler.operands import autocast
 from evtc.frontend.composer import Composer, Function, Result, check_keyword, kind
 from evtc.frontend.evaluator import MEANINGS
+from evtc.frontend.scaled import Scaled
 from evtc.frontend.spec import GroupSpec
 from evtc.ir.labels import dtype_label
 from evtc.operators.ragged.experts import Epilogue, mixture, operand_names
@@ -39,7 +40,7 @@ def _only(outputs: Any) -> Any:
 
 
 def _request(x: Any, w1: Any, w2: Any, experts: Any, weights: Any, first: Function, then: Any) -> Request:
-    multiplied = (x, *w1, w2) if isinstance(w1, (tuple, list)) else (x, w1, w2)
+    multiplied = (x, *w1, w2) if isinstance(w1, (tuple, list)) and type(w1) is not Scaled else (x, w1, w2)
     dtype = dtype_label(x.dtype) if isinstance(x, Tensor) else "float32"
     return (dtype,), [*[autocast(each) for each in multiplied], experts, weights], (first, (then, (), {})), None
 

@@ -5,25 +5,24 @@ from typing import Any
 from torch import Tensor
 
 from evtc.api import meanings
-from evtc.api.gemm import declare
+from evtc.api.gemm import declare, split_scales
 from evtc.errors import OperandError
-from evtc.frontend import TensorSpec
 from evtc.frontend.composer import Composer, Result, check_keyword, kind
 from evtc.frontend.evaluator import MEANINGS
 from evtc.frontend.spec import PerGroup, PerRow
 from evtc.operators.ragged.group import GroupGraph, accumulator_of
-from evtc.operators.ragged.inner_products import ragged_calls
+from evtc.operators.ragged.scaled import as_parsed, scaled_calls
 from evtc.operators.ragged.slicing import with_fewest_sliced
 
 
 @kind("ragged")
-def _ragged(call: Composer) -> Result:
-    operands = declare(call, ("a", "b", "offs"))
+def _ragged(call: Composer, *scaled: int) -> Result:
+    operands, scales = split_scales(declare(call, ("a", "b", "offs"), scaled))
     check_keyword(*call.functions[0][:2], "offs", "the groups' ends")
-    a, b, offs = (TensorSpec(call.shapes[x], x.dtype) for x in operands)
+    a, b, offs = as_parsed(operands, scales[:2], call.shapes)
     parsed, inputs = with_fewest_sliced(lambda attempt: call.read(0, attempt), accumulator_of(a, b, offs))
-    group = GroupGraph.parsed(parsed, a, b, call.tensors[3:])
-    outputs = ragged_calls(group, operands, {**inputs, parsed.graph.seed: call.seed}, call.shapes)
+    group = GroupGraph.parsed(parsed, a, b, call.tensors[len(call.operands) :])
+    outputs = scaled_calls(group, operands, scales[:2], {**inputs, parsed.graph.seed: call.seed}, call.shapes)
     return Result(outputs, parsed.graph.output_names, parsed.pack)
 
 

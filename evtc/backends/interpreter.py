@@ -15,7 +15,8 @@ from evtc.ir.host import reciprocal
 from evtc.ir.node import Node, compute_dtype, walk
 from evtc.ir.numbers import evaluator
 from evtc.ir.primitives import PRIMITIVES, FaultError
-from evtc.ir.stage import Access, Buffer, PartialReduce, Program, Segment, Store
+from evtc.ir.products import BLOCK
+from evtc.ir.stage import Access, Buffer, PartialReduce, Program, Scales, Segment, Store
 
 
 @dataclass(frozen=True)
@@ -150,8 +151,9 @@ class _Loop:
                 exact = torch.float64 if node.dtype.is_floating_point or isinstance(args[0], float) else torch.int64
                 return torch.full((1,) * len(self.sizes), args[0], dtype=exact, device=self.device)
             case "part":
+                scales = self.segment.scales[:1] + self.segment.scales[1 + node.attrs[0] :][:1]
                 each = (
-                    self.part(a, b[node.attrs[0]], depth, compute_dtype(node.dtype))
+                    self.part(a, b[node.attrs[0]], depth, compute_dtype(node.dtype), scales)
                     for a, b, depth in self.segment.factors
                 )
                 return functools.reduce(torch.add, each)
@@ -205,13 +207,19 @@ class _Loop:
     def coordinate(self, axis: int, size: int) -> torch.Tensor:
         return torch.arange(size, device=self.device).view(size, *(1,) * (len(self.sizes) - 1 - axis))
 
-    def part(self, a: Access, b: Access, depth: int, dtype: torch.dtype) -> torch.Tensor:
+    def part(
+        self, a: Access, b: Access, depth: int, dtype: torch.dtype, scales: Sequence[Scales | None]
+    ) -> torch.Tensor:
         segment = self.segment
         if depth == 0:
             return torch.zeros((1,) * len(self.sizes), dtype=dtype, device=self.device)
         # float64 adds products of int8 exactly, and every device can multiply it.
         exact = dtype if dtype.is_floating_point else torch.float64
         left, right = (self.read(access, (*self.sizes, depth)).to(exact) for access in (a, b))
+        if scales:
+            left, right = (
+                x * self.scales(each, depth) if each else x for x, each in zip((left, right), scales, strict=True)
+            )
         left = left.squeeze(-2).expand(*left.shape[:-2], depth)
         right = right.squeeze(-3).expand(*right.shape[:-3], -1, depth).mT
         if segment.split_depth:
@@ -220,6 +228,13 @@ class _Loop:
         else:
             product = left @ right
         return product if dtype.is_floating_point else product.long()
+
+    def scales(self, scales: Scales, depth: int) -> torch.Tensor:
+        """For each element of their operand."""
+        tensor, at = self.memory[scales.at.buffer], scales.at
+        first = self.index(replace(at, strides=at.strides[:-1])) + self.index(scales.lines) // BLOCK * scales.step
+        positions = first[..., None] + torch.arange(depth, device=self.device) // BLOCK * at.strides[-1]
+        return tensor.as_strided((int(positions.max()) + 1,), (1,))[positions]
 
     def partial_results(self, write: PartialReduce, value: torch.Tensor) -> list[torch.Tensor]:
         rows, cols = self.segment.tile

@@ -25,4 +25,5 @@ def with_accesses(segment: Segment, change: Callable[[Access], Access]) -> Segme
         a=segment.a and change(segment.a),
         b=tuple(map(change, segment.b)),
         more=tuple(Factors(change(a), tuple(map(change, b)), depth) for a, b, depth in segment.more),
+        scales=tuple(each and each.changed(change) for each in segment.scales),
     )

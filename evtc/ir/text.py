@@ -151,6 +151,13 @@ def _fits_primitive(node: Node) -> bool:
     return typed and node is build.pointwise(node.op, *args)
 
 
+def _fits_product(node: Node) -> bool:
+    (parts, *sides), count = node.attrs, len(node.args)
+    if count != 1 + parts + sides[0] + sides[1] * parts if sides else count % (1 + parts):
+        return False
+    return node is products.with_scales(products.matmul(products.summands(node), node.dtype), products.scales_of(node))
+
+
 def _has_dims(x: Node, dims: tuple[int, ...]) -> bool:
     return all(0 <= dim < x.rank for dim in dims) and len(set(dims)) == len(dims)
 
@@ -178,8 +185,7 @@ _OPS: dict[str, tuple[str, str, Callable[..., bool]]] = {
             and _has_dims(n, n.attrs)),
     "take": ("ttt?", "", lambda n, table, *indices: n is build.take(table, *indices) and table.rank > 0
              and all(x.rank > 0 and x.dtype in (torch.int32, torch.int64) for x in indices)),
-    "matmul": ("tt+", "i", lambda n, *xs: n.attrs[0] > 0 and len(xs) % (1 + n.attrs[0]) == 0
-               and min(x.rank for x in xs) >= 2 and n is products.matmul(products.summands(n), n.dtype)),
+    "matmul": ("tt+", "i|iii", lambda n, *xs: n.attrs[0] > 0 and min(x.rank for x in xs) >= 2 and _fits_product(n)),
     "call": ("[tsn]+", "ww", lambda n, *xs: n is operators.call(n.attrs[0], n.attrs[1], xs)
              and operators.operator_of(n) is not None),
     "result": ("t", "i", lambda n, call: call.op == "call" and n is operators.result(call, *n.attrs)),

@@ -56,6 +56,7 @@ def _heads_in_tile(segment: Segment, target: Target) -> int:
     heads, rows, cols = segment.sizes[-3:]
     if (
         rows <= _FEW_ROWS
+        or segment.scales
         or math.prod(segment.sizes) * len(segment.b) <= _FEW_POINTS
         or not all(isinstance(write, Store) for write in segment.writes)
         or any(part.strides[-2] == 2 for part in segment.b)  # parts that alternate in memory load well only as a pair

@@ -62,11 +62,12 @@ def lower_ragged(
     The first `zeroed` outputs get zeros in the rows past the last group.
     """
     grouper = _Grouper(target, grouping)
-    operands = (product.a, *product.b) if product else ()
+    operands = product.buffers if product else ()
     views = {each: grouper.view(each, placements[each]) for each in (*operands, *inputs.values(), *outputs)}
     program = lower(
         graph,
-        product and Product(views[product.a], tuple(views[b] for b in product.b)),
+        product
+        and Product(views[product.a], (views[product.b[0]],), (), tuple(x and views[x] for x in product.scales)),
         {node: views[buffer] for node, buffer in inputs.items()},
         [views[buffer] for buffer in outputs],
         grouper,

@@ -8,7 +8,7 @@ from evtc.errors import Origin
 from evtc.ir.node import Node, walk
 from evtc.ir.peaks import finite_below
 from evtc.ir.shapes import ROWS, Shape
-from evtc.ir.stage import Access, Buffer, Factors, PartialReduce, Segment, Store
+from evtc.ir.stage import Access, Buffer, Factors, PartialReduce, Scales, Segment, Store
 from evtc.ir.variables import computed
 from evtc.lowering import axes, reductions
 from evtc.lowering.accumulator import Accumulator
@@ -29,10 +29,15 @@ class Draft:
         values, reads, parts, origins = _renumbered([value for _, value in kept], body, accumulator)
         tos = [nest.to for nest, _ in kept]
         products = accumulator.products if accumulator and parts else ()
+        scales: list[Scales | None] = []
         if accumulator is not None and parts:
             operands = [[accumulator.operands(part, product) for part in parts] for product in products]
             lefts, rights = [pairs[0][0] for pairs in operands], [b for pairs in operands for _, b in pairs]
             columns = sum(map(accumulator.is_column, parts[0].strides))
+            if products[0].scales:
+                scales = [accumulator.scales(parts[0])[0], *(accumulator.scales(part)[1] for part in parts)]
+                lefts += scales[0][:2] if scales[0] else ()
+                rights += [access for each in scales[1:] if each for access in each[:2]]
             changes = _product_axes(group, columns, lefts, rights, [*reads, *tos])
         else:
             changes = [_plain_axes(group, reads, tos)]
@@ -53,7 +58,11 @@ class Draft:
                 )
                 for product, pairs in zip(products, operands, strict=True)
             ]
-            self._segment = self._segment.with_factors(factors)
+            along_k = (
+                x and Scales(moved(x.at, x.at.buffer.strides[-2 if i else -1]), moved(x.lines), x.step)  # type: ignore[union-attr]
+                for i, x in enumerate(scales)
+            )
+            self._segment = replace(self._segment.with_factors(factors), scales=tuple(along_k))
         self.writes = [
             (value, Share(nest.kind, sizes, moved(nest.to)) if nest.kind else moved(nest.to))
             for (nest, _), value in zip(kept, values, strict=True)

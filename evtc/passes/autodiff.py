@@ -16,7 +16,7 @@ from evtc.ir.graph import Graph
 from evtc.ir.node import Node, compute_dtype
 from evtc.ir.operators import call, operator_of, result
 from evtc.ir.primitives import PRIMITIVES, gradients
-from evtc.ir.products import Summand, as_multiplied, cut, matmul, summands, total
+from evtc.ir.products import Summand, as_multiplied, check_gradient, cut, matmul, summands, total
 from evtc.ir.shapes import Shape, Shapes
 from evtc.ir.terms import Term, where
 from evtc.passes.unslice import Piece, known_sizes, unslice, zeros
@@ -138,6 +138,7 @@ def _shares(node: Node, g: Node, shapes: Shapes) -> Shares:
 
 def _matmul(node: Node, g: Node, shapes: Shapes, active: Collection[Node]) -> Iterator[tuple[Node, Node]]:
     """Before any sum over a batch. The accumulator of fp8 operands, and so its gradient, is float32."""
+    check_gradient(node, active)
     for a, parts in summands(node):
         widths = known_sizes(shapes[part][-1] for part in parts)
         pieces = cut(g, -1, widths) if len(parts) > 1 else [g]

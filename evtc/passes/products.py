@@ -9,7 +9,7 @@ import torch
 from evtc.ir import build
 from evtc.ir.graph import Graph
 from evtc.ir.node import VIEWS, Node
-from evtc.ir.products import Summand, cut, matmul, summands, total, transposed
+from evtc.ir.products import Summand, cut, matmul, scales_of, summands, total, transposed, with_scales
 from evtc.ir.shapes import Shapes
 from evtc.ir.symbols import are_equal
 from evtc.passes.owners import Owners
@@ -131,7 +131,9 @@ def join_siblings(graph: Graph, shapes: Shapes, apart: Collection[Node] = ()) ->
             rights = [part for _, parts in terms for part in parts]
             if all(owners[part] is None and part.rank == 2 for part in rights):
                 layouts = frozenset((part.dtype, part.op == "permute") for part in rights)
-                families[tuple(a for a, _ in terms), node.dtype, layouts].append(node)
+                lefts = (*(a for a, _ in terms), *scales_of(node)[:1])
+                if all(owners[x] is None for x in scales_of(node)[1:] if x):
+                    families[lefts, node.attrs[1:], node.dtype, layouts].append(node)
     siblings = {}
     for family in families.values():
         most = min(_MAX_SIBLINGS, _MAX_PRODUCTS // len(summands(family[0])))
@@ -148,7 +150,8 @@ def join_siblings(graph: Graph, shapes: Shapes, apart: Collection[Node] = ()) ->
             for (a, _), column in zip(summands(node), columns, strict=True)
         ]
         widths = [_width(summands(each)[0].parts) for each in group]
-        return cut(matmul(terms, node.dtype), -1, widths)[group.index(old)]
+        scales = [*scales_of(node)[:1], *(x for each in group for x in scales_of(each)[1:])]
+        return cut(with_scales(matmul(terms, node.dtype), scales), -1, widths)[group.index(old)]
 
     return graph.transform(rule) if siblings else graph
 

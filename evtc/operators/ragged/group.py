@@ -179,9 +179,10 @@ def add_group(
     read = {node: x for node, x in buffers.items() if node not in operands}
     factors = None
     if product:
-        a, b = (buffers[node] for node in operands)
+        a, b = (buffers[node] for node in operands[:2])
+        scales = tuple(buffers[x] if x else None for x in products.scales_of(product))
         accumulator_of(a, b, offs.buffer)  # an exported program can be given any sizes
-        graph, factors = replace(graph, accumulator=accumulator), Product(a, (b,))
+        graph, factors = replace(graph, accumulator=accumulator), Product(a, (b,), scales=scales)
     lowering = functools.partial(
         lower_ragged,
         graph,

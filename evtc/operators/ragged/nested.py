@@ -24,7 +24,7 @@ from evtc.ir.shapes import ROWS, Shapes
 from evtc.ir.symbols import example, is_open
 from evtc.operators.ragged.experts import Epilogue, mixture
 from evtc.operators.ragged.group import GroupGraph, accumulator_of
-from evtc.operators.ragged.inner_products import ragged_calls
+from evtc.operators.ragged.scaled import as_parsed, scaled_calls
 from evtc.operators.ragged.slicing import with_fewest_sliced
 from evtc.passes.outline import outline
 
@@ -32,7 +32,9 @@ _CLOSURES = "Inside a function, a tensor is sliced only if it is one of grouped_
 _serials = itertools.count()  # nodes are interned, so a stand-in's shape needs a name of its own
 
 
-def ragged_call(a: Any, b: Any, offs: Any, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def ragged_call(
+    a: Any, b: Any, offs: Any, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], scales: Any = ()
+) -> Any:
     """The meaning of the ragged forms. Only the evaluator can call it."""
     raise NotImplementedError
 
@@ -42,15 +44,16 @@ def experts_call(operands: Sequence[Any], x: Any, first: Function, then: Any) ->
     raise NotImplementedError
 
 
-def _ragged(evaluator: Evaluator, a: Any, b: Any, offs: Any, fn: Any, args: Any, kwargs: Any) -> Any:
+def _ragged(evaluator: Evaluator, a: Any, b: Any, offs: Any, fn: Any, args: Any, kwargs: Any, scales: Any = ()) -> Any:
     tracer = evaluator.tracer
     with _inside(tracer, (a, b, offs)):
-        left, right, search = _spec(a), _spec(b), functools.partial(with_fewest_sliced, advice=_CLOSURES)
-        accumulator = accumulator_of(left, right, _spec(offs))
+        operands, scales = [a.node, b.node, offs.node], [None if x is None else x.node for x in scales]
+        left, right, ends = as_parsed(operands, scales, tracer.shapes)
+        accumulator, search = accumulator_of(left, right, ends), functools.partial(with_fewest_sliced, advice=_CLOSURES)
         (graph, shapes, inputs, _), pack = _epilogue(evaluator, (fn, args, kwargs), accumulator, search)
         read = {own: TensorSpec(tracer.shapes[inputs[own]], own.dtype) for own in graph.tensors[1:]}
         group = GroupGraph.traced(graph, shapes, left, right, read)
-        return pack([*map(tracer.value, ragged_calls(group, [a.node, b.node, offs.node], inputs, tracer.shapes))])
+        return pack([*map(tracer.value, scaled_calls(group, operands, scales, inputs, tracer.shapes))])
 
 
 def _experts(evaluator: Evaluator, operands: Any, x: Any, first: Function, then: Any) -> Any:
@@ -137,10 +140,6 @@ def _epilogue(evaluator: Evaluator, function: Function, spec: GroupSpec, search:
     shapes = Shapes({own: tuple(map(example, tracer.shapes[inputs[own]])) for own in graph.tensors})
     inputs = {own: sources.get(labels.get(node, ""), node) for own, node in inputs.items()}
     return Epilogue(graph, shapes, inputs, structure.pack(graph.outputs)), structure.pack
-
-
-def _spec(x: Value) -> TensorSpec:
-    return TensorSpec(x.sizes, x.dtype)
 
 
 HANDLERS.update({id(ragged_call): _ragged, id(experts_call): _experts})

@@ -122,7 +122,10 @@ class Ragged(Operator, kind="ragged"):
         graph, product = self.group.graph, self.group.product
         whole, (groups,), total = self._split([*map(outer.value, node.args)])
         shapes = self.group.shapes(whole, groups, total)
-        proxy = build.tensor(Names(graph).new("accum"), products.ACCUMULATORS[graph.inputs[0].dtype], 2)
+        dtype = product.dtype if product else products.ACCUMULATORS[graph.inputs[0].dtype]
+        proxy = build.tensor(Names(graph).new("accum"), dtype, 2)
+        if product is not None:
+            products.check_gradient(product, set(compress(graph.inputs, active)))
         shapes[proxy] = shapes[graph.inputs[0]][0], shapes[graph.inputs[1]][1]
         graph = graph.rewrite(lambda x: build.surrogate(x, proxy) if x is product else x)
         wanted = set(compress((proxy, *graph.inputs[2:]), (any(active[:2]), *active[2:])))
