@@ -6,15 +6,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from evtc.compiler.builder import Builder, contiguous, own_buffer
-from evtc.compiler.target import Settings, Target
+from evtc.compiler.target import Settings, Target, may_store
 from evtc.errors import OperandError
 from evtc.ir import build, stage
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node, tensors_under, walk
 from evtc.ir.operators import Place, operator_of
 from evtc.ir.primitives import PRIMITIVES
-from evtc.ir.products import summands, view_chain
+from evtc.ir.products import scales_of, summands, view_chain
 from evtc.ir.schedule import View, contiguous_strides
 from evtc.ir.shapes import Shapes
 from evtc.ir.stage import Buffer, Product, Program
@@ -157,7 +159,7 @@ class _Scheduler:
         is_plain = product is not None and all(map(self._plain_result, regions))
         if product is not None and is_plain and self._multiply(product, self._plain_result(regions[0])):
             return None
-        lowerings = [self._lowering(region) for region in regions]
+        lowerings = [self._lowering(self._after_library(region)) for region in regions]
         lowerings = _equally_aligned(lowerings) if len(lowerings) > 1 else lowerings
         views = [view for each in lowerings for view in each.views]
         slots = {self.targets[write].slot for region in regions for write in region.writes}
@@ -208,6 +210,29 @@ class _Scheduler:
             return False
         self.builder.library("mm.out" if len(out.buffer.shape) == 2 else "matmul.out", a, b, out=out)
         return True
+
+    def _after_library(self, region: Region) -> Region:
+        """Where evtc's mainloop is the slower way, PyTorch multiplies in float32, and what is left reads that."""
+        product = region.product
+        if product is None or len(summands(product)) > 1 or any(part.rank > 2 for part in product.args[1:]):
+            return region
+        a, *parts = map(self._operand, product.args[: 1 + product.attrs[0]])
+        shape, rows = self.shapes[product], math.prod(a.buffer.shape[:-1])
+        flat = a.reshaped((rows, a.buffer.shape[-1]))
+        if flat is None or not all(self.target.is_behind_library(flat.buffer, b.buffer) for b in parts):
+            return region
+        if not may_store(math.prod(shape), sum(math.prod(self.shapes[write.node]) for write in region.writes)):
+            return region
+        whole, start = self.builder.allocate(contiguous("accum", torch.float32, shape)), 0
+        for b in parts:
+            out, start = whole.laid_out((rows, b.buffer.shape[1]), (shape[-1], 1), start), start + b.buffer.shape[1]
+            if b.buffer.dtype == torch.float32:
+                self.builder.library("mm.out", flat, b, out=out)
+            else:
+                self.builder.library("mm.dtype_out", flat, b, torch.float32, out=out)
+        holder = build.tensor(f"<slot {whole.slot}>", torch.float32, product.rank)
+        self.written[holder] = whole
+        return replace(region, product=None, reads={**region.reads, product: holder})
 
     def _call(self, node: Node) -> None:
         numbers = self._numbers([arg for arg in node.args if arg.is_host])
@@ -277,7 +302,9 @@ class _Scheduler:
             products.append([view.expanded(batch + view.buffer.shape[-2:]) for view in views])
         products = [views for views in products if views[0].buffer.shape[-1]] or products[:1]
         first, *more = (Product(own_buffer(a), tuple(map(own_buffer, b))) for a, *b in products)
-        return replace(first, more=tuple(more)), [view for views in products for view in views]
+        scales = [self.view(x).expanded(batch + self.shapes[x][-2:]) if x else None for x in scales_of(node)]
+        whole = replace(first, more=tuple(more), scales=tuple(own_buffer(x) if x else None for x in scales))
+        return whole, [*(view for views in products for view in views), *filter(None, scales)]
 
 
 def _is_direct(output: Node) -> bool:
@@ -313,7 +340,7 @@ def _equally_aligned(lowerings: Sequence[Lowering]) -> list[Lowering]:
         return replace(x, aligned=False) if x.name in unaligned else x
 
     def marked_product(x: Product) -> Product:
-        return Product(marked(x.a), tuple(map(marked, x.b)), tuple(map(marked_product, x.more)))
+        return replace(x, a=marked(x.a), b=tuple(map(marked, x.b)), more=tuple(map(marked_product, x.more)))
 
     return [
         replace(
