@@ -154,4 +154,28 @@ struct StagedStore : Node<F> {
   }
 };
 
+// For 16 bits, where it is a column that is contiguous, in whole and aligned units. Each leaves as one sector.
+template <class F, class T, int Offset>
+struct TransposedStore : Node<F> {
+  typename F::Access const& access;
+
+  CUTLASS_DEVICE void visit(Tile<F> const& tile, Spot at, Fragment<Held<T>> const& values) const {
+    auto* units = reinterpret_cast<cute::uint128_t*>(tile.scratch() + Offset);
+    auto rounded = Slot<T>::round(values);
+    auto const& pairs = rounded.pairs;
+    unsigned lane = tile.lane();
+    __syncwarp();
+    cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[4], pairs[1], pairs[5], units[lane]);
+    cute::SM90_U16x8_STSM_T::copy(pairs[2], pairs[6], pairs[3], pairs[7], units[32 + lane]);
+    __syncwarp();
+    int row = tile.warp_row(at.block) + lane % 2 * 8, col = tile.chunk_col(at.chunk) + lane / 2;
+    T* to = tile.template matrix<T>(access) + row + col * access.col;
+    CUTLASS_PRAGMA_UNROLL
+    for (int half = 0; half < 2; ++half, col += 16, to += 16 * access.col) {
+      auto* unit = units + 32 * half + lane / 16 * 16 + lane % 2 * 8 + lane / 2 % 8;
+      write_if(tile.has_row(row) && tile.has_col(col), to, read<Bits<Vector<T, 8>>>(unit));
+    }
+  }
+};
+
 }  // namespace evtc

@@ -224,11 +224,21 @@ class Chooser:
                 self.chosen.sent.append(visitor)
             elif tensor in staged:
                 visitor = self._visitor(tensor, "StagedStore", slot, tensor in wide)
+            elif self._has_whole_columns(tensor):
+                visitor = self._visitor(tensor, "TransposedStore", self.chosen.reserve(_SLOT_POINTS * tensor.itemsize))
             elif tensor.strides[-1] == 0:
                 visitor = self._visitor(tensor, "RowStore")
             else:
                 visitor = self._visitor(tensor, "DirectStore", self._width(tensor))
             self.chosen.sinks.append(visitor)
+
+    def _has_whole_columns(self, tensor: Accessed) -> bool:
+        """Whether a product's 16-bit result lies transposed, each column in a whole number of aligned units."""
+        *batch, row, col = tensor.access.strides
+        is_plain = self.kernel == "hopper" and not self.segment.groups and dtype_of(tensor.access).itemsize == 2
+        if not is_plain or row != 1 or not col or len(tensor.values) > 1 or self.segment.sizes[-2] % 8:
+            return False
+        return starts_on(tensor.access, (*batch, col), 8) and self._has_room(_SLOT_POINTS * 2, 128)
 
     def _has_map(self, tensor: Accessed) -> bool:
         steps_down = tensor.strides[self.rank - 2] != 0 or self.segment.sizes[-2] == 1
