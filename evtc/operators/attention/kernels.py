@@ -10,7 +10,9 @@ import torch
 
 from evtc.backends.cuda import analysis
 from evtc.backends.cuda.config import best_kernel
-from evtc.backends.cuda.kernel import MAX_UNROLLED, Generated, Machine
+from evtc.backends.cuda.cost import MAX_UNROLLED
+from evtc.backends.cuda.kernel import Generated
+from evtc.backends.cuda.machine import Machine
 from evtc.backends.cuda.scores import exact_in
 from evtc.backends.cuda.sweep import SweepWriter, padded_widths
 from evtc.backends.cuda.tiling import MMA_WIDTHS, Tiling
