@@ -5,6 +5,7 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <cutlass/pipeline/sm90_pipeline.hpp>
 
+#include "scales.cuh"
 #include "scheduler.cuh"
 #include "tma.cuh"
 #include "visit.cuh"
@@ -14,7 +15,7 @@ namespace evtc {
 namespace gmma = cute::SM90::GMMA;
 using cutlass::arch::NamedBarrier;
 
-// Named barriers 0 and 1 order the ping-pong.
+// Named barriers 0 and 1 order the ping-pong, and 4 and 5 are each warpgroup's own.
 template <int Threads>
 CUTLASS_DEVICE void sync_tile() { NamedBarrier::sync(Threads, 2 + threadIdx.x / Threads); }
 
@@ -30,15 +31,15 @@ CUTLASS_DEVICE void fence(T (&acc)[N]) {
   for (T& value : acc) cute::warpgroup_fence_operand(reinterpret_cast<MmaRegister<T>&>(value));
 }
 
-// Shared memory holds the epilogue's barriers, the warps' scratch, the stages, the pipeline's barriers and the
-// scheduler's ring.
-template <bool PingPong, int Cluster, int Stages, int StageBytes, int Scratch>
+// Shared memory holds the epilogue's barriers, the warps' scratch, the stages, the pipeline's barriers, the
+// scheduler's ring, and `ScaleCount` block scales for each stage.
+template <bool PingPong, int Cluster, int Stages, int StageBytes, int Scratch, int ScaleCount>
 struct Hopper {
   using Pipeline = cutlass::PipelineTmaAsync<Stages>;
   using State = typename Pipeline::PipelineState;
   using Role = typename Pipeline::ThreadCategory;
   using Tiles = Scheduler<Cluster>;
-  static constexpr int kProducer = 256;
+  static constexpr int kProducer = 256, kScaleThreads = ScaleCount ? 96 : 0;  // the rest of the producer's warpgroup
   static_assert(Stages + 3 < Tiles::kSlots);
 
   char* shared = shared_memory() + kLoadBarrierBytes;
@@ -49,6 +50,7 @@ struct Hopper {
   CUTLASS_DEVICE auto& ring() const {
     return *reinterpret_cast<typename Tiles::Ring*>(stage(Stages) + sizeof(typename Pipeline::SharedStorage));
   }
+  CUTLASS_DEVICE float* scales(int index) const { return reinterpret_cast<float*>(&ring() + 1) + index * ScaleCount; }
 
   template <class Initialise, class Signal>
   CUTLASS_DEVICE Pipeline pipeline(Role role, uint32_t bytes = 0) {
@@ -56,6 +58,7 @@ struct Hopper {
     params.transaction_bytes = bytes;
     params.role = role;
     params.is_leader = role == Role::Producer;
+    params.num_producers = 1 + kScaleThreads;
     params.num_consumers = PingPong ? 128 : 256;
     return Pipeline(*reinterpret_cast<typename Pipeline::SharedStorage*>(stage(Stages)), params,
                     cute::Shape<cute::Int<Cluster>, cute::_1, cute::_1>{}, Initialise{}, Signal{});
@@ -111,6 +114,37 @@ struct Hopper {
     tiles.leave_segment(tile.count());
   }
 
+  // Scales lie in any strides, so they come by `cp.async`, whose end each of these threads adds to the stage's barrier.
+  template <class Tree>
+  CUTLASS_DEVICE void produce_scales(typename Tree::Params const& params, State& state, Tiles& tiles) {
+    using S = Scaling<Tree>;
+    constexpr int kEach = (S::kCount + kScaleThreads - 1) / kScaleThreads;
+    auto& barriers = *reinterpret_cast<typename Pipeline::SharedStorage*>(stage(Stages));
+    int first = threadIdx.x - kProducer - 32;
+    Tile<typename Tree::F> tile{params.problem};
+    for (; tile.template find<Cluster>(tiles.index); tiles.advance()) {
+      tile.template move<Cluster>(rank());
+      typename S::Cursor cursors[kEach];
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kEach; ++i)
+        cursors[i] = S::cursor(params, tile, min(first + i * kScaleThreads, S::kCount - 1));
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int step = 0; step < tile.template steps<kScaleBlock>(); ++step, ++state) {
+        unsigned block = S::block(tile, step * kScaleBlock);
+        barriers.empty_barrier_[state.index()].wait(state.phase());
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0, number = first; i < kEach; ++i, number += kScaleThreads) {
+          if (number < S::kCount)
+            cute::SM80_CP_ASYNC_CACHEALWAYS<float>::copy(cursors[i].first[block * cursors[i].step],
+                                                         scales(state.index())[number]);
+        }
+        auto* full = reinterpret_cast<uint64_t*>(barriers.full_barrier_ + state.index());
+        cutlass::arch::cpasync_barrier_arrive_noinc(full);
+      }
+    }
+    tiles.leave_segment(tile.count());
+  }
+
   // Where `wgmma` finds this warpgroup's operands. The mainloop's instructions take their turns from the other
   // warpgroup's epilogue, so the first stage's descriptors are worked out once, and each step only adds to them.
   template <class Tree>
@@ -124,11 +158,12 @@ struct Hopper {
           b(opaque(B::descriptor(first_stage + A::kBytes))) {}
 
     // One MMA for one block of rows. A block is 64 rows of this warpgroup's, or 128 shared between the two.
+    // It starts at column `col`, which is 0 unless B's lines run along K.
     template <class T, int N>
-    CUTLASS_DEVICE void multiply(T (&acc)[N], State state, int block, int slice, bool add) const {
+    CUTLASS_DEVICE void multiply(T (&acc)[N], State state, int block, int slice, bool add, int col = 0) const {
       uint64_t stage = uint64_t(unsigned(state.index())) * (StageBytes / 16);
       wgmma<typename Tree::Mma>(a + stage + block * Tree::F::kBlockRows * 8 + slice * A::kSlice,
-                                b + stage + slice * B::kSlice, acc, add, cute::make_int_sequence<N>{});
+                                b + stage + col * 8 + slice * B::kSlice, acc, add, cute::make_int_sequence<N>{});
     }
   };
 
@@ -161,31 +196,55 @@ struct Hopper {
     pipe.consumer_release(previous);
   }
 
-  // The fp8 MMA keeps only about 14 bits of its sum, so each stage's products are added up in float32.
+  // The fp8 MMA keeps only about 14 bits of its sum, so each stage's products are added up in float32, times any
+  // block scales. A piece is one MMA's: a block of rows, or half of one that would not fit the registers twice.
   template <class Tree, int Blocks, int N>
   CUTLASS_DEVICE void promoting_mainloop(float (&acc)[Blocks][N], Operands<Tree> operands, Pipeline& pipe, State& state,
                                          int steps) {
-    float partial[N] = {};
+    using S = Scaling<Tree>;
+    constexpr int kPiece = sizeof(typename Tree::Mma::CRegisters) / 4, kPieces = N / kPiece;
+    constexpr int kRun = S::kRun, kRuns = kRun > 1 ? (2 * N + kRun - 1) / kRun : 1;
+    Choose<same<typename Tree::A::Element, int8_t>, int, float> partial[kPiece] = {};
+    int row = threadIdx.x % Tree::F::kThreads / 32 * 16 + threadIdx.x % 32 / 4;
     pipe.consumer_wait(state);
     CUTLASS_PRAGMA_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
       State current = state;
+      float const* scale = scales(current.index());
+      auto finish_reads = [&] {  // in a cluster one thread signals for all, and no MMA orders their reads of the scales
+        if (S::kAny && Cluster > 1) NamedBarrier::sync(128, uint32_t(4 + group));
+      };
       CUTLASS_PRAGMA_UNROLL
-      for (int block = 0; block < Blocks; ++block) {
+      for (int piece = 0; piece < Blocks * kPieces; ++piece) {
+        int block = piece / kPieces, first = piece % kPieces * kPiece;
+        bool is_last = piece == Blocks * kPieces - 1;
         fence(partial);
         cute::warpgroup_arrive();
         CUTLASS_PRAGMA_UNROLL
-        for (int slice = 0; slice < 4; ++slice) operands.multiply(partial, current, block, slice, slice > 0);
+        for (int slice = 0; slice < 4; ++slice) operands.multiply(partial, current, block, slice, slice > 0, 2 * first);
         cute::warpgroup_commit_batch();
-        if (block == Blocks - 1) {  // waiting here, under the MMAs, is worth a tenth of the time
+        float factors[2][kRuns];
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < 2 * kRuns; ++i) {
+          float of_row = Tree::kScaledRows ? scale[block * Tree::F::kBlockRows + row + i % 2 * 8] : 1.f;
+          factors[i % 2][i / 2] = Tree::kScaledCols > 1 ? of_row * scale[S::kRows + i / 2] : of_row;
+        }
+        if (is_last && kRun > 1) finish_reads();
+        if (is_last) {  // waiting here, under the MMAs, is worth a tenth of the time
           ++state;
           if (step + 1 < steps) pipe.consumer_wait(state);
         }
         cute::warpgroup_wait<0>();
         fence(partial);
-        if (block == Blocks - 1) pipe.consumer_release(current);
+        if (is_last && kRun > 1) pipe.consumer_release(current);
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < N; ++i) acc[block][i] += partial[i];
+        for (int i = first; i < first + kPiece; ++i) {
+          int h = i / 2 % 2, col = i / 4 * 8 + i % 2;
+          float factor = factors[h][kRun > 1 ? col / kRun : 0];
+          if constexpr (kRun == 1) factor *= scale[S::kRows + threadIdx.x % 4 * 2 + col];
+          acc[block][i] += partial[i - first] * factor;
+        }
+        if (is_last && kRun == 1) finish_reads(), pipe.consumer_release(current);
       }
     }
     if (PingPong) NamedBarrier::arrive(256, uint32_t(1 - group));
@@ -216,7 +275,7 @@ struct Hopper {
       begin_tile(tree, tile);
       typename Tree::Product product;
       if (PingPong) NamedBarrier::sync(256, uint32_t(group));
-      if constexpr (same<Element, e4m3> || same<Element, e5m2>)
+      if constexpr (same<Element, e4m3> || same<Element, e5m2> || ScaleCount > 0)
         promoting_mainloop(product.registers, operands, pipe, now.state, steps);
       else if (kShortens && !tile.has_row(tile.row + F::kRows - F::kBlockRows))
         mainloop<F::kBlocks - kShortens>(product.registers, operands, pipe, now.state, steps);
@@ -230,6 +289,14 @@ struct Hopper {
   template <class Segments>
   CUTLASS_DEVICE void produce_all(Segments const& segments, State& state, Tiles& tiles) {
     for (int i = 0; i < segments.size(); ++i) produce<typename Segments::Tree>(segments[i], state, tiles);
+  }
+  template <class Segments>
+  CUTLASS_DEVICE void produce_all_scales(Segments const& segments, State& state, Tiles& tiles) {
+    if constexpr (ScaleCount > 0) {
+      for (int i = 0; i < segments.size(); ++i) produce_scales<typename Segments::Tree>(segments[i], state, tiles);
+      cute::cp_async_fence();
+      cute::cp_async_wait<0>();
+    }
   }
   template <class Segments>
   CUTLASS_DEVICE void consume_all(Segments const& segments, Pipeline& pipe, Progress& now) {
@@ -246,7 +313,7 @@ CUTLASS_DEVICE void run_hopper(unsigned counter, Segments const&... segments) {
   using Role = typename Kernel::Role;
   // The largest tiles need every register. A producer can do with 24 if it has only one segment.
   constexpr bool kLarge = ((Segments::kSingle && sizeof(typename Segments::Tree::Product) > 4 * 128) && ...);
-  constexpr int kShared = 3 * 168, kConsumer = sizeof...(Segments) == 1 && kLarge ? 240 : 232;
+  constexpr int kShared = 3 * 168, kConsumer = sizeof...(Segments) == 1 && kLarge && !Kernel::kScaleThreads ? 240 : 232;
   Kernel kernel;
   typename Kernel::Tiles tiles{kernel.ring(), counter};
   bool is_producer = kernel.warp == Kernel::kProducer / 32 && cute::elect_one_sync();
@@ -269,11 +336,13 @@ CUTLASS_DEVICE void run_hopper(unsigned counter, Segments const&... segments) {
 
   if (kernel.group == Kernel::kProducer / 128) {
     cutlass::arch::warpgroup_reg_dealloc<kShared - 2 * kConsumer>();
+    auto state = cutlass::make_producer_start_state<typename Kernel::Pipeline>();
     if (kernel.warp == Kernel::kProducer / 32) {
-      auto state = cutlass::make_producer_start_state<typename Kernel::Pipeline>();
       (kernel.produce_all(segments, state, tiles), ...);
       auto tail = kernel.template pipeline<cute::false_type, cute::false_type>(Role::Producer);
       if (cute::elect_one_sync()) tiles.finish(), tail.producer_tail(state);
+    } else {
+      (kernel.produce_all_scales(segments, state, tiles), ...);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumer>();

@@ -4,6 +4,7 @@
 #include <cute/arch/mma_sm80.hpp>
 
 #include "portable_operand.cuh"
+#include "scales.cuh"
 #include "visit.cuh"
 
 namespace evtc {
@@ -140,6 +141,7 @@ struct Portable {
     typename Tree::Product product;
     int steps = tile.template steps<Tree::A::kDepth>(), row = 16 * tile.warp_in_tile();
     if constexpr (same<Multiplier, FloatUnits>) float_mainloop(product.registers, ring, steps, row);
+    else if constexpr (Scaling<Tree>::kAny) scaled_mainloop<Tree>(product.registers, ring, steps, row);
     else mainloop(product.registers, ring, steps, row);
     cute::cp_async_wait<0>();
     if (Sides == 1 || tile.has_col(tile.col)) visit_tile(tree, tile, product);
@@ -186,6 +188,59 @@ struct Portable {
           Multiplier::multiply(reinterpret_cast<MmaRegister<T>*>(acc[block] + 8 * group + 4 * half),
                                Multiplier::template prepare<typename A::Element>(now.left[block]),
                                Multiplier::template prepare<typename B::Element>(now.right[group]), half);
+        }
+      }
+    }
+  }
+
+  // Each MMA's results go through a whole step alone, and are then added to the accumulator times their scales.
+  template <class Tree, int Blocks, int Registers, class R>
+  static CUTLASS_DEVICE void scaled_mainloop(float (&acc)[Blocks][Registers], R& ring, int steps, int row) {
+    using A = typename R::A;
+    using B = typename R::B;
+    using S = Scaling<Tree>;
+    using Partial = Choose<same<typename A::Element, int8_t>, int, float>;
+    constexpr int kSlice = 2 * A::kUnit, kSlices = A::kDepth / kSlice;
+    int lane = threadIdx.x % 32;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int step = 0, stage = 0; step < steps; ++step, stage = ring.next(stage)) {
+      ring.wait();
+      ring.template fetch<1>(ring.previous(stage), 0);
+      auto scale = [&](bool exists, int number) {
+        if (!exists || ring.tile.end_k() == 0) return 1.f;
+        auto cursor = S::cursor(ring.params, ring.tile, number);
+        return cursor.first[S::block(ring.tile, step * A::kDepth) * cursor.step];
+      };
+      // Each lane looks up one in 32 of the columns' scales.
+      constexpr int kHeld = (S::kCount - S::kRows + 31) / 32;
+      float of_cols[kHeld ? kHeld : 1] = {1.f};
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kHeld; ++i) of_cols[i] = scale(true, min(S::kRows + 32 * i + lane, S::kCount - 1));
+      CUTLASS_PRAGMA_UNROLL
+      for (int block = 0; block < Blocks; ++block) {
+        float of_rows[2];
+        Words left[kSlices];
+        CUTLASS_PRAGMA_UNROLL
+        for (int h = 0; h < 2; ++h) of_rows[h] = scale(Tree::kScaledRows, 64 * block + row + 8 * h + lane / 4);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kSlices; ++i)
+          left[i] = ring.left(stage).template fragment<true>(row, 64 * block, i * kSlice);
+        CUTLASS_PRAGMA_UNROLL
+        for (int col = 0; col < 2 * Registers; col += 16) {
+          Partial partial[8] = {};
+          CUTLASS_PRAGMA_UNROLL
+          for (int i = 0; i < 2 * kSlices; ++i) {
+            Words right = ring.right(stage, col).template fragment<false>(0, col % B::kExtent, i / 2 * kSlice);
+            Multiplier::multiply(reinterpret_cast<MmaRegister<Partial>*>(partial + i % 2 * 4),
+                                 Multiplier::template prepare<typename A::Element>(left[i / 2]),
+                                 Multiplier::template prepare<typename B::Element>(right), i % 2);
+          }
+          CUTLASS_PRAGMA_UNROLL
+          for (int i = 0; i < 8; ++i) {
+            int source = (S::kRun > 1 ? col : col + i / 4 * 8 + lane % 4 * 2 + i % 2) / S::kRun % 32;
+            float of_col = kHeld ? shuffle(of_cols[col / S::kRun / 32], source) : 1.f;
+            acc[block][col / 2 + i] += partial[i] * (of_rows[i / 2 % 2] * of_col);
+          }
         }
       }
     }

@@ -14,13 +14,16 @@ from evtc.backends.cuda import analysis
 from evtc.backends.cuda.config import Choices, check_config, judge_tilings, ranked
 from evtc.backends.cuda.copies import Copies
 from evtc.backends.cuda.cost import Exact
-from evtc.backends.cuda.kernel import Generated, KernelWriter, Machine
+from evtc.backends.cuda.kernel import Generated, KernelWriter
+from evtc.backends.cuda.machine import MEMORY_RATES, Machine
 from evtc.backends.cuda.record import check_accesses
 from evtc.backends.cuda.tiling import Tiling, frame_of, part_width
 from evtc.errors import OperandError
 from evtc.ir.node import Node
 from evtc.ir.stage import Buffer, Program, Segment, Stage
 from evtc.lowering.split_k import split_k
+from evtc.lowering.swap import swapped
+from evtc.runtime import driver
 from evtc.runtime.cache import Kernel, compile_kernel, compile_kernels
 from evtc.runtime.context import holding
 from evtc.runtime.launch import Launcher
@@ -31,6 +34,7 @@ _RETRIES = 3  # other tilings that are tried when a kernel spills
 _HARMLESS = 128  # bytes of spills, which cost Hopper's kernel less than a smaller tile does
 Drafts = set[tuple[str, tuple[str, str]]]  # each kernel's architecture, and its name and source
 _drafts: ContextVar[Drafts | None] = ContextVar("drafts", default=None)
+_assumed_rate: ContextVar[float | None] = ContextVar("memory_rate", default=None)
 
 
 @cache
@@ -50,6 +54,18 @@ def describe_device(device: torch.device) -> tuple[str, int]:
     return "sm_90a" if arch == "sm_90" else arch, properties.multi_processor_count
 
 
+def memory_rate(device: torch.device, arch: str | None = None) -> float:
+    """What the cost model takes the card's to be. With an `arch`, tensors that are on no GPU stand for none here."""
+    if device.type != "cuda" and (arch or not torch.cuda.is_available()):
+        return _assumed_rate.get() or MEMORY_RATES[-1]
+    found = driver.memory_rate(torch.cuda.current_device() if device.index is None else device.index) / 1e9
+    return min(MEMORY_RATES, key=lambda rate: abs(rate - found))
+
+
+def assuming_memory(rate: float) -> contextlib.AbstractContextManager[float]:
+    return holding(_assumed_rate, rate)
+
+
 @dataclass(frozen=True)
 class CudaTarget:
     arch: str
@@ -57,13 +73,14 @@ class CudaTarget:
     config: Choices
     exact: Exact
     tf32: bool
+    memory_rate: float = MEMORY_RATES[-1]
     pinned: tuple[Tiling, ...] = ()  # every product's config, where several programs share their kernels
     max_parts = 4
     max_segments = 8
 
     @property
     def machine(self) -> Machine:
-        return Machine(self.arch, self.multiprocessors, self.tf32)
+        return Machine(self.arch, self.multiprocessors, self.tf32, self.memory_rate)
 
     def row_limit(self, parts: int) -> int:
         return part_width(dict(self.config).get("tile_n", 256), parts, 256) if parts else 2**31
@@ -79,10 +96,15 @@ class CudaTarget:
         tilings = judge_tilings(segments, self.machine, self.config, self.exact)
         best = next(ranked(tilings))
         tiles = _tiles(segments, best)
-        others = [x for x in tilings if x is not best and (x.splits, x.kernel) == (best.splits, best.kernel)]
+        others = [x for x in tilings if x is not best and _expansion(x) == _expansion(best)]
         if any(analysis.partials(segment) for segment in segments):
             others = [other for other in others if _tiles(segments, other) == tiles]
         return (best, *others), tiles
+
+
+def _expansion(tiling: Tiling) -> tuple[object, ...]:
+    """What `_expand` goes by."""
+    return tiling.kernel, tiling.splits, tiling.swap
 
 
 def _tiles(segments: Sequence[Segment], tiling: Tiling) -> list[tuple[int, int]]:
@@ -173,7 +195,7 @@ def _expand(program: Program) -> tuple[Program, list[Buffer]]:
             stages.append(stage)
             continue
         copies = Copies(tiling.kernel)
-        stage = replace(stage, segments=tuple(map(copies.apply, stage.segments)))
+        stage = replace(stage, segments=tuple(copies.apply(swapped(x) if tiling.swap else x) for x in stage.segments))
         if copies.segments:
             stages.append(Stage(tuple(copies.segments), (Tiling(),)))
             copied += copies.buffers

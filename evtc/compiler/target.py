@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from evtc.backends import interpreter
+from evtc.backends.cuda.analysis import is_narrow
+from evtc.backends.cuda.cost import fills_hopper
 from evtc.compiler.options import Options
 from evtc.ir import stage
 from evtc.ir.stage import Buffer, Program
@@ -19,7 +21,13 @@ Lowering = Callable[[stage.Target], Program]
 _LARGE = 2**26  # multiplications; under it, no kernel is worth compiling to avoid a slow one of cuBLAS's
 _HUGE = 2**34  # and under this, none is worth compiling to gain a few percent on a fast one
 _SHALLOW = 8192  # of K: evtc's gain is in overlapping each tile's stores, and past this cuBLAS is as fast
-_FULL = 0.93  # of the multiprocessors' time, on average over the waves of tiles
+_BEHIND = ("sm_100", "sm_103")  # whose tensor cores cuBLAS drives with instructions that evtc's kernels lack
+_DEEP, _TALL, _WORTHWHILE = (
+    512,
+    128,
+    2**31,
+)  # of K, M and N, and multiplications: a slow mainloop then costs more than a pass
+_HELD = 2**26  # elements of a product that may be stored, although the function only reduces it
 
 
 @dataclass(frozen=True)
@@ -79,12 +87,12 @@ class Target:
             reason = "CPU tensors run" if self.machine is None else "float64 runs"
             programs = [lower(interpreter.TARGET) for lower in lowerings]
             return Interpreted(programs, [f"no kernel: {reason} in the interpreter"])
-        from evtc.backends.cuda.analysis import is_narrow
         from evtc.compiler import cuda, tuned  # with them come the driver and NVRTC, which a CPU never needs
 
         options = options.plain if is_plain else options
         exact = "all" if options.precise else "none" if all(map(is_narrow, outputs)) else "wide"
-        target = cuda.CudaTarget(*self.machine, cuda.check_config(options.config), exact, self.tf32)  # type: ignore[arg-type]
+        rate = cuda.memory_rate(self.device, options.arch)
+        target = cuda.CudaTarget(*self.machine, cuda.check_config(options.config), exact, self.tf32, rate)  # type: ignore[arg-type]
         listed = self.settings.is_listed
         lower = functools.partial(cuda.together, lowerings) if listed else lowerings[0]
         if options.autotune:
@@ -93,6 +101,8 @@ class Target:
 
     def prefers_library(self, a: Buffer, b: Buffer) -> bool:
         """For a product with no epilogue."""
+        if self.is_behind_library(a, b):
+            return True
         if not self.settings.has_library or not a.dtype.is_floating_point or a.dtype.itemsize == 1:
             return False
         (m, k), n = a.shape[-2:], b.shape[-1]
@@ -102,18 +112,31 @@ class Target:
         if n % 8 or not (_has_aligned_rows(a) and _has_aligned_rows(b)):  # cuBLAS is then several times slower
             return False
         is_matrix = len(a.shape) == len(b.shape) == 2
-        return not (is_matrix and work >= _HUGE and k <= _SHALLOW and _fills_hopper(m, n, self.machine))
+        if not is_matrix or work < _HUGE or k > _SHALLOW or self.machine[0] != "sm_90a":
+            return True
+        return not fills_hopper(m, n, self.machine[1])  # if it does, evtc's kernel is the faster
+
+    def is_behind_library(self, a: Buffer, b: Buffer) -> bool:
+        """Whether cuBLAS's product and a further kernel for the epilogue are faster than evtc's mainloop."""
+        settings = self.settings
+        if self.machine is None or settings.options.config is not None or settings.is_listed:
+            return False
+        if a.dtype == torch.float32:
+            is_slow = not self.tf32 or self.machine[0] in _BEHIND
+        else:
+            is_slow = a.dtype.itemsize == 2 and self.machine[0] in _BEHIND
+        (m, k), n = a.shape[-2:], b.shape[-1]
+        if not is_slow or k < _DEEP or min(m, n) < _TALL or math.prod(a.shape) * n < _WORTHWHILE:
+            return False
+        return a.dtype == torch.float32 or (_has_aligned_rows(a) and _has_aligned_rows(b) and not n % 8)
+
+
+def may_store(elements: int, written: int) -> bool:
+    """Whether a product may be held in float32 for an epilogue that writes so many elements."""
+    return elements <= _HELD or elements <= 4 * written
 
 
 def _has_aligned_rows(x: Buffer) -> bool:
     """Whether its rows, or its columns if those are contiguous, start and end on 16 bytes."""
     row, col = x.strides[-2:]
     return x.aligned and not (row | x.shape[-1] if col == 1 else col | x.shape[-2]) % 8
-
-
-def _fills_hopper(m: int, n: int, machine: tuple[str, int]) -> bool:
-    """Where its tiles keep the whole card busy, the Hopper kernel is faster than cuBLAS."""
-    if machine[0] != "sm_90a":
-        return False
-    waves = ((math.ceil(math.ceil(m / 256) * 2 * math.ceil(n / width) / machine[1]), width) for width in (128, 192))
-    return any(count > 1 and m * n >= _FULL * count * machine[1] * 128 * width for count, width in waves)

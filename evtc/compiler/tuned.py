@@ -125,7 +125,8 @@ def _kind(segment: Segment) -> tuple[Any, ...]:
 
     ops = [(node.op, node.dtype) for node in analysis.body(segment)]
     writes = [layout(w.to) if isinstance(w, Store) else (w.kind, w.over_rows, w.over_cols) for w in segment.writes]
-    return ops, writes, [layout(each) for each in (segment.a, *segment.b, *segment.reads)], ragged_axis(segment)
+    read = (segment.a, *segment.b, *segment.reads, *(each and each.at for each in segment.scales))
+    return ops, writes, [*map(layout, read)], ragged_axis(segment)
 
 
 def _without_scalars(generated: Generated) -> Generated:

@@ -50,6 +50,20 @@ def primary_context(device: int) -> Any:
     return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device), "find the GPU")), "open the GPU")
 
 
+def fact(device: int, name: str) -> int:
+    driver = api()
+    checked(driver.cuInit(0), "start")
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    found = checked(driver.cuDeviceGet(device), "find the GPU")
+    return checked(driver.cuDeviceGetAttribute(attribute, found), "describe the GPU")
+
+
+@cache
+def memory_rate(device: int) -> float:
+    """Its peak, in bytes a second."""
+    return 2e3 * fact(device, "MEMORY_CLOCK_RATE") * fact(device, "GLOBAL_MEMORY_BUS_WIDTH") / 8
+
+
 def load(kernel: Kernel, device: int, shared_bytes: int) -> tuple[Any, Counters]:
     """Load into the current context, once. Nothing is unloaded: that would break a CUDA graph being captured."""
     driver = api()

@@ -1,5 +1,6 @@
 """What the cost model chooses. Nothing is compiled."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -58,6 +59,23 @@ def test_bands_are_low_while_the_weight_stays_in_l2_and_leave_no_sliver(facts):
     assert band_rows(16384, 50304, 768) == 4096
     assert band_rows(1100, 16384, 4096) >= 1100
     assert rank_tilings(*facts(16384, 3072, 768, band=7))[0].band == 7
+
+
+def test_operands_are_swapped_only_where_that_saves_padding(facts):
+    shapes = [(300, 14336, 4096), (2056, 1280, 5120), (2048, 8192, 2048), (300, 14336, 256), (16, 14336, 4096)]
+    assert [rank_tilings(*facts(*shape))[0].swap for shape in shapes] == [True, True, False, False, False]
+    assert not rank_tilings(*facts(*shapes[0], tile_m=128))[0].swap
+    with pytest.raises(evtc.OperandError, match="no hopper kernel"):
+        facts(*shapes[0], fn=lambda accum: accum.sum(-1), swap=True)
+
+
+def test_slower_memory_is_expected_to_slow_only_what_waits_for_it(facts):
+    def slowdown(*shape):
+        segments, machine, *rest = facts(*shape)
+        slower = replace(machine, memory_rate=machine.memory_rate / 2)
+        return config.estimate(segments, slower, *rest) / config.estimate(segments, machine, *rest)
+
+    assert slowdown(16, 14336, 4096) > 1.5 and slowdown(8192, 8192, 8192) < 1.02
 
 
 def test_an_epilogue_is_weighed_by_what_it_will_do(facts):

@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 import evtc
 from evtc.api import planner
 from evtc.runtime import driver
+from evtc.tools.bench.functions import quantised_swiglu
+from tests.api.test_scaled import blocks
 from tests.gradients import leaves_like
 from tests.operators.attention.common import biased, qkv
 from tests.support import operands, poisoned, randn
@@ -75,6 +77,7 @@ def reductions(accum, bias, full):
 FAMILIES = {
     "ping-pong": (elementwise, {"kernel": "hopper", "tile_m": 128, "tile_n": 128, "pingpong": True, "cluster": 2}),
     "cooperative": (elementwise, {"kernel": "hopper", "tile_m": 128, "tile_n": 256, "pingpong": False, "cluster": 2}),
+    "swapped": (elementwise, {"kernel": "hopper", "tile_m": 128, "tile_n": 160, "pingpong": True, "swap": True}),
     "portable": (elementwise, {"kernel": "portable"}),
     "split-K": (elementwise, {"tile_m": 64, "tile_n": 128, "splits": 3}),
     "stream": (normalised, None),
@@ -109,6 +112,13 @@ def test_a_thousand_runs_give_the_same_bits(device, family, assert_repeats):
     plan = evtc.Gemm(fn, config=config)
     args = *operands(m, n, k, device), randn(n, device=device), randn(m, n, device=device)
     assert_repeats(lambda: plan(*args))
+
+
+@pytest.mark.parametrize("rows", [1, 128])
+def test_a_thousand_block_scaled_runs_give_the_same_bits(device, rows, assert_repeats):
+    m, n, k = (4500, 2304, 528) if device == "cuda" else (72, 256, 272)
+    x, weight = blocks(m, k, rows=1, device=device), blocks(n, k, rows=rows, device=device)
+    assert_repeats(lambda: [each.float() for each in evtc.linear(x, weight, quantised_swiglu)])
 
 
 @pytest.mark.parametrize("form", ["lists", "ragged rows", "ragged K"])

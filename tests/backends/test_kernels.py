@@ -45,6 +45,22 @@ def every_node(accum, scale, row, col, full):
     return y, y.float() * 0.5, y.float().sum(0), y.float().amax(1), y.float().square().sum()
 
 
+def elementwise(accum, row, col, full):
+    y = torch.relu(accum + col) * row + full + evtc.rows(accum) % 3 - evtc.cols(accum) % 5
+    return y, y.float().T, y.T + 1
+
+
+@pytest.mark.parametrize(
+    ("tile_n", "pingpong", "more", "layout"),
+    [(160, False, {}, "rc"), (160, True, {"cluster": 1}, "cr"), (96, False, {"splits": 2}, "rr")],
+)
+def test_swapped_operands(device, tile_n, pingpong, more, layout):
+    config = {"kernel": "hopper", "tile_m": 128, "tile_n": tile_n, "pingpong": pingpong, "swap": True, **more}
+    m, n, k = sizes(device)
+    args = randn(m, 1, device=device), randn(n, device=device), randn(m, n, device=device)
+    check(elementwise, *operands(m, n, k, device, layout=layout), *args, via=plan(elementwise, config, device))
+
+
 def halves(accum, bias):
     gate, up = (accum + bias).chunk(2, -1)
     return F.silu(gate) * up

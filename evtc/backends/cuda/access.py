@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from evtc.ir.products import BLOCK, FP8
 from evtc.ir.stage import Access, Segment
 
 
@@ -99,6 +100,30 @@ def _side(summands: Sequence[Sequence[Operand]]) -> Side:
             return Side(grouped, k_major, True)
     deepest = max(every, key=lambda operand: operand.depth)
     return Side(grouped, deepest.stride == 0 or abs(deepest.k_stride) <= abs(deepest.stride), False)
+
+
+def is_promoted(segment: Segment) -> bool:
+    """Whether Hopper's kernel multiplies each step alone, and adds that to the accumulator itself."""
+    return segment.a is not None and (bool(segment.scales) or dtype_of(segment.a) in FP8)
+
+
+def scale_run(segment: Segment, width: int) -> int:
+    """How many of an MMA's neighbouring columns share a scale, where each part has `width`. 0 if B has no scales."""
+    parts = [each for each in segment.scales[1:] if each]
+    if not parts:
+        return 0
+    if len(side_b(segment).operands) < len(parts):  # they alternate
+        even, odd = parts
+        if (even.at, even.step) != (odd.at, odd.step) or not alternate(even.lines, odd.lines, -1):
+            return 1
+        parts, width = [even._replace(lines=replace(even.lines, strides=(*even.lines.strides[:-1], 1)))], 2 * width
+
+    def is_shared(lines: Access, run: int) -> bool:
+        span = run * lines.strides[-1]
+        return not span or not (BLOCK % span or any(step % span for step in (lines.offset, *lines.strides[:-1])))
+
+    runs = (run for run in (128, 64, 32) if width % run == 0 and not any(each.at.strides[-2] for each in parts))
+    return next((run for run in runs if all(is_shared(each.lines, run) for each in parts)), 1)
 
 
 def side_a(segment: Segment) -> Side:

@@ -8,24 +8,36 @@ from typing import Any
 import torch
 
 from evtc.backends.cuda import analysis
-from evtc.backends.cuda.access import ragged_axis, side_a, side_b
+from evtc.backends.cuda.access import is_promoted, ragged_axis, side_a, side_b
 from evtc.backends.cuda.copies import is_large
-from evtc.backends.cuda.cost import FP8, Exact, Work, cycles, may_spill, operand_bytes, tile_count, work_of
-from evtc.backends.cuda.kernel import Machine
-from evtc.backends.cuda.tiling import MMA_WIDTHS, Tiling, ceil_div, frame_of, part_width
+from evtc.backends.cuda.cost import (
+    Exact,
+    Work,
+    as_tiled,
+    cycles,
+    may_spill,
+    operand_bytes,
+    padded_points,
+    tile_count,
+    work_of,
+)
+from evtc.backends.cuda.machine import Machine
+from evtc.backends.cuda.tiling import FILLING_WIDTH, MMA_WIDTHS, Tiling, ceil_div, frame_of, mma_width, part_width
 from evtc.errors import OperandError
 from evtc.ir.stage import Segment
 from evtc.ir.variables import guarded, maximum, minimum
 from evtc.lowering.split_k import GRAIN
+from evtc.lowering.swap import can_swap
 
 Choices = tuple[tuple[str, Any], ...]
 
 _ALLOWED: dict[str, Sequence[Any]] = {
     "kernel": ("hopper", "portable"),
     "tile_m": (64, 128, 192, 256),
-    "tile_n": MMA_WIDTHS,
+    "tile_n": sorted({*MMA_WIDTHS, FILLING_WIDTH}),
     "pingpong": (False, True),
     "cluster": (1, 2),
+    "swap": (False, True),
     "splits": range(1, 257),
     "stages": range(2, 13),
     "band": range(1, 1025),
@@ -43,6 +55,10 @@ _OTHER_TILES = [
     (192, 96, True), (64, 192, True), (64, 128, True), (64, 96, True), (128, 96, True), (128, 64, True),
     (64, 32, True), (128, 32, True),
 ]  # fmt: skip
+# With swapped operands, for a deep product whose rows fill the others badly. The default takes only the first.
+_SWAPPED_TILES = [(128, 160, False), (128, 160, True), (256, 160, False)]
+_SWAPPED_ROWS, _SWAPPED_DEPTH = range(257, 4097), 2048
+_FEWER_POINTS = 0.96  # and only if it then multiplies at most this share of the points, padding included
 _PORTABLE_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (256, 64), (64, 192), (64, 256), (64, 32)]
 _SAMPLE = 8  # segments
 _TIE_CYCLES = 1500  # among portable tilings, whose estimates are rough
@@ -77,16 +93,22 @@ def judge_tilings(segments: Sequence[Segment], machine: Machine, choices: Choice
     estimates = []
     for tiling in tilings:
         found = tiling.cycles
-        is_usual = (tiling.tile_m, tiling.tile_n, tiling.pingpong, tiling.cluster) in _USUAL
+        is_usual = (tiling.tile_m, tiling.tile_n, tiling.pingpong, tiling.cluster) in _USUAL and not tiling.swap
         # fp8 holds each product twice, so other tiles suit it.
-        if tiling.kernel == "hopper" and not is_usual and work[0].dtype not in FP8:
+        if tiling.kernel == "hopper" and not is_usual and not is_promoted(work[0].segment):
             found += minimum(found * _UNUSUAL + _LEAST_GAIN, _AMPLE_GAIN)
         spills = tiling.thread_share > 128 and any(may_spill(tiling, each, len(segments) == 1) for each in work)
         estimates.append(found * _SPILL if spills else found)
     # Near ties go to the order of preference, so that neighbouring sizes share a kernel.
     best = minimum(math.inf, *estimates)
     close = maximum(best, _BRIEF_CYCLES) if tiling.kernel == "hopper" else best + _TIE_CYCLES
-    return [replace(tiling, cycles=maximum(found, close)) for tiling, found in zip(tilings, estimates, strict=True)]
+    judged = [replace(tiling, cycles=maximum(found, close)) for tiling, found in zip(tilings, estimates, strict=True)]
+    plain = [tiling for tiling in judged if not tiling.swap]
+    if not plain or len(plain) == len(judged):
+        return judged
+    turned = next(tiling for tiling in judged if tiling.swap)
+    points = [padded_points(x, as_tiled(work, x.swap), machine) for x in (turned, next(ranked(plain)))]
+    return [*plain, turned] if points[0] <= _FEWER_POINTS * points[1] else plain
 
 
 def ranked(tilings: Iterable[Tiling]) -> Iterator[Tiling]:
@@ -112,14 +134,14 @@ def candidates(segments: Sequence[Segment], machine: Machine, choices: Choices, 
     distinct: dict[Any, Tiling] = {}  # several widths can give a narrow product the same tile
     for tiling in (each for each in estimates if each.cycles <= estimates[0].cycles * _CANDIDATE_SLACK):
         frames = frozenset(frame_of(segment, tiling) for segment in segments)
-        distinct.setdefault((frames, tiling.cluster, tiling.splits), replace(tiling, band=0))
+        distinct.setdefault((frames, tiling.cluster, tiling.splits, tiling.swap), replace(tiling, band=0))
     tilings, rows = list(distinct.values())[:_CANDIDATES], max(segment.sizes[-2] for segment in segments)
     if "band" not in dict(choices) and rows > 2 * _BAND_ROWS[1]:
         tilings += [replace(x, band=_clusters(x, height)) for x in tilings[:_BANDED] for height in _BAND_ROWS]
-    return [_as_config(tiling) for tiling in tilings]
+    return [as_config(tiling) for tiling in tilings]
 
 
-def _as_config(tiling: Tiling) -> dict[str, Any]:
+def as_config(tiling: Tiling) -> dict[str, Any]:
     """Without the choices that are left open."""
     return {key: value for key in _ALLOWED if (value := getattr(tiling, key)) or key == "pingpong"}
 
@@ -131,7 +153,9 @@ def _estimates(
     wanted = dict(choices)
     kernel = _kernel(segments, machine, wanted.pop("kernel", None))
     work = [work_of(segment, exact) for segment in segments]
-    tilings = [tiling for tiling in _tilings(kernel, wanted) if all(_can_run(tiling, each) for each in work)]
+    tilings = [x for x in _tilings(kernel, wanted) if not x.swap and all(_can_run(x, each) for each in work)]
+    turned = as_tiled(work, True) if _may_swap(segments, wanted) else []
+    tilings += [x for x in _tilings(kernel, wanted) if x.swap and turned and all(_can_run(x, each) for each in turned)]
     if not tilings and kernel == "hopper" and not wanted:
         tilings = [tiling for tiling in _tilings("portable", {}) if all(_can_run(tiling, each) for each in work)]
     if not tilings:
@@ -140,10 +164,27 @@ def _estimates(
         )
     most = _most_splits(work, tilings[0].kernel)
     # A long list is judged by a sample, on a machine that is smaller in proportion.
-    sample = work[:: ceil_div(len(work), _SAMPLE)]
-    machine = replace(machine, multiprocessors=ceil_div(machine.multiprocessors * len(sample), len(work)))
-    tilings = [split for tiling in tilings for split in _splits(tiling, sample, machine, wanted.get("splits"), most)]
-    return [replace(_banded(x, sample), cycles=cycles(x, sample, machine)) for x in tilings], sample
+    sample, turned = (each[:: ceil_div(len(work), _SAMPLE)] for each in (work, turned))
+    multiprocessors = ceil_div(machine.multiprocessors * len(sample), len(work))
+    machine = replace(
+        machine, multiprocessors=multiprocessors, memory_rate=machine.memory_rate * len(sample) / len(work)
+    )
+    seen = {False: sample, True: turned}
+    tilings = [split for x in tilings for split in _splits(x, seen[x.swap], machine, wanted.get("splits"), most)]
+    return [replace(_banded(x, seen[x.swap]), cycles=cycles(x, seen[x.swap], machine)) for x in tilings], sample
+
+
+def _may_swap(segments: Sequence[Segment], wanted: Mapping[str, Any]) -> bool:
+    """A config that gives a tile means that of the product as it is written, unless it says otherwise."""
+    if "swap" in wanted:
+        return wanted["swap"] and all(map(can_swap, segments))
+    first = segments[0]
+    if len(segments) > 1 or "tile_m" in wanted or "tile_n" in wanted or not can_swap(first):
+        return False
+    # Only 16 bits leave quickly when they are transposed, and no tensor arrives so.
+    is_light = side_a(first).dtype.itemsize == 2 and analysis.bytes_moved(first) == 2
+    is_light = is_light and len(first.writes) == 1 and first.total_depth >= _SWAPPED_DEPTH
+    return is_light and _SWAPPED_ROWS.start <= first.sizes[-2] < _SWAPPED_ROWS.stop and first.sizes[-1] % 8 == 0
 
 
 def _banded(tiling: Tiling, work: Sequence[Work]) -> Tiling:
@@ -190,6 +231,7 @@ def _tilings(kernel: str, wanted: Mapping[str, Any]) -> Iterator[Tiling]:
     if kernel == "hopper":
         tiles = [*(usual[:3] for usual in _USUAL), *_OTHER_TILES]
         known = [Tiling(kernel, *facts) for facts in (*_USUAL, *((*tile, size) for tile in tiles for size in (2, 1)))]
+        known += [Tiling(kernel, *tile, 2, swap=True) for tile in _SWAPPED_TILES if wanted.get("swap", True)]
     else:
         known = [Tiling(kernel, m, n) for m, n in _PORTABLE_TILES] + [Tiling(kernel, 256, 64, cluster=2)]
         wanted = {key: value for key, value in wanted.items() if key != "pingpong"}
@@ -199,8 +241,9 @@ def _tilings(kernel: str, wanted: Mapping[str, Any]) -> Iterator[Tiling]:
 def _can_run(tiling: Tiling, work: Work) -> bool:
     segment = work.segment
     width = part_width(tiling.tile_n, len(segment.b), segment.sizes[-1])
-    promoted = tiling.kernel == "hopper" and work.dtype in FP8  # one block's products are then held twice
-    registers = width * len(segment.b) * (tiling.tile_m / tiling.tile_threads + promoted / 2)
+    registers = (cols := width * len(segment.b)) * tiling.tile_m / tiling.tile_threads
+    if tiling.kernel == "hopper" and is_promoted(segment):  # one MMA's products are then held twice
+        registers += mma_width(cols, True) / 2
     return (
         width >= (segment.sizes[-1] if work.whole_rows else 1)
         and 2 * tiling.tile_m % tiling.tile_threads == 0

@@ -1,7 +1,7 @@
 """A model of the cycles that a tiling takes. It only has to rank tilings of one kernel.
 
-Hopper's constants are a fit to measured times, and the portable kernel's are estimates. `evtc bench sweep` judges a
-change: it races the model's choice against the autotuned one.
+Hopper's constants, in `machine.py`, are a fit to measured times, and the portable kernel's are estimates. `evtc fit`
+judges a change, on products that it holds out.
 """
 
 import math
@@ -12,28 +12,23 @@ from typing import Literal
 import torch
 
 from evtc.backends.cuda import analysis
-from evtc.backends.cuda.access import ragged_axis, side_a
-from evtc.backends.cuda.kernel import MAX_UNROLLED, Machine
-from evtc.backends.cuda.tiling import Tiling, ceil_div, cluster_count, frame_of
+from evtc.backends.cuda.access import is_promoted, ragged_axis, side_a
+from evtc.backends.cuda.machine import Machine
+from evtc.backends.cuda.tiling import Tiling, ceil_div, cluster_count, frame_of, mma_width
+from evtc.ir.node import Node
 from evtc.ir.stage import Segment, Store
 from evtc.ir.variables import maximum, minimum
+from evtc.lowering.swap import swapped
 
 # Which of a program's writes need exact arithmetic. A partial result may end in any of its outputs.
 Exact = Literal["all", "wide", "none"]
 
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _STEP_BYTES = 128  # of K, in each line of a tile's operands
-_MEMORY_BYTES = 16  # that memory gives in a cycle, for each SM
-_L2_BYTES = 62  # and L2
-_LINE = 1.85  # cycles for TMA to load a line
-_LATENCY = 1660  # of a load, which the pipeline's other stages cover
-_SHARED_BYTES, _SCRATCH_BYTES = 226 << 10, 6650  # the latter for each byte that the epilogue moves at a point
-_CONTENTION = 0.5  # cycles that 128 bytes through that scratch take from the mainloop
-_START, _CROWDED = 2620, 1800  # a launch; and more if it leaves the next kernel too few SMs to set itself up on
-_FINISH, _TERM = 2000, 1320  # split-K's second kernel, which adds its terms one after another
+_SHARED_BYTES = 226 << 10
 _HIDES_SPILLS = 2048  # of K: from here on, the other warpgroup's mainloop covers a few spilled registers
-_TERM_BYTES = 8.3  # that each partial product costs, as if it came from memory
-_THROTTLE, _THROTTLE_CYCLES = 0.29, 650_000  # how much the clock slows under load, and after how long it is half there
+_PORTABLE_MEMORY = 16  # bytes that memory gives an SM in a cycle
+_FULL = 0.93  # of the multiprocessors' time, on average over the waves of tiles
+MAX_UNROLLED = 2600  # instructions: past about 32 KiB of code, warps wait for the instruction cache
 
 
 @dataclass(frozen=True)
@@ -66,6 +61,23 @@ def work_of(segment: Segment, exact: Exact) -> Work:
     return Work(segment, weight, moved, registers, whole_rows > 0, whole_rows + across_tiles, dtype)
 
 
+def as_tiled(work: Sequence[Work], swap: bool) -> list[Work]:
+    return [replace(each, segment=swapped(each.segment)) if swap else each for each in work]
+
+
+def outlasts_mainloop(segment: Segment, exact: frozenset[Node]) -> bool:
+    """Whether the epilogue does on Hopper, by their rough cycles for each 128 points."""
+    epilogue = 2.5 * analysis.weight(segment, exact) + 12.5 * analysis.bytes_moved(segment)
+    return epilogue > len(segment.b) * segment.total_depth * side_a(segment).dtype.itemsize / 32
+
+
+def fills_hopper(m: int, n: int, multiprocessors: int) -> bool:
+    """Whether a usual tiling keeps the whole card busy, for several waves."""
+    tiles = ((math.ceil(m / 256) * 2 * math.ceil(n / width), width) for width in (128, 192))
+    waves = ((math.ceil(count / multiprocessors), width) for count, width in tiles)
+    return any(count > 1 and m * n >= _FULL * count * multiprocessors * 128 * width for count, width in waves)
+
+
 def tile_count(tiling: Tiling, segment: Segment) -> int:
     frame = frame_of(segment, tiling)
     clusters = cluster_count(segment, frame, tiling)
@@ -73,6 +85,12 @@ def tile_count(tiling: Tiling, segment: Segment) -> int:
         one_group = replace(segment, sizes=segment.sizes[1:], groups=None)
         clusters = (clusters + cluster_count(one_group, frame, tiling)) // 2
     return clusters * tiling.cluster * tiling.splits
+
+
+def padded_points(tiling: Tiling, work: Sequence[Work], machine: Machine) -> float:
+    """That the busiest SM multiplies."""
+    tiles = sum(tile_count(tiling, each.segment) for each in work)
+    return ceil_div(tiles, machine.multiprocessors) * tiling.tile_m * tiling.tile_n / tiling.splits
 
 
 def operand_bytes(work: Work) -> tuple[int, int]:
@@ -88,21 +106,23 @@ def operand_bytes(work: Work) -> tuple[int, int]:
 
 def cycles(tiling: Tiling, work: Sequence[Work], machine: Machine) -> float:
     counts, sms = [tile_count(tiling, each.segment) for each in work], machine.multiprocessors
-    tiles, wide = sum(counts), tiling.cluster_shape[1]
+    tiles, wide, costs = sum(counts), tiling.cluster_shape[1], machine.costs
     rounds = ceil_div(tiles, sms * wide) * wide
     one_tile = _hopper_tile if tiling.kernel == "hopper" else _portable_tile
-    costs = zip(*(one_tile(tiling, each, rounds, machine) for each in work), strict=True)
-    busy, fetched = (sum(n * cost for n, cost in zip(counts, each, strict=True)) / tiles for each in costs)
-    memory = sum(sum(operand_bytes(each)) for each in work) / (_MEMORY_BYTES * sms)
+    by_tile = zip(*(one_tile(tiling, each, rounds, machine) for each in work), strict=True)
+    busy, fetched = (sum(n * cost for n, cost in zip(counts, each, strict=True)) / tiles for each in by_tile)
+    rate = costs.memory * machine.memory_rate if machine.arch == "sm_90a" else _PORTABLE_MEMORY * sms
+    memory = sum(sum(operand_bytes(each)) for each in work) / rate
     finish = 0.0
     if tiling.splits > 1:
         partials = sum(_points(each.segment) for each in work) * tiling.splits
-        finish = _FINISH + _TERM * tiling.splits + _TERM_BYTES * partials / (16 * sms)
+        finish = costs.finish + costs.term * tiling.splits + costs.term_bytes * partials / (16 * sms)
     if tiling.kernel != "hopper":
         return maximum(busy, 1.3 * memory) + 0.2 * minimum(busy, 1.3 * memory) + finish
-    slowed = 1 + _THROTTLE * busy / (busy + _THROTTLE_CYCLES)
-    on_chip = _overlapped(4, busy, tiles * fetched / (_L2_BYTES * sms))
-    return _START + _CROWDED * (2 * tiles > sms) + _overlapped(2.9, slowed * on_chip, memory) + finish
+    slowed = 1 + costs.throttle * busy / (busy + costs.throttle_after)
+    on_chip = _overlapped(costs.l2_overlap, busy, tiles * fetched / (costs.l2 * sms))
+    launch = costs.start + costs.crowded * (2 * tiles > sms)
+    return launch + _overlapped(costs.memory_overlap, slowed * on_chip, memory) + finish
 
 
 def _overlapped(sharpness: float, *times: float) -> float:
@@ -132,40 +152,40 @@ def may_spill(tiling: Tiling, work: Work, is_alone: bool) -> bool:
 
 def _hopper_tile(tiling: Tiling, work: Work, rounds: int, machine: Machine) -> tuple[float, float]:
     """An SM's cycles for so many tiles, and the bytes that one tile moves through L2."""
-    segment, m, steps = work.segment, tiling.tile_m, _steps(tiling, work)
+    segment, m, steps, costs = work.segment, tiling.tile_m, _steps(tiling, work), machine.costs
     rows, cols = segment.sizes[-2], frame_of(segment, tiling).cols
     n, a_lines = cols * len(segment.b), minimum(m, rows)
     # Few tiles share a group's weights, so these come from memory, and a cluster that shares them waits less.
     ragged = ragged_axis(segment) == "rows"
     b_lines = n * (1.6 if tiling.cluster == 1 else 0.7) if ragged else n
     weight, moved = (0, 0) if tiling.splits > 1 else (work.weight, work.moved)
+    instructions = weight + costs.transposed * moved * tiling.swap
 
     multiply, blocks = m * n / 32, m * 2 // tiling.tile_threads
     if ragged and blocks > 1:  # a group's last tile often skips a block
         tiles_down = tile_count(tiling, segment) / ceil_div(segment.sizes[-1], cols)
         multiply *= 1 - 0.3 * minimum(segment.sizes[0] / tiles_down, 1) / blocks
-    if work.dtype in FP8:  # adding up a block's products takes time, which only the other warpgroup's MMAs can fill
+    if is_promoted(segment):  # adding up a block's products takes time, which only the other warpgroup's MMAs can fill
         multiply = maximum(
-            multiply * 1.7 if tiling.pingpong else multiply, m / tiling.tile_threads * (6 * n + 400) + 100
+            multiply * 1.7 if tiling.pingpong else multiply,
+            m / tiling.tile_threads * (6 * n + 400 * n / mma_width(n, True)) + 100,
         )
-    stages = minimum(maximum((_SHARED_BYTES - _SCRATCH_BYTES * moved) / ((m + n) * _STEP_BYTES), 2), 12)
-    limits, load = (multiply, _LATENCY / (stages - 1)), _LINE * (a_lines + b_lines)
-    mainloop = steps * _overlapped(10, *limits, load) + 300
+    stages = minimum(maximum((_SHARED_BYTES - costs.scratch * moved) / ((m + n) * _STEP_BYTES), 2), 12)
+    limits, load = (multiply, costs.latency / (stages - 1)), costs.line * (a_lines + b_lines)
+    mainloop = steps * _overlapped(costs.step_overlap, *limits, load) + costs.mainloop
 
     def epilogue(instruction: float, byte: float) -> float:
-        reducing = 1260 * work.row_reductions * blocks
-        return m * cols / 128 * (instruction * weight + byte * moved) + reducing + 260
+        reducing = costs.reduction * work.row_reductions * blocks
+        return m * cols / 128 * (instruction * instructions + byte * moved) + reducing + costs.epilogue
 
     if tiling.pingpong:  # beside the other warpgroup's MMAs, code runs slowly
         if n <= 128 and rounds > 1:  # narrow MMAs leave the epilogue none of shared memory's time
-            mainloop += _CONTENTION * moved * m * cols / 128
-        busy = (
-            (rounds - 1) * _overlapped(12, mainloop, (mainloop + epilogue(1.55, 10.8)) / 2)
-            + mainloop
-            + epilogue(2.45, 1.4)
-        )
+            mainloop += costs.contention * moved * m * cols / 128
+        alone = mainloop + epilogue(costs.hidden_instruction, costs.hidden_byte)
+        last = mainloop + epilogue(costs.last_instruction, costs.last_byte)
+        busy = (rounds - 1) * _overlapped(costs.turn_overlap, mainloop, alone / 2) + last
     else:
-        busy = rounds * (mainloop + epilogue(0.78, 5))
+        busy = rounds * (mainloop + epilogue(costs.shared_instruction, costs.shared_byte))
     return busy, steps * (a_lines + b_lines / (1 if ragged else tiling.cluster)) * _STEP_BYTES + m * cols * moved
 
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from evtc.backends.cuda import analysis
 from evtc.backends.cuda.access import ragged_axis, side_a
+from evtc.backends.cuda.cost import MAX_UNROLLED, outlasts_mainloop
 from evtc.backends.cuda.cpp import indent, template, word
+from evtc.backends.cuda.machine import Machine
 from evtc.backends.cuda.mainloops import MAINLOOPS, Stream
 from evtc.backends.cuda.nodes import Chooser, Visitors
 from evtc.backends.cuda.record import MAX_BYTES, Record, check_size
@@ -20,8 +22,7 @@ from evtc.ir.variables import minimum
 
 _RECORD_SIZES = (4032, MAX_BYTES)  # of a list of segments
 _FIXED_WAVES = 2  # a cluster takes its second tile as it starts its first
-MAX_UNROLLED = 2600  # instructions: past about 32 KiB of code, warps wait for the instruction cache
-_MAX_STRAIGHT = 4300  # up to here, that wait costs less on Hopper than a loop's moves of registers
+_MAX_STRAIGHT = 4300  # instructions: up to here, cache misses cost Hopper less than a loop's moves of registers
 _BAND_ROWS = 2048
 _STREAMING_BYTES = 8  # a point: an epilogue that moves more pushes operands out of L2, so its bands are half as high
 _AMPLE_STAGES = 5
@@ -44,27 +45,12 @@ class Generated:
         return record.tiles * self.cluster > _FIXED_WAVES * blocks
 
 
-@dataclass(frozen=True)
-class Machine:
-    arch: str
-    multiprocessors: int
-    tf32: bool
-
-
-def with_entry(lines: Sequence[str], run: str, arguments: Sequence[str], name: str, kind: str) -> tuple[str, str]:
+def with_entry(lines: Sequence[str], call: str, name: str, kind: str) -> tuple[str, str]:
     """A kernel's name, which no other source gets, and its source. `lines` end just before that name."""
-    is_scheduled = kind.endswith("hopper")
-    call = f"{run}({', '.join([*['counter'] * is_scheduled, *arguments])})"
-    parameters = "__grid_constant__ const Record record" + ", unsigned counter" * is_scheduled
+    parameters = "__grid_constant__ const Record record" + ", unsigned counter" * kind.endswith("hopper")
     digest = hashlib.sha256("\n".join([*lines, f"  {call};"]).encode()).hexdigest()[:8]
     entry = f"evtc_{word(name, 'epilogue')}_{kind}_{digest}"
     return entry, "\n".join([*lines, f"{entry}({parameters}) {{", f"  {call};", "}", ""])
-
-
-def _outlasts_mainloop(segment: Segment, exact: frozenset[Node]) -> bool:
-    """Whether the epilogue does on Hopper, by their rough cycles for each 128 points."""
-    epilogue = 2.5 * analysis.weight(segment, exact) + 12.5 * analysis.bytes_moved(segment)
-    return epilogue > len(segment.b) * segment.total_depth * side_a(segment).dtype.itemsize / 32
 
 
 def _lies_within_rows(segment: Segment) -> bool:
@@ -115,7 +101,7 @@ class KernelWriter:
         budget = mainloop.scratch_beside(self.tiling.stages or mainloop.good_stages)
         pairs = list(zip(self.segments, self.frames, strict=True))
         ample = _AMPLE_STAGES
-        if kernel == "hopper" and any(map(_outlasts_mainloop, self.segments, self.exact)):
+        if kernel == "hopper" and any(map(outlasts_mainloop, self.segments, self.exact)):
             ample = min(ample, ceil_div(_AMPLE_BYTES, mainloop.stage_bytes))
 
         def choose(depth: int, copies: int, lean: bool = False) -> list[Visitors]:
@@ -154,9 +140,9 @@ class KernelWriter:
         lines += ["struct alignas(64) Record {", *indent(fields), "};", f"static_assert(sizeof(Record) == {size});", ""]
         lines.append(f'extern "C" __global__ void {mainloop.attributes()}')
         run = mainloop.entry(self.stages, self.scratch, self.persistent)
-        arguments = [f"record.tree{number}" for number in range(len(trees))]
-        entry, source = with_entry(lines, run, arguments, name, self.tiling.kernel)
-        shared = mainloop.warps * self.scratch + self.stages * mainloop.stage_bytes + mainloop.fixed_bytes
+        arguments = ["counter"] * (self.tiling.kernel == "hopper") + [f"record.tree{n}" for n in range(len(trees))]
+        entry, source = with_entry(lines, f"{run}({', '.join(arguments)})", name, self.tiling.kernel)
+        shared = mainloop.shared_bytes(self.stages, self.scratch)
         cluster = self.tiling.cluster if self.tiling.kernel == "hopper" else 0
         return Generated(entry, source, tuple(launches), mainloop.threads, shared, cluster)
 

@@ -1,13 +1,14 @@
 """What each kind of kernel adds to a tree: its operands' types and parameters, and its use of shared memory."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
-from evtc.backends.cuda.access import Operand, Side, side_a, side_b
+from evtc.backends.cuda.access import Operand, Side, is_promoted, scale_run, side_a, side_b
 from evtc.backends.cuda.cpp import TYPES, template
 from evtc.backends.cuda.record import Record
-from evtc.backends.cuda.tiling import STREAM_THREADS, Frame, Tiling
+from evtc.backends.cuda.tiling import FILLING_WIDTH, STREAM_THREADS, Frame, Tiling, mma_width, round_up
 from evtc.ir.stage import Segment
 
 SHARED_LIMITS = {"sm_80": 163 << 10, "sm_87": 163 << 10, "sm_90a": 227 << 10, "sm_100": 227 << 10, "sm_103": 227 << 10}
@@ -43,6 +44,7 @@ class Stream:
     least_stages, good_stages, most_stages = 0, 0, 0
     scratch_unit = 128
     fixed_bytes = 0
+    scale_count = 0  # floats that each stage has beside its operands
     resident = 8  # thread blocks on an SM, at most
 
     def __init__(self, segments: Sequence[Segment], frames: Sequence[Frame], tiling: Tiling, arch: str, tf32: bool):
@@ -56,9 +58,12 @@ class Stream:
     def stage_bytes(self) -> int:
         return self._lines * self.step_bytes
 
+    def shared_bytes(self, stages: int, scratch: int) -> int:
+        return self.fixed_bytes + stages * (self.stage_bytes + 4 * self.scale_count) + self.warps * scratch
+
     def scratch_beside(self, stages: int) -> int:
         """The most that a warp can have."""
-        left = self.limit - self.fixed_bytes - stages * self.stage_bytes
+        left = self.limit - self.shared_bytes(stages, 0)
         return left // self.warps // self.scratch_unit * self.scratch_unit
 
     def stages_beside(self, scratch: int) -> int:
@@ -77,20 +82,32 @@ class Stream:
         return [], []
 
 
-def _product_types(segment: Segment, a: Side, b: Side) -> list[str]:
-    parts = len(segment.b)
-    accumulator = template(
-        "Accumulator", "int" if a.dtype == torch.int8 else "float", "F", parts, parts > len(b.operands)
-    )
-    return [f"static constexpr int kParts = {parts};", f"using Product = {accumulator};"]
+def _product_types(segment: Segment, frame: Frame, a: Side, b: Side) -> list[str]:
+    parts, element = len(segment.b), "int" if a.dtype == torch.int8 and not segment.scales else "float"
+    rows, cols = int(any(segment.scales[:1])), scale_run(segment, frame.cols)
+    return [
+        f"static constexpr int kParts = {parts}, kScaledRows = {rows}, kScaledCols = {cols};",
+        f"using Product = {template('Accumulator', element, 'F', parts, parts > len(b.operands))};",
+    ]
+
+
+def _scale_count(segment: Segment, frame: Frame) -> int:
+    """`Scaling::kCount` in scales.cuh."""
+    run = scale_run(segment, frame.cols)
+    return frame.rows * any(segment.scales[:1]) + (run and frame.cols * len(segment.b) // run)
 
 
 def _fields(operand: str, segment: Segment, b: Side, record: Record) -> list[str]:
-    """Declares the operands, which `record` has, and adds their depths if they are summed."""
+    """Declares the operands, which `record` has, and adds their depths if they are summed, and their scales."""
     fields = [f"{template('Factors', operand, len(b.operands))} factors[{len(b.summands)}];"]
     if segment.more:
         record.add(f"{len(b.summands)}I", *(each.depth for each in segment.factors))
         fields.append(f"unsigned depths[{len(b.summands)}];")
+    if scales := [each for each in segment.scales if each]:
+        for at, lines, step in scales:
+            record.access(at, len(segment.sizes))
+            record.access(replace(lines, strides=(*lines.strides, step)), len(segment.sizes))
+        fields.append(f"Scales<F> scales[{len(scales)}];")
     return fields
 
 
@@ -107,8 +124,14 @@ class Hopper(Stream):
     fixed_bytes = 1024 + 16 * most_stages + 192  # barriers, and the scheduler's ring
     resident = 1
 
+    def __init__(self, segments: Sequence[Segment], frames: Sequence[Frame], tiling: Tiling, arch: str, tf32: bool):
+        super().__init__(segments, frames, tiling, arch, tf32)
+        self.scale_count = round_up(max(map(_scale_count, segments, frames)), 2)
+        self.header = "hopper_extended.cuh" if tiling.tile_n == FILLING_WIDTH else self.header
+
     def entry(self, stages: int, scratch: int, persistent: bool) -> str:
-        kernel = template("Hopper", self.tiling.pingpong, self.tiling.cluster, stages, self.stage_bytes, scratch)
+        memory = stages, self.stage_bytes, scratch, self.scale_count
+        kernel = template("Hopper", self.tiling.pingpong, self.tiling.cluster, *memory)
         return template("run_hopper", kernel)
 
     def attributes(self) -> str:
@@ -128,11 +151,11 @@ class Hopper(Stream):
                 for operand in side.summands[i]:
                     self._map(operand, side, extent, sharers, record, listed)
         size, result = a.dtype.itemsize, "S32" if a.dtype == torch.int8 else "F32"
-        shape = f"64x{frame.cols * len(segment.b)}x{32 // size}"
+        shape = f"64x{mma_width(frame.cols * len(segment.b), is_promoted(segment))}x{32 // size}"
         mma = f"MMA_{shape}_{result}{WGMMA_TYPES[a.dtype]}{WGMMA_TYPES[b.dtype]}_SS"
         mma += "<A::kMajor, B::kMajor>" if size == 2 else "_TN" if a.dtype == torch.int8 else "_TN<>"
         types.append(f"using Mma = gmma::{mma};")
-        return types + _product_types(segment, a, b), _fields("Mapped", segment, b, record)
+        return types + _product_types(segment, frame, a, b), _fields("Mapped", segment, b, record)
 
     def _map(self, operand: Operand, side: Side, extent: int, sharers: int, record: Record, listed: bool) -> None:
         """The boxes are those that `SwizzledTile` asks for. A list has no room for second maps."""
@@ -195,7 +218,7 @@ class Portable(Stream):
         for left, right in zip(a.summands, b.summands, strict=True):
             for operand in (*left, *right):
                 record.access(operand.access, len(segment.sizes))
-        return types + _product_types(segment, a, b), _fields("F::Access", segment, b, record)
+        return types + _product_types(segment, frame, a, b), _fields("F::Access", segment, b, record)
 
 
 MAINLOOPS: dict[str, type[Stream]] = {"stream": Stream, "hopper": Hopper, "portable": Portable}

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from evtc.backends.cuda.cpp import TYPES, indent, template
-from evtc.backends.cuda.kernel import Generated, Machine, with_entry
+from evtc.backends.cuda.kernel import Generated, with_entry
+from evtc.backends.cuda.machine import Machine
 from evtc.backends.cuda.mainloops import MMA_ATOMS, WGMMA_TYPES, shared_limit
 from evtc.backends.cuda.nodes import Accessed, Chooser, Visitor
 from evtc.backends.cuda.record import Record
@@ -97,7 +98,8 @@ class SweepWriter:
         ]
         lines += ["using Record = Tree::Params;", "", f'extern "C" __global__ void __launch_bounds__({threads}, 1)']
         run = template("run_sweep", "Tree", *([self.stages, self.tiling.pingpong] if self.hopper else []))
-        entry, source = with_entry(lines, run, ["record"], name, f"attention_{sweep.kind}_{kernel}")
+        call = f"{run}({'counter, ' * self.hopper}record)"
+        entry, source = with_entry(lines, call, name, f"attention_{sweep.kind}_{kernel}")
         record.tiles = tiles
         blocks = min(tiles, self.machine.multiprocessors) if self.hopper else tiles
         return Generated(entry, source, ((record, blocks),), threads, self.shared_bytes, cluster=int(self.hopper))

@@ -10,6 +10,7 @@ from evtc.backends.cuda.access import dtype_of, has_wide_rows, ragged_axis
 from evtc.ir.stage import WARP_ROW, Access, Segment, Store
 
 MMA_WIDTHS = (32, 64, 96, 128, 192, 256)
+FILLING_WIDTH = 160  # only where a tile is so wide, since its MMA takes longer to compile
 STREAM_THREADS = 256
 _SMALL = 2**19  # points
 
@@ -27,6 +28,7 @@ class Tiling:
     stages: int = 0
     band: int = 0  # rows of clusters that are walked together
     unroll: int = 0  # the most fragments that one turn of the epilogue's loop visits
+    swap: bool = False  # whether it is the transposed product that is tiled
     cycles: float = field(default=0, compare=False, repr=False)  # what it is ranked by, for one stage
 
     def __str__(self) -> str:
@@ -37,6 +39,8 @@ class Tiling:
             facts.append("ping-pong" if self.pingpong else "cooperative")
         if self.cluster > 1:
             facts.append(f"clusters of {self.cluster}")
+        if self.swap:
+            facts.append("operands swapped")
         return ", ".join([*facts, *([f"K split {self.splits} ways"] if self.splits > 1 else [])])
 
     @property
@@ -91,7 +95,13 @@ def part_width(tile_n: int, parts: int, cols: int) -> int:
 
 @cache
 def _part_widths(tile_n: int, parts: int) -> list[int]:
-    return [n // parts for n in MMA_WIDTHS if n <= tile_n and n % (32 * parts) == 0] or [0]
+    widths = sorted({*MMA_WIDTHS, tile_n})
+    return [n // parts for n in widths if n <= tile_n and n % (32 * parts) == 0] or [0]
+
+
+def mma_width(cols: int, is_promoted: bool) -> int:
+    """Of each of Hopper's MMAs, in a tile of so many columns. Promoted products are held twice."""
+    return cols // 2 if is_promoted and cols == MMA_WIDTHS[-1] else cols
 
 
 def frame_of(segment: Segment, tiling: Tiling) -> Frame:

@@ -14,10 +14,12 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import evtc
+from evtc.epilogues import swiglu
 from evtc.ir import host
 from evtc.tools.export.standalone import numbers
 from examples.adam import adam
 from tests.api.grouped.common import SIZES, by_depth, by_rows, ends, ragged_operands
+from tests.api.test_scaled import blocks
 from tests.gradients import check_against, check_gradients, leaves_like
 from tests.support import check, eager, operands, poisoned, randn
 from tests.tools.export.stock import adam_call
@@ -415,3 +417,21 @@ def test_its_arithmetic_on_numbers_is_evtcs(device):
     cases = [(0,), (0.25,), (-3,), (1.5,), (7, 2), (-2.5, 0.5), (1, 0)]
     for name, function in host.FUNCTIONS.items():
         assert [outcome(numbers.FUNCTIONS[name], x) for x in cases] == [outcome(function, x) for x in cases], name
+
+
+def test_block_scales_and_many_waves_of_tiles_in_a_graph(extension, device, arch, tmp_path):
+    m, n = (9000, 4096) if device == "cuda" else (70, 256)
+    x, weight = blocks(m, 272, rows=1, device=device), blocks(n, 272, rows=128, device=device)
+    plan = evtc.Linear(swiglu, arch=arch)
+    op = extension(plan.compile(x, weight)).swiglu
+    assert str(inspect.signature(op)) == "(x, weight, x_scales, weight_scales)"
+    results = [op(x.data, weight.data, x.scales, weight.scales)]
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            results.append(op(x.data, weight.data, x.scales, weight.scales))
+        for _ in range(2):
+            results[1].fill_(torch.nan)
+            graph.replay()
+    assert all(torch.equal(got, plan(x, weight)) for got in results)
+    with pytest.raises(evtc.OperandError, match="cannot apply block scales"):
+        evtc.Linear(F.relu, arch=arch).compile(x, weight).export(tmp_path / "header", "evt")

@@ -68,6 +68,8 @@ class Tree:
                 "a stock EVT is the epilogue of one dense product, so it is made from an evtc.Gemm or an evtc.Linear",
                 advice='Export one product in that way, or the whole call as kind="extension".',
             )
+        if request.settings[3:]:
+            raise OperandError("a visitor tree cannot apply block scales", advice='Export it as kind="extension".')
         a, b, *_ = request.operands
         if a.dtype == torch.float64:
             raise OperandError("float64 runs in the interpreter, so there is no kernel to export")
