@@ -15,6 +15,7 @@ _COMMANDS = {
     "doctor": ("evtc.tools.cli.doctor", "check the driver, GPU, compiler, headers and cache"),
     "explain": ("evtc.tools.cli.explain", "show how a function is compiled, from its graph to its kernels"),
     "bench": ("evtc.tools.bench.command", "time a function beside eager PyTorch and torch.compile"),
+    "fit": ("evtc.tools.fit", "time many tilings on this GPU, and fit the cost model to them"),
     "export": ("evtc.tools.export.command", "write a function's kernels out, for use without compiling"),
     "cache": ("evtc.tools.cli.cache", "size, list or clear the kernel cache"),
 }
