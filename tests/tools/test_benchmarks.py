@@ -169,12 +169,12 @@ def run_of(card="H200", **sections):
 
 
 def test_a_row_is_held_to_its_own_rival_and_shows_a_peers_best():
-    row = made_up("W3", bare=100, compile=200, evtc=180, **{"quack 1": 170, "quack 2": 160})
-    assert tables.times(run_of(rows={"W3": row})).endswith(
-        "| 100 | 2.00 | 1.60 | **1.80** |  | 0.70 of compile, missed |"
+    row = made_up("T1-host", bare=100, eager=200, evtc=280, **{"quack 1": 170, "quack 2": 160})
+    assert tables.times(run_of(rows={"T1-host": row})).endswith(
+        "| 100 | 2.00 | 1.60 | **2.80** |  | 0.90 of eager, missed |"
     )
-    assert tables.verdict(made_up("W3", compile=200, evtc=180, autotune=130)).endswith("met when autotuned")
-    assert tables.verdict(made_up("W3", compile=200, evtc=130)) == "0.70 of compile"
+    assert tables.verdict(made_up("T1-host", eager=200, evtc=280, autotune=130)).endswith("met when autotuned")
+    assert tables.verdict(made_up("T1-host", eager=200, evtc=130)) == "0.90 of eager"
 
 
 def test_the_chart_and_the_summary_show_every_row_and_each_loss():

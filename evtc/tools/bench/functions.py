@@ -108,3 +108,28 @@ def route(x, router, top):
 def routed_experts(x, router, w1, w2, top):
     weights, experts = route(x, router, top)
     return evtc.moe(x, w1, w2, experts, weights, swiglu)
+
+
+def quantised(y):
+    """To e4m3, with a scale for each 1×128."""
+    blocks = y.float().unflatten(-1, (-1, 128))
+    scales = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-10) / 448
+    return evtc.scaled((blocks * scales.reciprocal()).to(torch.float8_e4m3fn).flatten(-2), scales.squeeze(-1))
+
+
+def quantised_swiglu(accum):
+    return quantised(swiglu(accum))
+
+
+def residual_and_factor(accum, residual, gain):
+    """What is left of a residual and an RMS norm, once the norm's factor has moved past the next product."""
+    h = accum + residual
+    return h, h * gain, torch.rsqrt(h.float().pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+def swiglu_backward(accum, saved, factor):
+    """With the sum of each row that the backward of the norm before it needs."""
+    gate, up = saved.chunk(2, -1)
+    s = torch.sigmoid(gate)
+    d_gate, d_up = accum * up * s * (1 + gate * (1 - s)), accum * gate * s
+    return (torch.cat([d_gate, d_up], -1) * factor).to(accum.dtype), (d_gate * gate + d_up * up).sum(-1, keepdim=True)

@@ -65,12 +65,6 @@ def _rates() -> tuple[float, float]:
     """The cycles a second of all SMs together, and memory's bytes a second."""
     from evtc.runtime import driver
 
-    api = driver.api()
-    device = driver.checked(api.cuDeviceGet(torch.cuda.current_device()), "find the GPU")
-
-    def fact(name: str) -> int:
-        attribute = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return driver.checked(api.cuDeviceGetAttribute(attribute, device), "describe the GPU")
-
-    cycles = 1e3 * fact("CLOCK_RATE") * fact("MULTIPROCESSOR_COUNT")
-    return cycles, 2e3 * fact("MEMORY_CLOCK_RATE") * fact("GLOBAL_MEMORY_BUS_WIDTH") / 8
+    device = torch.cuda.current_device()
+    cycles = 1e3 * driver.fact(device, "CLOCK_RATE") * driver.fact(device, "MULTIPROCESSOR_COUNT")
+    return cycles, driver.memory_rate(device)

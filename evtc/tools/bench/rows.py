@@ -16,7 +16,7 @@ from evtc.tools.bench.machine import floor_microseconds
 from evtc.tools.bench.oracle import assert_accurate, relative_error
 from evtc.tools.bench.workloads import Problem, Workload
 
-RIVALS = ("bare", "eager", "compile", "max-autotune", "cublaslt", "quack", "autotune")
+RIVALS = ("bare", "eager", "compile", "max-autotune", "cublaslt", "quack", "autotune", "alone")
 _RIVAL_ERROR = 0.02  # and four times eager's: a rival is held to no promise, only to computing the same thing
 
 
@@ -79,6 +79,10 @@ def measure(workload: Workload, device: str, field: Field, failed: Mapping[str, 
         for name, call in calls.items():
             with _recording(failures, name):
                 timers[name] = race.timer(call, device, workload.graphs, case.period)
+                if workload.held and name != "alone" and device == "cuda":
+                    from evtc.tools.bench.sharing import sharing  # with it comes the driver
+
+                    timers[name] = sharing(timers[name], workload.held)
         times, (flops, inputs) = race.medians(timers), case.work()
         moved = _bytes(inputs) + judge.result_bytes
         floor = floor_microseconds(flops, moved, inputs[0].dtype) if device == "cuda" else None

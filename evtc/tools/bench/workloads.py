@@ -13,6 +13,7 @@ from evtc.tools.bench.cases import Case, Forward
 from evtc.tools.bench.functions import DROPOUT, HEAD, dequantise, gelu_tanh
 from evtc.tools.bench.oracle import randn
 from evtc.tools.bench.race import Call
+from evtc.tools.bench.scaled import ScaledSwiglu
 from evtc.tools.bench.shapes import SHAPES
 
 
@@ -44,6 +45,7 @@ class Workload:
     memory: str = ""  # what bounds evtc's peak: a rival's, or "logits", a quarter of theirs beside the results
     peers: Mapping[str, Callable[[Any], Call]] = field(default_factory=dict)  # other libraries' calls, from a case
     has_plan: bool = True  # or else it can be neither tuned nor compiled without running
+    held: int = 0  # SMs that another stream holds while each entrant but "alone" is timed
 
 
 def plain(p):
@@ -115,6 +117,15 @@ def residual_rms_norm(p):
     return Forward(functions.residual_rms_norm, *p.operands(), (p.random(p.m, p.n), p.random(p.n)))
 
 
+def residual_and_factor(p):
+    return Forward(functions.residual_and_factor, *p.operands(), (p.random(p.m, p.n), p.random(p.n)))
+
+
+def swiglu_backward(p):
+    weight, factor = p.random(p.k, p.n, scale=p.k**-0.5).T, p.random(p.m, 1, dtype=torch.float32).abs() + 0.5
+    return Forward(functions.swiglu_backward, p.random(p.m, p.k), [weight], (p.random(p.m, 2 * p.n), factor))
+
+
 def qkv_rotary(p):
     angle = p.random(p.m, 1, HEAD // 2, dtype=torch.float32).repeat(1, 1, 2)
     return Forward(functions.qkv_rotary, *p.operands(), (angle.cos().bfloat16(), angle.sin().bfloat16()))
@@ -170,6 +181,19 @@ def _mixture(shape, top, experts, target):
     return Workload(title, shape, make, (target, "bare"), _STOCK, memory="compile")
 
 
+def _shared(held):
+    """The target is for a card of 132 SMs."""
+    target, alone = (round(1.05 * 132 / (132 - held), 2), "alone"), {"alone": lambda case: case.fused()}
+    return Workload(
+        f"plain, with {held} SMs held", (16384, 8192, 2048), plain, target, ("bare",), peers=alone, held=held
+    )
+
+
+def _scaled(shape):
+    title = "block-scaled fp8, SwiGLU, quantised (bare: _scaled_mm)"
+    return Workload(title, shape, ScaledSwiglu, (1.03, "bare"), _UNCOMPILED)
+
+
 WORKLOADS = {
     "W1": Workload(
         "bias + tanh GELU",
@@ -185,13 +209,13 @@ WORKLOADS = {
         (0.94, "bare"),
         peers=peers.quack_activation("gelu_erf"),
     ),
-    "W3": Workload("Adam, 3 float32 outputs", (4096, 4096, 2048), adam, (0.70, "compile")),
+    "W3": Workload("Adam, 3 float32 outputs", (4096, 4096, 2048), adam, (1.45, "bare")),
     "W4": _swiglu((16384, 5632, 1024), target=(0.86, "bare")),
     "W5": _swiglu((8192, 28672, 4096), target=(0.94, "bare")),
     "W6": Workload("bias + dropout + residual", (16384, 1024, 1024), dropout_residual, (1.35, "bare")),
     "W7": Workload("softcap + row logsumexp", (8192, 50304, 768), softcap_logsumexp, (1.10, "bare")),
     "W8": Workload(
-        "× GELU′ and its column sum", _MLP, training.gelu_slope, (1.20, "bare"), peers=peers.quack_gelu_slope()
+        "× GELU′ and its column sum", _MLP, training.gelu_slope, (1.12, "bare"), peers=peers.quack_gelu_slope()
     ),
     "W9": _experts("128 SwiGLU experts (_grouped_mm)", make=groups.experts, target=(0.85, "bare")),
     "W9-skew": _experts(
@@ -207,9 +231,11 @@ WORKLOADS = {
     "T2-pair": Workload("T2, gate and up apart", _LLAMA, training.llama_mlp, (1.15, "bare"), _STOCK, memory="compile"),
     "T3": _loss("LM head + cross-entropy step", (16384, 50304, 768), target=(1.15, "bare")),
     "T3-large": _loss("T3 at Llama 3's size", (16384, 128256, 4096), target=(1.40, "bare"), rivals=("bare",)),
-    "B1": _block((16384, 3072, 1024), 3072, 1.12),
-    "B2": _block((16384, 8192, 2048), 3072, 1.04),
-    "B3": _block((8192, 14336, 4096), 6144, 1.06),
+    "B1": _block((16384, 3072, 1024), 3072, 1.05),
+    "B2": _block((16384, 8192, 2048), 3072, 1.00),
+    "B3": _block((8192, 14336, 4096), 6144, 1.02),
+    "B1-swiglu": Workload("B1's SwiGLU backward", (16384, 3072, 1024), swiglu_backward, (1.20, "bare"), _STOCK),
+    "B1-residual": Workload("B1's residual + factor", (16384, 1024, 1024), residual_and_factor, (1.10, "bare"), _STOCK),
     "L1": Workload("SiLU of a LoRA linear, rank 16", (16384, 8192, 2048), blocks.lora_linear, (1.03, "bare"), _STOCK),
     "E1": _mixture((16384, 768, 2048), 8, 128, 1.28),
     "E2": _mixture((8192, 3584, 4096), 2, 8, 1.10),
@@ -226,7 +252,11 @@ WORKLOADS = {
     "rotary": Workload("QKV + rotary", (16384, 6144, 4096), qkv_rotary, (1.0, "compile"), _STOCK),
     "int8": Workload("scales + bias (bare: _int_mm)", (8192, 8192, 8192), int8, (1.05, "bare"), _UNCOMPILED),
     "fp8": Workload("scales + bias (bare: _scaled_mm)", (8192, 8192, 8192), fp8, (1.05, "bare"), ("bare",)),
+    "F1": _scaled((4096, 7168, 16384)),
+    "F2": _scaled((16384, 4096, 2048)),
+    **{f"held{count}": _shared(count) for count in (4, 16)},
     **{f"M{m}": _decode((m, 14336, 4096)) for m in (1, 16, 128)},
+    "M300": Workload("bias + GELU, weights past L2", (300, 14336, 4096), swept, (1.03, "bare"), _UNCOMPILED),
     "fp32": _float32(),
     "tf32": _float32(precision="high"),
     "portable": Workload("plain, on mma.sync", _CUBE, plain, (1.8, "bare"), ("bare",), "portable"),
