@@ -15,6 +15,7 @@ ROOT = Path(evtc.__file__).parent
 # The benchmark runs PyTorch's own kernels as rivals, and an exported package cannot import evtc.
 EXEMPT = ("private.py", "tools/bench/", "tools/export/standalone/")
 OF_PYTHON = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_getframe", "_lru_cache_wrapper"}
+OF_TRANSFORMERS = {"_apply_gate", "_apply_post_expert_norm"}  # its hooks for an implementation of experts
 AS_TEXT = {*dir(torch.nn.Module()), *dir(torch.Tensor), "_orig_mod", "_torchdynamo_orig_callable"}
 
 
@@ -50,7 +51,7 @@ def private_names(tree, own):
 def test_no_other_module_names_a_private_api():
     trees = {x.relative_to(ROOT).as_posix(): ast.parse(x.read_text(encoding="utf-8")) for x in ROOT.rglob("*.py")}
     trees = {name: tree for name, tree in trees.items() if not name.startswith(EXEMPT)}
-    own = OF_PYTHON.union(*map(defined, trees.values()))
+    own = OF_PYTHON.union(OF_TRANSFORMERS, *map(defined, trees.values()))
     assert {name: found for name, tree in trees.items() if (found := [*private_names(tree, own)])} == {}
 
 
