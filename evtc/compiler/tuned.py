@@ -21,6 +21,7 @@ from evtc.compiler import cuda
 from evtc.compiler.cuda import CudaProgram, CudaTarget
 from evtc.compiler.tuning import Candidate, Card, Config, Search, bucket, tune
 from evtc.compiler.tuning.card import MOST_REPEATS, Call
+from evtc.ir.checks import unchecked
 from evtc.ir.stage import Access, Buffer, Program, Segment, Store
 from evtc.runtime import toolchain
 from evtc.runtime.cache import Kernel
@@ -60,9 +61,9 @@ def search(lower: Lower, program: Program, target: CudaTarget, name: str, listed
     def candidate(config: Config) -> Candidate:
         chosen = _with(target, config)
         if config:
-            expanded, written = cuda.write(lower(chosen), chosen, name, listed)
+            expanded, written = cuda.write(unchecked(lower(chosen)), chosen, name, listed)
         else:  # which kernel is the default depends on which spill
-            built = cuda.build(program, target, name, listed)
+            built = cuda.build(unchecked(program), target, name, listed)
             expanded, written = built.program, [generated for generated, _ in built.built]
         return Candidate([(each.name, each.source) for each in written], functools.partial(bind, expanded, written))
 

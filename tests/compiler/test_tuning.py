@@ -16,9 +16,11 @@ import evtc
 from evtc.compiler import cuda, tuned, tuning
 from evtc.compiler.tuning import Candidate, Search, compilers, store, tune
 from evtc.errors import CompileError, OperandError
+from evtc.operators.attention import kernels as attention_kernels
 from evtc.pytorch import serialized
 from evtc.runtime import cache, nvrtc
 from evtc.runtime.nvrtc import Kernel
+from tests.gradients import check_gradients
 from tests.support import assert_accurate, check, exact, operands, randn
 
 
@@ -318,6 +320,33 @@ def test_every_plan_tunes_its_forward_and_backward(kind, launches):
     for choices, kernels in [(report.choices, report.kernels), (report.backward_choices, report.backward_kernels)]:
         notes = [choice for choice in choices if choice.startswith("autotuned")]
         assert len(notes) == sum("hopper" in kernel.name for kernel in kernels) > 0
+
+
+def checked(accum, table, i, n):
+    return accum * table[i] + i[:, None] // n
+
+
+def test_candidates_check_nothing_and_the_winner_does(launches, monkeypatch):
+    monkeypatch.setattr(attention_kernels, "compile_kernel", lambda name, source, arch: Kernel(name, source, b"", 0, 0))
+
+    def divided(scores, n):
+        return scores + evtc.cols(scores) // n
+
+    with tuning.listing() as listed:
+        q, inputs = meta(1, 2, 64, 64), (meta(200, 64), meta(128, 64), meta(9, 128), meta(200, dtype=torch.int64), 3)
+        reports = (
+            evtc.Linear(checked, arch="sm_90a", autotune=True).compile(*inputs),
+            evtc.Attention(divided, arch="sm_90a", autotune=True).compile(q, q, q, meta(1, dtype=torch.int32)),
+        )
+    assert all("Assert<" in report.kernels[0].source for report in reports)
+    assert listed and not any("Assert<" in source for _, (_, source) in listed)
+
+
+def test_a_tuned_call_with_checks_is_right(device):
+    (a, b), table = operands(200, 128, 64, device), randn(9, 128, device=device)
+    check_gradients(
+        checked, a, b, table, torch.randint(9, (200,), device=device), 3, via=evtc.Gemm(checked, autotune=True)
+    )
 
 
 @pytest.mark.parametrize("listed", [False, True])

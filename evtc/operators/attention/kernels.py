@@ -22,6 +22,7 @@ from evtc.compiler.tuned import Given, Postponed, Scratch
 from evtc.compiler.tuning import Candidate, Card, Config, Search, bucket, tune
 from evtc.compiler.tuning.card import Call
 from evtc.errors import OperandError
+from evtc.ir.checks import unchecked_sweep
 from evtc.ir.stage import Program
 from evtc.ir.sweep import Sweep
 from evtc.lowering.modifier import ROW_OFFSET
@@ -114,7 +115,7 @@ def _search(
     def candidate(config: Config) -> Candidate:
         if config not in configs:
             raise OperandError(f"attention cannot run with the config {config}")
-        generated = SweepWriter(sweep, replace(default, **config), machine).write(name)
+        generated = SweepWriter(unchecked_sweep(sweep), replace(default, **config), machine).write(name)
         return Candidate([(generated.name, generated.source)], functools.partial(bind, generated))
 
     def bind(generated: Generated, kernels: Sequence[Kernel]) -> Call:
