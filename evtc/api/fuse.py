@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from dataclasses import replace
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -32,6 +33,11 @@ class Fused(Plan):
     def __set_name__(self, owner: type, name: str) -> None:
         if inspect.isfunction(self.fn):
             self.__class__ = FusedMethod
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export reads that of a module's `forward`, for its file and line."""
+        return getattr(self.fn, "__code__", Fused.__call__.__code__)
 
     def __reduce__(self) -> Any:
         """As a decorator it has taken its function's name, so that only it can be found by that."""

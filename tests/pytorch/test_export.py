@@ -63,6 +63,21 @@ def test_a_saved_program_runs_in_a_new_process(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
 
 
+@pytest.mark.parametrize("is_method", [False, True])
+def test_a_fused_forward_is_exported(is_method, device):
+    class Layer(torch.nn.Linear):
+        @evtc.fuse
+        def forward(self, x):
+            return F.linear(x, self.weight, self.bias).relu()
+
+    layer, x = Layer(8, 5, device=device), batch(9, device)[0]
+    if not is_method:
+        layer.forward = evtc.fuse(lambda x: (x @ x.T).relu())
+    program = torch.export.export(layer, (x,), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    x = batch(30, device)[0]
+    assert_close(program.module()(x), (F.linear(x, layer.weight, layer.bias) if is_method else x @ x.T).relu())
+
+
 def test_an_exported_program_writes_to_out():
     class Update(torch.nn.Module):
         def forward(self, a, b, total):
