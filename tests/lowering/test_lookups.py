@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import evtc
+from evtc.compiler import cuda
 from tests.gradients import check_against, check_gradients
 from tests.op_cases import cases, function, groups, plain
 from tests.support import check, operands, poisoned, randn, said
@@ -58,12 +59,21 @@ def test_an_index_out_of_range_is_an_error(bad):
 
 
 def test_many_terms_give_one_row_the_same_gradient_each_time(device):
-    table, g = randn(3, 8, device=device).requires_grad_(), randn(5000, 8, device=device)
+    table, g = (randn(rows, 8, device=device, dtype=torch.float32) for rows in (3, 5000))
+    table.requires_grad_()
     index, look_up = torch.randint(2, (5000,), device=device), evtc.fuse(lambda table, index: table[index])
     first, second = (torch.autograd.grad(look_up(table, index), table, g)[0] for _ in range(2))
     want = torch.zeros(3, 8, dtype=torch.float64, device=device).index_add_(0, index, g.double())
     assert torch.equal(first, second)
-    torch.testing.assert_close(first, want.bfloat16())
+    torch.testing.assert_close(first, want.float(), rtol=0, atol=1e-3)
+
+
+def test_the_gradient_on_a_gpu_is_an_op_without_atomics():
+    """`embedding_dense_backward` has them there, where many terms go to few rows."""
+    table, index = torch.randn(3, 8, requires_grad=True), torch.randint(2, (50,))
+    with cuda.drafting():
+        steps = evtc.fuse(lambda table, index: table[index], arch="sm_90a").compile(table, index).backward_steps
+    assert "zero_" in steps[-2] and "index_put_" in steps[-1]
 
 
 def test_a_table_may_be_overwritten(device):

@@ -28,13 +28,18 @@ class IndexAdd(Operator, kind="index_add"):
     def schedule(
         self, builder: Builder, node: Node, views: Sequence[Any], used: Mapping[int, Place]
     ) -> dict[int, View]:
-        """PyTorch's gradient of an embedding sorts the indices, where its `index_add_` would use atomics."""
+        """PyTorch's `index_put_` uses atomics only on the CPU, and its gradient of an embedding only on the GPU."""
         terms, index, rows = views
         (shape,) = self.shapes(terms.buffer.shape, index.buffer.shape, Shapes({}).value(rows))
         count, width = math.prod(index.buffer.shape), math.prod(shape[1:])
         sums = builder.allocate(contiguous("sums", terms.buffer.dtype, (shape[0], width)))
-        args = reshaped(builder, terms, (count, width)), reshaped(builder, index, (count,)), shape[0], -1, False
-        builder.steps.append(Library("embedding_dense_backward.default", args, result=sums.slot))
+        terms, index = reshaped(builder, terms, (count, width)), reshaped(builder, index, (count,))
+        if builder.target.machine:
+            builder.library("zero_.default", sums)
+            builder.library("index_put_.default", sums, [index], terms, True)
+        else:
+            args = terms, index, shape[0], -1, False
+            builder.steps.append(Library("embedding_dense_backward.default", args, result=sums.slot))
         return {0: reshaped(builder, sums, shape)}
 
 
