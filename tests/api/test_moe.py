@@ -122,6 +122,17 @@ def function_of(text):
     return evtc.epilogue(f"def case(y, w, s):\n    return {text}")
 
 
+def test_functions_that_round_to_8_bits(device):
+    def rounded(y):
+        return y.to(torch.float8_e4m3fn)
+
+    x, _, _, experts, weights = layer(device)
+    x, weights, w = x.float(), weights.float(), torch.eye(K, device=device).repeat(E, 1, 1)
+    want = rounded(x).float() * (weights * (experts < E)).sum(1, keepdim=True)
+    assert_close(evtc.moe(x, w, w, experts, weights, rounded), want, rtol=1e-4, atol=1e-5)
+    assert_close(evtc.moe(x, w, w, experts, weights, None, then=rounded), want, rtol=1e-4, atol=1e-5)
+
+
 def test_an_adapter_for_each_expert():
     def adapted(y, x, a, b):
         return swiglu(y + (x @ a.T) @ b.T)

@@ -85,7 +85,7 @@ def mixture(operands: Sequence[Node], dtype: torch.dtype, shapes: Shapes, first:
 
 
 def _weighted(y: Node, weight: Node) -> Node:
-    dtype = y.dtype if y.dtype.is_floating_point else weight.dtype
+    dtype = y.dtype if y.dtype in _FLOATS else weight.dtype
     wide = torch.promote_types(dtype, weight.dtype)
     return build.convert(build.pointwise("mul", build.convert(y, wide), build.convert(weight, wide)), dtype)
 

@@ -76,7 +76,7 @@ def _unconverted(node: Node, operands: torch.dtype | None) -> Node:
 
 
 def _times(x: Node, r: Node) -> Node:
-    dtype = compute_dtype(torch.promote_types(x.dtype, r.dtype))
+    dtype = torch.promote_types(compute_dtype(x.dtype), compute_dtype(r.dtype))
     return build.pointwise("mul", build.convert(x, dtype), build.convert(r, dtype))
 
 
