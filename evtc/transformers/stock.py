@@ -18,7 +18,11 @@ _REFUSED = "_evtc_refused"
 
 def subclass(module: Any, wrap: Wrap) -> None:
     """Unlike a `forward` of the module's own, a class also serves its replicas. The class keeps its name."""
-    if not hasattr(module, "_evtc_patched"):
+    if hasattr(module, "_evtc_patched"):
+        return
+    if "forward" in vars(module):
+        log(f"{type(module).__name__} stays stock: its forward was replaced before `patch`, as accelerate does")
+    else:
         module.__class__ = _subclass(module.__class__, wrap)
 
 

@@ -151,6 +151,13 @@ def test_a_layer_that_is_wrapped_later_is_called(part, wrapper, complaints):
     assert any("has hooks" in each for each in complaints()) == (part != "mlp" and wrapper != "forward")
 
 
+def test_a_forward_that_was_replaced_earlier_is_kept_and_logged(complaints, device):
+    stock = tiny("qwen3").to(device)
+    WRAPPERS["forward"](stock.model.layers[0].mlp)
+    assert_like_stock(patched(stock), stock, batch(device))
+    assert complaints() == ["Qwen3MLP stays stock: its forward was replaced before `patch`, as accelerate does"]
+
+
 def test_a_gate_that_is_refused_stays_stock_until_the_next_patch(complaints):
     import evtc.transformers
 
