@@ -283,6 +283,9 @@ class _Loop:
                 chain.append(chain[-1].args[0])
             else:
                 self.pull.stored.add(chain[-1])
+        if buffer.on_host:  # it has no address that a kernel could read
+            self.pull.stored.add(node)
+            return self.table(node)
         self.pull.reached.update(chain)
         view = View(0, buffer)
         for each in chain[-2::-1]:

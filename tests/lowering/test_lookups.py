@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import evtc
 from evtc.compiler import cuda
+from evtc.ir.accesses import looked_up
 from tests.gradients import check_against, check_gradients
 from tests.op_cases import cases, function, groups, plain
 from tests.support import check, operands, poisoned, randn, said
@@ -74,6 +75,24 @@ def test_the_gradient_on_a_gpu_is_an_op_without_atomics():
     with cuda.drafting():
         steps = evtc.fuse(lambda table, index: table[index], arch="sm_90a").compile(table, index).backward_steps
     assert "zero_" in steps[-2] and "index_put_" in steps[-1]
+
+
+def test_no_kernel_reads_a_cpu_scalar_by_its_address(device):
+    @evtc.fuse(arch="sm_90a")
+    def fn(s, expert, i, x, w):
+        y = evtc.moe(x, w, w, expert.expand(5, 1), s.expand(5, 1), None)
+        return s.take(i), s.expand(5, 3).topk(1).values * x, y
+
+    x, w = randn(5, 8, device=device, dtype=torch.float32), torch.eye(8, device=device)[None]
+    scalars, others = (torch.tensor(2.0), torch.tensor(0)), (torch.zeros(3, dtype=torch.int64, device=device), x, w)
+    got = evtc.fuse(fn.fn)(*scalars, *others)
+    torch.testing.assert_close(got, (x.new_full((3,), 2.0), 2 * x, 2 * x), rtol=1e-4, atol=1e-5)
+    with cuda.drafting():
+        steps = fn.compile(*scalars, *(t.to("meta") for t in others)).request.planned().forward.steps
+    for program in (step.program.program for step in steps if hasattr(step, "program")):
+        segments = [segment for stage in program.stages for segment in stage.segments]
+        tables = [s.reads[i].buffer for s in segments for i in looked_up(write.value for write in s.writes)]
+        assert not any(buffer.on_host for buffer in (tables if segments else program.buffers))
 
 
 def test_a_table_may_be_overwritten(device):

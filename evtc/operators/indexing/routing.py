@@ -18,7 +18,7 @@ from evtc.ir.schedule import View
 from evtc.ir.shapes import Shape, Shapes
 from evtc.ir.stage import Buffer
 from evtc.ir.variables import maximum
-from evtc.operators.indexing.steps import THREADS, WARPS, Sorting, launch
+from evtc.operators.indexing.steps import THREADS, WARPS, Sorting, launch, on_device
 
 MAX_EXPERTS = 2**14  # shared memory holds a count for each
 _BLOCKS, _LEAST_CHUNK = 128, 1024  # each block reads the counts of all
@@ -49,11 +49,12 @@ class Routing(Operator, kind="routing"):
     def schedule(
         self, builder: Builder, node: Node, views: Sequence[Any], used: Mapping[int, Place]
     ) -> dict[int, View]:
-        experts, groups = views[0].buffer, Shapes({}).value(views[1])
+        given, groups = on_device(builder, views[0]), Shapes({}).value(views[1])
+        experts = given.buffer
         shapes = zip(Routes._fields, self.shapes(experts.shape, groups), strict=True)
         results = [builder.allocate(contiguous(name, torch.int32, shape)) for name, shape in shapes]
         if builder.target.machine is None:
-            builder.launch(_OnTheHost((), (), experts, groups), [views[0], *results])
+            builder.launch(_OnTheHost((), (), experts, groups), [given, *results])
             return dict(enumerate(results))
         pairs = experts.shape[0] * experts.shape[1]
         chunk = maximum(-(-pairs // (_BLOCKS * THREADS)) * THREADS, _LEAST_CHUNK)
@@ -62,7 +63,7 @@ class Routing(Operator, kind="routing"):
             Sorting(name, f"Routing<{TYPES[experts.dtype]}>", "2q4i", constants, blocks, 4 * (groups + 1 + WARPS))
             for name in ["count_pairs"] * (blocks > 1) + ["place_pairs"]
         ]
-        launch(builder, kernels, [views[0], *results], [contiguous("counts", torch.int32, (blocks, groups + 1))])
+        launch(builder, kernels, [given, *results], [contiguous("counts", torch.int32, (blocks, groups + 1))])
         return dict(enumerate(results))
 
 

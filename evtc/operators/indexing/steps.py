@@ -27,6 +27,10 @@ def reshaped(builder: Builder, view: View, shape: Shape) -> View:
     return view.reshaped(shape) or builder.copy(view).laid_out(shape, contiguous_strides(shape))
 
 
+def on_device(builder: Builder, view: View) -> View:
+    return builder.copy(view) if view.buffer.on_host else view
+
+
 def launch(
     builder: Builder, kernels: Sequence[Sorting], views: Sequence[View], temporaries: Sequence[Buffer] = ()
 ) -> None:

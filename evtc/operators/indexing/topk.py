@@ -12,7 +12,7 @@ from evtc.ir.node import Node, compute_dtype
 from evtc.ir.operators import Operator, Place
 from evtc.ir.schedule import View
 from evtc.ir.shapes import Shape, Shapes
-from evtc.operators.indexing.steps import WARPS, Sorting, launch, reshaped
+from evtc.operators.indexing.steps import WARPS, Sorting, launch, on_device, reshaped
 
 _SHORT = 8192  # a row's elements times k, each of which a warp looks at. Past this, PyTorch's radix select takes over.
 
@@ -32,7 +32,7 @@ class TopK(Operator, kind="topk"):
     def schedule(
         self, builder: Builder, node: Node, views: Sequence[Any], used: Mapping[int, Place]
     ) -> dict[int, View]:
-        x, k = views[0], Shapes({}).value(views[1])
+        x, k = on_device(builder, views[0]), Shapes({}).value(views[1])
         (*batch, cols), dtype = x.buffer.shape, x.buffer.dtype
         values = builder.allocate(contiguous("values", dtype, (*batch, k)))
         indices = builder.allocate(contiguous("indices", torch.int64, (*batch, k)))
