@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from evtc.compiler.builder import Builder, contiguous, own_buffer
+from evtc.compiler.operands import check_scales
 from evtc.compiler.target import Settings, Target, may_store
 from evtc.errors import OperandError
 from evtc.ir import build, stage
@@ -304,6 +305,9 @@ class _Scheduler:
         first, *more = (Product(own_buffer(a), tuple(map(own_buffer, b))) for a, *b in products)
         scales = [self.view(x).expanded(batch + self.shapes[x][-2:]) if x else None for x in scales_of(node)]
         whole = replace(first, more=tuple(more), scales=tuple(own_buffer(x) if x else None for x in scales))
+        if scales:  # an exported program can be given any sizes
+            operands = whole.a, *whole.b
+            check_scales([f"`{x.name}`" for x in operands], operands, whole.scales, False)
         return whole, [*(view for views in products for view in views), *filter(None, scales)]
 
 

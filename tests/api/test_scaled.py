@@ -215,6 +215,38 @@ def test_what_does_not_fit_is_refused():
             call()
 
 
+def projected(accum, data, scales):
+    return evtc.linear(accum.to(E4M3), evtc.scaled(data, scales))
+
+
+def test_a_ragged_function_cannot_hold_a_scaled_product(device):
+    x, w1, w2 = randn(20, 16, device=device), randn(2, 136, 16, device=device), randn(2, 16, 24, device=device)
+    inner, offs = blocks(24, 136, rows=1, device=device), torch.tensor([7, 20], device=device)
+    routes = torch.zeros(20, 1, dtype=torch.int64, device=device), randn(20, 1, device=device)
+    for call in (
+        lambda: evtc.grouped_gemm(x, w1.mT, projected, *inner, offs=offs),
+        lambda: evtc.moe(x, w1, w2, *routes, projected, *inner),
+    ):
+        with pytest.raises(evtc.EpilogueError, match=said("cannot have block scales")):
+            call()
+
+
+class Layer(torch.nn.Module):
+    def forward(self, data, scales, weight_data, weight_scales, offs):
+        x, weight = evtc.scaled(data, scales), evtc.scaled(weight_data, weight_scales)
+        return evtc.linear(x, weight, F.relu) if offs is None else evtc.grouped_gemm(x, weight.mT, F.relu, offs=offs)
+
+
+@pytest.mark.parametrize("groups", [(), (1,)], ids=["dense", "ragged"])
+def test_an_exported_program_checks_its_scales(device, groups):
+    x, weight = blocks(70, 272, rows=1, device=device), blocks(*groups, 200, 272, rows=128, device=device)
+    offs = torch.tensor([70], device=device) if groups else None
+    unguarded = torch.export.export(Layer(), (*x, *weight, offs)).graph_module
+    assert_close(unguarded(*x, *weight, offs)[0], (values(x) @ values(weight).view(200, 272).T).relu())
+    with pytest.raises(evtc.OperandError, match=said("fits no block size")):
+        unguarded(*x, weight.data, weight.scales[..., :2].contiguous(), offs)
+
+
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_89"])
 def test_a_gated_quantising_layer_is_one_kernel(arch):
     x, weight = blocks(4096, 2048, rows=1, device="meta"), blocks(4096, 2048, rows=128, device="meta")

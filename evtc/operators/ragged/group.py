@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from evtc.compiler.builder import Builder, own_buffer
-from evtc.compiler.operands import check_product
+from evtc.compiler.operands import check_product, check_scales
 from evtc.compiler.outputs import out_name
 from evtc.compiler.scheduler import Aliases
 from evtc.compiler.target import Interpreted, Settings
-from evtc.errors import OperandError
+from evtc.errors import EpilogueError, OperandError
 from evtc.frontend import Parsed, TensorSpec
 from evtc.frontend.spec import GroupSpec
 from evtc.ir import build, products
@@ -84,6 +84,13 @@ class GroupGraph:
         results: Sequence[int] = (),
     ) -> "GroupGraph":
         """From an epilogue that holds for any rows, and the dtypes of the operands."""
+        for node in graph.nodes():
+            if node.op == "matmul" and products.scales_of(node):
+                raise EpilogueError(
+                    "a product inside the function of a ragged call cannot have block scales",
+                    graph.origins.get(node),
+                    "Make it a call of its own, before or after this one.",
+                )
         names = Names(graph)
         left, right = (build.tensor(names.new(name), dtype, 2) for name, dtype in zip("ab", dtypes, strict=True))
         product, accumulator = products.multiply(left, [right]), graph.accumulator
@@ -182,6 +189,8 @@ def add_group(
         a, b = (buffers[node] for node in operands[:2])
         scales = tuple(buffers[x] if x else None for x in products.scales_of(product))
         accumulator_of(a, b, offs.buffer)  # an exported program can be given any sizes
+        if scales:
+            check_scales(("`a`", "`b`"), (a, b), scales, False)
         graph, factors = replace(graph, accumulator=accumulator), Product(a, (b,), scales=scales)
     lowering = functools.partial(
         lower_ragged,
