@@ -10,7 +10,7 @@ import torch
 
 from evtc.compiler.builder import Builder, contiguous, own_buffer
 from evtc.compiler.operands import check_scales
-from evtc.compiler.target import Settings, Target, may_store
+from evtc.compiler.target import Settings, Target, has_float32_product, may_store
 from evtc.errors import OperandError
 from evtc.ir import build, stage
 from evtc.ir.graph import Graph
@@ -222,7 +222,8 @@ class _Scheduler:
         flat = a.reshaped((rows, a.buffer.shape[-1]))
         if flat is None or not all(self.target.is_behind_library(flat.buffer, b.buffer) for b in parts):
             return region
-        if not may_store(math.prod(shape), sum(math.prod(self.shapes[write.node]) for write in region.writes)):
+        written = sum(math.prod(self.shapes[write.node]) for write in region.writes)
+        if not may_store(math.prod(shape), written) or not has_float32_product(a.buffer.dtype):
             return region
         whole, start = self.builder.allocate(contiguous("accum", torch.float32, shape)), 0
         for b in parts:

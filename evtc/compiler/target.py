@@ -22,11 +22,8 @@ _LARGE = 2**26  # multiplications; under it, no kernel is worth compiling to avo
 _HUGE = 2**34  # and under this, none is worth compiling to gain a few percent on a fast one
 _SHALLOW = 8192  # of K: evtc's gain is in overlapping each tile's stores, and past this cuBLAS is as fast
 _BEHIND = ("sm_100", "sm_103")  # whose tensor cores cuBLAS drives with instructions that evtc's kernels lack
-_DEEP, _TALL, _WORTHWHILE = (
-    512,
-    128,
-    2**31,
-)  # of K, M and N, and multiplications: a slow mainloop then costs more than a pass
+# Of K, of M and N, and of multiplications: from these on, a slow mainloop costs more than a further pass.
+_DEEP, _TALL, _WORTHWHILE = 512, 128, 2**31
 _HELD = 2**26  # elements of a product that may be stored, although the function only reduces it
 
 
@@ -134,6 +131,11 @@ class Target:
 def may_store(elements: int, written: int) -> bool:
     """Whether a product may be held in float32 for an epilogue that writes so many elements."""
     return elements <= _HELD or elements <= 4 * written
+
+
+def has_float32_product(dtype: torch.dtype) -> bool:
+    """Whether PyTorch gives one for such operands. It raises for float16 while it may accumulate in that."""
+    return dtype != torch.float16 or not torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def _has_aligned_rows(x: Buffer) -> bool:

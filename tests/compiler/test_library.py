@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import evtc
-from evtc.compiler import target
+from evtc.compiler import cuda, target
 from evtc.tools.bench.functions import bias_gelu, softcap_logsumexp, swiglu
 from tests.support import check, operands, randn
 
@@ -23,6 +23,14 @@ def test_only_large_products_on_slow_mainloops_are_given_away():
     assert kinds(F.relu, 4096, 4096, 4096, torch.bfloat16, arch="sm_100", config="portable") == {"portable"}
     assert kinds(F.relu, 16384, 4096, 64, torch.bfloat16, arch="sm_100") == {"portable"}
     assert "mm" not in kinds(softcap_logsumexp, 8192, 50304, 768, torch.bfloat16, arch="sm_100")
+
+
+def test_float16_is_kept_where_pytorch_has_no_float32_result_for_it(request):
+    with cuda.drafting():
+        assert kinds(F.relu, 4096, 4096, 4096, torch.float16, arch="sm_100") == {"mm", "stream"}
+        request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+        torch.backends.cuda.matmul.allow_fp16_accumulation = True
+        assert kinds(F.relu, 4096, 4096, 4096, torch.float16, arch="sm_100") == {"portable"}
 
 
 @pytest.fixture
