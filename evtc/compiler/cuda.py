@@ -56,8 +56,10 @@ def describe_device(device: torch.device) -> tuple[str, int]:
 
 def memory_rate(device: torch.device, arch: str | None = None) -> float:
     """What the cost model takes the card's to be. With an `arch`, tensors that are on no GPU stand for none here."""
+    if assumed := _assumed_rate.get():
+        return assumed
     if device.type != "cuda" and (arch or not torch.cuda.is_available()):
-        return _assumed_rate.get() or MEMORY_RATES[-1]
+        return MEMORY_RATES[-1]
     found = driver.memory_rate(torch.cuda.current_device() if device.index is None else device.index) / 1e9
     return min(MEMORY_RATES, key=lambda rate: abs(rate - found))
 

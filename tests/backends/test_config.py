@@ -78,6 +78,11 @@ def test_slower_memory_is_expected_to_slow_only_what_waits_for_it(facts):
     assert slowdown(16, 14336, 4096) > 1.5 and slowdown(8192, 8192, 8192) < 1.02
 
 
+def test_an_assumed_memory_rate_stands_for_that_of_any_card(device):
+    with cuda.assuming_memory(1234):
+        assert {cuda.memory_rate(torch.device(each)) for each in (device, "meta", "cuda")} == {1234}
+
+
 def test_an_epilogue_is_weighed_by_what_it_will_do(facts):
     def work(fn, *args):
         (segment,), _, _, exact = facts(512, 384, 64, fn=fn, args=args)
