@@ -24,7 +24,7 @@ class _Writer:
 
     def __init__(self, schedule: Schedule, device: torch.device) -> None:
         self.schedule, self.device = schedule, device
-        self.scope: dict[str, Any] = {"empty": allocator(device)}
+        self.scope: dict[str, Any] = {"empty": allocator(device), "records": torch.is_grad_enabled}
 
     def function(self) -> Executor:
         schedule, lifetimes = self.schedule, self.schedule.lifetimes()
@@ -35,6 +35,10 @@ class _Writer:
             dead[last].append(f"t{slot}")
         lines = [f"[{', '.join(f't{i}' if i in lifetimes else '_' for i in range(schedule.given))}] = tensors"]
         lines += ["tensors.clear()", "_ = None"]
+        # A tensor may require a gradient that no output gives it, and PyTorch's ops would then refuse `out=`.
+        seen = {view.slot for step in schedule.steps if not isinstance(step, Launch) for view in step.views}
+        given = seen.intersection(range(schedule.given))
+        lines += [f"if t{i}.requires_grad and records(): t{i} = t{i}.detach()" for i in given]
         for time, step in enumerate([*schedule.steps, None]):
             made = None if self.device.type == "meta" else getattr(step, "result", None)
             lines += [f"t{slot} = {self.allocation(slot)}" for slot in born[time] if slot != made]

@@ -64,3 +64,10 @@ def test_gradients_and_updates_in_place(device, behind):
         evtc.Linear(lambda accum, total: total + accum)(x, w1, total, out=total)
     torch.testing.assert_close(total, want, rtol=0, atol=1e-4)
     assert behind
+
+
+def test_an_operand_may_require_a_gradient_that_no_output_gives(device, behind):
+    a, b = (torch.randn(s, device=device, requires_grad=True) for s in [(70, 40), (40, 24)])
+    for got in (evtc.Gemm(lambda accum: accum.detach() + 1)(a, b), evtc.fuse(lambda a, b: (a @ b).detach())(a, b) + 1):
+        assert not got.requires_grad
+        torch.testing.assert_close(got, a.detach() @ b.detach() + 1, rtol=0, atol=1e-4)
