@@ -92,7 +92,7 @@ class Mixture(Case):
 
     def __init__(self, p, experts, top) -> None:
         x, router = p.random(p.m, p.k), p.random(experts, p.k, scale=p.k**-0.5)
-        while len(close := _near_ties(x, router, top)):  # so that all entrants route as float64 does
+        while not x.is_meta and len(close := _near_ties(x, router, top)):  # so that all entrants route as float64 does
             x[close] = p.random(len(close), p.k)
         w1, w2 = p.random(experts, 2 * p.n, p.k, scale=p.k**-0.5), p.random(experts, p.k, p.n, scale=p.n**-0.5)
         self.problem, self.top, self.g = p, top, p.random(p.m, p.k)
