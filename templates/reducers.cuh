@@ -134,6 +134,36 @@ struct SumGap {
   CUTLASS_DEVICE float output(int i) const { return i == 0 ? count : i == 1 ? peak : total; }
 };
 
+// The sum of exp(x - peak) * (x - peak), with the same peak. As in eager, an x of -inf makes it NaN.
+struct SumExpGap {
+  using Value = float;
+  static constexpr int kOutputs = 3;
+  float peak, weight, total;
+
+  static CUTLASS_DEVICE SumExpGap empty() { return {-kLargest, 0.f, 0.f}; }
+  CUTLASS_DEVICE SumExpGap from(float top) const {
+    float drop = fmaxf(peak - top, -kLargest), factor = LogSumExp::exp(drop);
+    return {top, __fmul_rn(weight, factor), fmaf(weight * factor, drop, total * factor)};
+  }
+  CUTLASS_DEVICE SumExpGap merge(SumExpGap other) const {
+    float top = maximum(peak, other.peak);
+    SumExpGap a = from(top), b = other.from(top);
+    return {top, a.weight + b.weight, a.total + b.total};
+  }
+  template <int N>
+  CUTLASS_DEVICE SumExpGap add(float const (&values)[N], bool const (&valid)[N]) const {
+    SumExpGap both = from(Fold<float, Greatest>{peak}.add(values, valid).result());
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < N; ++i) {
+      float gap = __fsub_rn(values[i], both.peak), term = LogSumExp::exp(gap);
+      if (valid[i]) both.weight += term, both.total = fmaf(term, gap, both.total);
+    }
+    return both;
+  }
+  CUTLASS_DEVICE float result() const { return total; }
+  CUTLASS_DEVICE float output(int i) const { return i == 0 ? peak : i == 1 ? weight : total; }
+};
+
 // The sum of squared deviations from the mean, merged by Chan's formula.
 struct Deviations {
   using Value = float;

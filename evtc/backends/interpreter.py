@@ -269,6 +269,8 @@ def _reduce_tiles(kind: str, x: torch.Tensor, tile: tuple[int, int]) -> torch.Te
         results = [torch.full_like(results[0], rows * cols), _peak(tiles, -1), *results]
     elif kind == "sumexp":
         results = [_peak(tiles, -1), *results]
+    elif kind == "sumexpgap":
+        results = [_peak(tiles, -1), _REDUCE["sumexp"](tiles, -1), *results]
     return torch.stack(results).squeeze(-1)
 
 
@@ -284,5 +286,6 @@ _REDUCE: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
     "logsumexp": lambda x, dim: x.logsumexp(dim, keepdim=True),
     "sumexp": lambda x, dim: (x - _peak(x, dim)).exp().sum(dim, keepdim=True),
     "sumgap": lambda x, dim: (x - _peak(x, dim)).sum(dim, keepdim=True),
+    "sumexpgap": lambda x, dim: ((gap := x - _peak(x, dim)).exp() * gap).sum(dim, keepdim=True),
     "m2": lambda x, dim: (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim=True),
 }

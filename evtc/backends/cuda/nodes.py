@@ -15,7 +15,8 @@ from evtc.ir.node import Node
 from evtc.ir.stage import Access, PartialReduce, Segment, Store
 
 _FOLDS = {"sum": "Plus", "prod": "Times", "amax": "Greatest", "amin": "Least"}
-_REDUCERS = {"logsumexp": ("LogSumExp", 8), "sumexp": ("SumExp", 8), "sumgap": ("SumGap", 12), "m2": ("Deviations", 12)}
+_REDUCERS = {"logsumexp": ("LogSumExp", 8), "sumexp": ("SumExp", 8), "sumgap": ("SumGap", 12), "m2": ("Deviations", 12),
+             "sumexpgap": ("SumExpGap", 12)}  # fmt: skip
 _SLOT_POINTS = 16 * 32
 _LOAD_BARRIERS = 16
 
