@@ -21,8 +21,8 @@ from evtc.lowering.nests import Body, Nest, temporary
 from evtc.passes.one_pass import FROM_PEAK
 
 _COMBINE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
-_OF_NONE = {"sum": 0, "prod": 1, "logsumexp": -math.inf, "m2": 0, "sumexp": 0, "sumgap": 0}
-_PARTIALS = {"m2": ("count", "mean"), "sumexp": ("peak",), "sumgap": ("count", "peak")}
+_OF_NONE = {"sum": 0, "prod": 1, "logsumexp": -math.inf, "m2": 0, "sumexp": 0, "sumgap": 0, "sumexpgap": 0}
+_PARTIALS = {"m2": ("count", "mean"), "sumexp": ("peak",), "sumgap": ("count", "peak"), "sumexpgap": ("peak", "sumexp")}
 
 # One block of threads reduces a row, so a few very long rows would leave the device idle.
 _LONG_ROW, _ENOUGH_ROWS = 2**18, 128
@@ -49,8 +49,8 @@ def partials_of(kind: str) -> tuple[str, ...]:
 
 
 def partials_of_one(kind: str, x: Node) -> list[Node]:
-    values = {"count": build.scalar(1.0, x.dtype), "mean": x, kind: of_one(kind, x)}
-    return [finite_below(x) if name == "peak" else values[name] for name in partials_of(kind)]
+    values = {"count": build.scalar(1.0, x.dtype), "mean": x}
+    return [finite_below(x) if name == "peak" else values.get(name) or of_one(name, x) for name in partials_of(kind)]
 
 
 def suits_row_kernel(rows: int, cols: int) -> bool:
@@ -137,7 +137,8 @@ def _row(kind: str, x: Node, width: int) -> Node:
 
 def _from_peak(kind: str, x: Node, peak: Node) -> Node:
     gap = build.pointwise("sub", x, peak)
-    return build.pointwise("exp", gap) if kind == "sumexp" else gap
+    weight = build.pointwise("exp", gap)
+    return {"sumgap": gap, "sumexp": weight, "sumexpgap": build.pointwise("mul", weight, gap)}[kind]
 
 
 def _square(x: Node) -> Node:
@@ -166,7 +167,7 @@ class Share:
     result: Access
     to: tuple[Access, ...] = ()
     tile: tuple[int, int] = (1, 1)
-    peak: "Share | None" = None  # of a "sumexp": the maximum beside it, whose partial results it finds anyway
+    prefix: "Share | None" = None  # a reduction beside it, such as its peak, whose partial results are its own first
 
     @property
     def reduced(self) -> list[bool]:
@@ -182,14 +183,14 @@ class Share:
 def finish(reductions: Mapping[Buffer, Sequence[Share]]) -> list[Nest]:
     """Give the shares of each reduction their places in a temporary, and return the nests that combine them."""
     whole = {shares[0] for shares in reductions.values() if len(shares) == 1}
-    borrowers = {share.result.buffer: share.peak for share in whole if share.peak in whole}
-    order = sorted(reductions, key=borrowers.__contains__)
+    borrowers = {share.result.buffer: share.prefix for share in whole if share.prefix in whole}
+    order = sorted(reductions, key=lambda result: len(partials_of(reductions[result][0].kind)))
     lenders = set(borrowers.values())
     nests = {x: _finish(x, reductions[x], borrowers.get(x), reductions[x][0] in lenders) for x in order}
     return [nest for result in reductions for nest in nests[result]]
 
 
-def _finish(result: Buffer, shares: Sequence[Share], peak: Share | None, is_lent: bool) -> list[Nest]:
+def _finish(result: Buffer, shares: Sequence[Share], prefix: Share | None, is_lent: bool) -> list[Nest]:
     starts: dict[Share, int] = {}
     totals: dict[axes.Footprint, int] = {}  # for each family
     for share in shares:
@@ -206,8 +207,8 @@ def _finish(result: Buffer, shares: Sequence[Share], peak: Share | None, is_lent
     buffers = [temporary(f"partial_{name}", result.dtype, (results * slots,)) for name in partials_of(kind)]
     if slots == 1:
         buffers[-1] = result
-    if peak is not None and peak.to[0].buffer is not None:
-        buffers[0] = peak.to[0].buffer
+    if prefix is not None:
+        buffers[: len(prefix.to)] = [to.buffer for to in prefix.to if to.buffer]
     for share in shares:
         steps = zip(share.result.strides, axes.row_major(share.counts), share.reduced, strict=True)
         strides = tuple(slot * slot_step if reduced else kept * result_step for kept, slot, reduced in steps)
@@ -290,4 +291,10 @@ def _sumgap(partials: Sequence[Sequence[Node]], width: int) -> Node:
     return _rows("sum", [(Term(total) + Term(count) * drop).node for total, count, drop in terms], width)
 
 
-_MERGES = {"m2": _chan, "sumexp": _sumexp, "sumgap": _sumgap}
+def _sumexpgap(partials: Sequence[Sequence[Node]], width: int) -> Node:
+    peaks, weights, sums = partials
+    terms = zip(map(Term, sums), map(Term, weights), _drops(peaks, width), strict=True)
+    return _rows("sum", [(x * drop.apply("exp") + n * drop.apply("exp") * drop).node for x, n, drop in terms], width)
+
+
+_MERGES = {"m2": _chan, "sumexp": _sumexp, "sumgap": _sumgap, "sumexpgap": _sumexpgap}

@@ -70,7 +70,9 @@ class Draft:
         self.shares = [to for _, to in self.writes if isinstance(to, Share)]
         by_value = {(to.kind, x, replace(to.result, buffer=None)): to for x, to in self.writes if isinstance(to, Share)}
         for (kind, x, place), share in by_value.items():
-            share.peak = by_value.get(("amax", finite_below(x), place)) if kind == "sumexp" else None
+            if kind in ("sumexp", "sumexpgap"):
+                total = by_value.get(("sumexp", x, place)) if kind == "sumexpgap" else None
+                share.prefix = total or by_value.get(("amax", finite_below(x), place))
 
     @property
     def has_product(self) -> bool:
@@ -82,7 +84,7 @@ class Draft:
             share.tile = tile
 
     def segment(self) -> Segment:
-        served = [share.peak for share in self.shares if share.peak and share.to and share.to[:1] == share.peak.to]
+        served = [x.prefix for x in self.shares if x.prefix and x.to and x.to[: len(x.prefix.to)] == x.prefix.to]
         writes = (each for value, to in self.writes if to not in served for each in _writes(value, to))
         return replace(self._segment, writes=tuple(writes))
 
