@@ -5,7 +5,6 @@ import numbers
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from evtc import private
@@ -14,13 +13,11 @@ from evtc.compiler.operands import autocast, check_product
 from evtc.errors import OperandError
 from evtc.frontend import TensorSpec
 from evtc.frontend.evaluator import MEANINGS
-from evtc.frontend.ops.operands import peek, typed, wrap
+from evtc.frontend.ops.operands import peek
 from evtc.frontend.ops.table import current, own_op
 from evtc.frontend.values import Value
 from evtc.ir.node import compute_dtype
-from evtc.operators.loss.chunked_loss import suits_numbers
-from evtc.operators.loss.cross_entropy import logits_of
-from evtc.operators.loss.operator import class_loss
+from evtc.operators.loss.cross_entropy import head_loss
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -31,21 +28,24 @@ def linear_cross_entropy(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
     reduction: str = "mean",
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     softcap: float | None = None,
+    recompute: bool | None = None,
 ) -> Tensor:
     """`F.cross_entropy(F.linear(input, linear_weight, linear_bias), target, ...)`, without the logits in memory.
 
     `input` is `(..., K)`, `linear_weight` is `(classes, K)`, and `target` has a class for each row of `input`. With
-    `softcap`, the logits are `softcap * tanh(logits / softcap)`.
+    `softcap`, the logits are `softcap * tanh(logits / softcap)`. `recompute=False` is the fastest form, which holds a
+    value of the operands' dtype for each logit. With True, the forward saves only a few numbers for each row.
     """
     _check_options(reduction, ignore_index, label_smoothing, softcap)
-    x, weight, bias = autocast(input), autocast(linear_weight), autocast(linear_bias)
-    _check_tensors(x, weight, target, bias, Tensor)
-    ignore_index = -100 if ignore_index is None else int(ignore_index)
-    return _plan(x, weight, target, bias, reduction, ignore_index, float(label_smoothing), softcap and float(softcap))
+    x, head, bias = autocast(input), autocast(linear_weight), autocast(linear_bias)
+    _check_tensors(x, head, target, bias, weight, Tensor)
+    numbers = -100 if ignore_index is None else int(ignore_index), float(label_smoothing), softcap and float(softcap)
+    return _plan(x, head, target, bias, weight, reduction, *numbers, recompute)
 
 
 def _meaning(
@@ -53,46 +53,34 @@ def _meaning(
     linear_weight: Any,
     target: Any,
     linear_bias: Any = None,
+    weight: Any = None,
     reduction: str = "mean",
     ignore_index: Any = -100,
     label_smoothing: Any = 0.0,
     softcap: Any = None,
+    recompute: bool | None = None,
 ) -> Any:
     """The call inside any function, and so also on its own."""
-    ignore_index = -100 if ignore_index is None else ignore_index
-    return head_and_loss(input, linear_weight, target, linear_bias, reduction, ignore_index, label_smoothing, softcap)
+    options = {"weight": weight, "reduction": reduction, "label_smoothing": label_smoothing}
+    options["ignore_index"] = -100 if ignore_index is None else ignore_index
+    return head_and_loss(input, linear_weight, target, linear_bias, softcap, recompute, **options)
 
 
 @own_op
-def head_and_loss(
-    x: Any, weight: Any, target: Any, bias: Any, reduction: Any, ignore_index: Any, smoothing: Any, softcap: Any
-) -> Any:
+def head_and_loss(x: Any, head: Any, target: Any, bias: Any, softcap: Any, recompute: Any, **options: Any) -> Any:
     """Its tensors are `Value`s. The graph holds for any numbers that are valid and that suit the same form."""
-    holds, narrow = current().holds, current().narrowing
-    _check_options(reduction, *map(peek, (ignore_index, smoothing, softcap)))
-    holds((smoothing >= 0) & (smoothing <= 1) & (softcap is None or (softcap > 0) & (softcap < math.inf)))
-    x, weight, bias = (each.to(narrow) if narrow and _is_cast(each) else each for each in (x, weight, bias))
-    _check_tensors(x, weight, target, bias, Value)
-    dtype, rows = compute_dtype(x.dtype) if narrow else x.dtype, x.shape[:-1]
+    reduction, smoothing, narrow = options["reduction"], options["label_smoothing"], current().narrowing
+    _check_options(reduction, *map(peek, (options["ignore_index"], smoothing, softcap)))
+    current().holds((smoothing >= 0) & (smoothing <= 1) & (softcap is None or (softcap > 0) & (softcap < math.inf)))
+    x, head, bias = (each.to(narrow) if narrow and _is_cast(each) else each for each in (x, head, bias))
+    _check_tensors(x, head, target, bias, options["weight"], Value)
+    rows = x.shape[:-1]
     if x.ndim != 2:
         count = math.prod(rows)
         x, target = x.reshape(count, x.shape[-1]), target.reshape(count, *target.shape[len(rows) :])
-    if target.dtype.is_floating_point or weight.ndim > 2:
-        logits, _ = logits_of(F.linear(x, weight.flatten(0, -2)), None if bias is None else bias.flatten(), softcap)
-        options = {"reduction": reduction, "ignore_index": ignore_index, "label_smoothing": smoothing}
-        loss: Any = F.cross_entropy(logits.unflatten(-1, weight.shape[:-1]), target, **options).to(dtype)
-    else:
-        args = {
-            "x": x.node,
-            "weight": weight.node,
-            "bias": None if bias is None else bias.node,
-            "target": typed(target, torch.int64),
-            "ignore_index": typed(ignore_index, torch.int64).args[0],
-            "smoothing": typed(smoothing, torch.float64).args[0] if holds(smoothing != 0) else None,
-            "softcap": None if softcap is None else typed(softcap, torch.float64).args[0],
-        }
-        loss = wrap(class_loss(args, reduction, dtype, holds(suits_numbers(smoothing, softcap is not None))))
-    return loss.reshape((*rows, *weight.shape[1:-1])) if reduction == "none" and len(rows) != 1 else loss
+    loss = head_loss(x, head, target, bias, softcap, recompute, **options)
+    loss = loss.to(compute_dtype(x.dtype) if narrow else x.dtype)
+    return loss.reshape((*rows, *head.shape[1:-1])) if reduction == "none" and len(rows) != 1 else loss
 
 
 def _is_cast(x: Any) -> bool:
@@ -101,7 +89,7 @@ def _is_cast(x: Any) -> bool:
 
 
 MEANINGS[linear_cross_entropy] = _meaning
-_plan = Fused(_meaning, recompute=True)
+_plan = Fused(_meaning)
 
 
 def _check_options(reduction: Any, ignore_index: Any, label_smoothing: Any, softcap: Any) -> None:
@@ -115,8 +103,9 @@ def _check_options(reduction: Any, ignore_index: Any, label_smoothing: Any, soft
         raise OperandError(f"`softcap` must be a positive number or None, not {softcap!r}")
 
 
-def _check_tensors(x: Any, weight: Any, target: Any, bias: Any, kind: type[Any]) -> None:
-    given = {"input": x, "linear_weight": weight, "target": target} | ({} if bias is None else {"linear_bias": bias})
+def _check_tensors(x: Any, weight: Any, target: Any, bias: Any, weights: Any, kind: type[Any]) -> None:
+    given = {"input": x, "linear_weight": weight, "target": target}
+    given |= {name: each for name, each in [("linear_bias", bias), ("weight", weights)] if each is not None}
     for name, tensor in given.items():
         if not isinstance(tensor, kind):
             raise OperandError(f"`{name}` must be a tensor, not {type(tensor).__name__}")
@@ -132,6 +121,7 @@ def _check_tensors(x: Any, weight: Any, target: Any, bias: Any, kind: type[Any])
     wanted = {
         "target": rows[:-1] + classes[0 if target.dtype.is_floating_point else 1 : -1],
         "linear_bias": classes[:-1],
+        "weight": classes[:1],
     }
     for name, shape in wanted.items():
         if name in given and not _is_same(shapes[name], shape):

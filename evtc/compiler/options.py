@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class Options:
     arch: str | None = None
     config: Any = None
     precise: bool = False
-    recompute: bool | None = None
+    recompute: Any = None  # a `passes.saving.Recompute`
     autotune: bool = False
 
     def constants(self) -> tuple[Any, ...]:
@@ -44,6 +44,12 @@ class Options:
         """For a backward's plain GEMMs. Of `config`, only the kind of kernel suits a product of other shapes."""
         kernel = self.config.get("kernel") if isinstance(self.config, Mapping) else self.config
         return Options(self.arch, kernel, autotune=self.autotune)
+
+    @property
+    def unsplit(self) -> "Options":
+        """For a product that must have the same bits in a slice as it has whole."""
+        config = {"kernel": self.config} if isinstance(self.config, str) else self.config or {}
+        return replace(self, config={**config, "splits": 1})
 
     def machine(self, device: torch.device, running: bool) -> tuple[str, int] | None:
         """The architecture and multiprocessors to build for, or None where the CPU is to run the call."""

@@ -6,6 +6,7 @@ from evtc.compiler.builder import Builder
 from evtc.compiler.scheduler import Aliases, add_graph
 from evtc.compiler.target import Settings
 from evtc.ir.graph import Graph
+from evtc.ir.node import Node
 from evtc.ir.operators import kinds_in
 from evtc.ir.products import view_chain
 from evtc.ir.schedule import Schedule, View
@@ -13,6 +14,7 @@ from evtc.ir.shapes import Shapes
 from evtc.ir.stage import Buffer
 from evtc.passes import products
 from evtc.passes.autodiff import primal
+from evtc.passes.chunking import chunk_products
 from evtc.passes.factors import move_factors
 from evtc.passes.simplify import simplify
 
@@ -28,9 +30,13 @@ def compile_graph(
     return builder.schedule(add_graph(builder, graph, shapes, inputs, outputs, aliases))
 
 
-def rewrite(graph: Graph, shapes: Shapes, settings: Settings) -> Graph:
-    """A function's own graph. The result holds for any sizes that pass the guards which symbolic `shapes` get."""
+def rewrite(graph: Graph, shapes: Shapes, settings: Settings, wanted: Collection[Node] = ()) -> Graph:
+    """A function's own graph, whose `wanted` inputs get a gradient.
+
+    The result holds for any sizes that pass the guards which symbolic `shapes` get.
+    """
     moves_roundings = not settings.options.precise
+    graph = chunk_products(graph, shapes, settings.options.recompute, wanted)
     for kind in kinds_in(graph):
         graph = kind.rewrite(graph, shapes, moves_roundings)
     dense = [node for node in graph.nodes() if node.op == "matmul"]

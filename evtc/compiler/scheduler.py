@@ -25,6 +25,7 @@ from evtc.lowering.lower import lower
 from evtc.passes.autodiff import Names
 from evtc.passes.partition import Outputs, Region, Write, partition
 
+_PITCH = 64
 Aliases = Collection[tuple[int, Node]]  # (an output's position, the input whose very tensor it is)
 
 
@@ -51,21 +52,24 @@ def add_graph(
     outputs: Sequence[View | Buffer],
     aliases: Aliases = (),
     settings: Settings | None = None,
+    classes: int = 0,
 ) -> list[View]:
     """Adds the steps that compute a graph, and gives its outputs. Each goes to its view, or is made like its buffer.
 
-    An operator that adds a graph of its own gives `settings` for it.
+    An operator that adds a graph of its own gives `settings` for it. A product with `classes` columns holds logits:
+    it is summed in one order whatever its size, and the rows of a temporary as wide are padded for wide loads.
+    Such a graph holds one value for each logit between its kernels, since a loss has counted its bytes.
     """
     target = replace(builder.target, settings=settings or builder.target.settings)
-    return _Scheduler(builder, target, graph, shapes, inputs).run(outputs, aliases)
+    return _Scheduler(builder, target, graph, shapes, inputs, classes).run(outputs, aliases)
 
 
 class _Scheduler:
     def __init__(
-        self, builder: Builder, target: Target, graph: Graph, shapes: Shapes, inputs: Mapping[Node, View]
+        self, builder: Builder, target: Target, graph: Graph, shapes: Shapes, inputs: Mapping[Node, View], classes: int
     ) -> None:
         self.builder, self.target, self.graph, self.shapes = builder, target, graph, shapes
-        self.settings = target.settings
+        self.settings, self.classes = target.settings, classes
         self.written = dict(inputs)
         self.views: dict[Node, View] = {}
         self.targets: dict[Write, View] = {}
@@ -76,7 +80,8 @@ class _Scheduler:
         layouts = [to if isinstance(to, View) else View(-1, to) for to in outputs]
         dense = {i for i, to in enumerate(layouts) if to.has_layout(contiguous("", to.buffer.dtype, to.buffer.shape))}
         is_one = not settings.has_library and not settings.is_listed
-        self.cut = partition(self.graph, self.shapes, Outputs(dense, settings.may_pass, settings.may_join, is_one))
+        asked = Outputs(dense, settings.may_pass, settings.may_join, is_one, are_few=self.classes > 0)
+        self.cut = partition(self.graph, self.shapes, asked)
         is_abreast = settings.is_listed and all(region.writes for region in self.cut.regions)  # a `call` has none
         launches = self._abreast() if is_abreast else [[region] for region in self.cut.regions]
         # A later step might read what an earlier one has overwritten, so such outputs are copied into place last.
@@ -160,12 +165,15 @@ class _Scheduler:
         is_plain = product is not None and all(map(self._plain_result, regions))
         if product is not None and is_plain and self._multiply(product, self._plain_result(regions[0])):
             return None
-        lowerings = [self._lowering(self._after_library(region)) for region in regions]
+        lowerings = [self._lowering(region if self.classes else self._after_library(region)) for region in regions]
         lowerings = _equally_aligned(lowerings) if len(lowerings) > 1 else lowerings
         views = [view for each in lowerings for view in each.views]
         slots = {self.targets[write].slot for region in regions for write in region.writes}
         is_plain = is_plain and (self.settings.has_library or self.settings.is_backward)
-        program = self.target.build(
+        target = self.target
+        if product is not None and self.classes and self.shapes[product][-1] == self.classes:
+            target = replace(target, settings=replace(self.settings, options=self.settings.options.unsplit))
+        program = target.build(
             lowerings,
             [buffer for each in lowerings for buffer in each.outputs],
             [None if view.slot in slots else builder.example(view) for view in views],
@@ -178,6 +186,9 @@ class _Scheduler:
     def _temporary(self, node: Node, region: Region) -> View:
         origin = self.graph.origins.get(node) or self.graph.origins.get(node.args[0] if node.args else node)
         buffer = contiguous((origin and origin.variable) or "value", node.dtype, self.shapes[node])
+        # On a CPU with AMX, PyTorch's bfloat16 product would read the padding.
+        if self.classes and self.target.machine and buffer.shape[1:] == (self.classes,):
+            buffer = replace(buffer, strides=(self.classes + -self.classes % _PITCH, 1))
         # Eager rounds each 16-bit value, so no more is lost if they are approximate, however they are then stored.
         work = tensors_under([node], stop=lambda x: x is region.product or x in region.reads or x in self.written)
         is_rough = all(x.dtype.itemsize <= 2 for x in work if x.op in PRIMITIVES and PRIMITIVES[x.op].fast)

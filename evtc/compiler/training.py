@@ -57,9 +57,9 @@ class Training:
     def plan(compiled: CompiledGraph, tensors: Sequence[Any], needs: Sequence[bool]) -> "Training":
         """`needs` is from `needed_gradients`. Sizes may be symbolic."""
         settings, shapes = compiled.settings, shapes_of(compiled.graph, tensors)
-        graph = rewrite(compiled.graph, shapes, settings)
+        wanted = {node for node, needed in zip(compiled.graph.tensors, needs, strict=False) if needed}
+        graph = rewrite(compiled.graph, shapes, settings, wanted)
         shapes = Shapes({node: tuple(map(example, shapes[node])) for node in graph.tensors})
-        wanted = {node for node, needed in zip(graph.tensors, needs, strict=False) if needed}
         graph = _for_training(graph, differentiable(graph, wanted), shapes, settings)
         saving = choose_saving(graph, shapes, wanted, settings.options.recompute)
         return Training(graph, needs, saving, compiled)

@@ -57,6 +57,7 @@ class Outputs:
     may_pass: bool  # whether one may be an input itself
     may_join: bool  # whether several may be runs of one tensor
     are_together: bool  # whether those that wait for no product are written with the last one
+    are_few: bool = False  # whether a value is computed again unless it is far smaller than what it is made from
 
 
 def partition(graph: Graph, shapes: Shapes, outputs: Outputs) -> Partition:
@@ -66,6 +67,7 @@ def partition(graph: Graph, shapes: Shapes, outputs: Outputs) -> Partition:
 class _Partitioner:
     def __init__(self, graph: Graph, shapes: Shapes, outputs: Outputs) -> None:
         self.graph, self.shapes, self.owners = graph, shapes, Owners(graph)
+        self.are_few = outputs.are_few
         self.writes: dict[Node | None, list[Write]] = defaultdict(list)
         self.stored: dict[Node, Node] = {}  # the values that a later region can read, and the node that holds each
         self.homes: dict[Node, Node | None] = {}
@@ -143,7 +145,8 @@ class _Partitioner:
                 places[arg].add(home)
 
     def partition(self) -> Partition:
-        if len(self.owners.products) + bool(self.writes.get(None)) > 1:
+        has_call = any(node.op == "call" for node in self.owners.products)  # a reduction may stay before its streams
+        if has_call or len(self.owners.products) + bool(self.writes.get(None)) > 1:
             for node in self.owners:
                 self.cuts[node] = self._cut(node)
         regions: list[Region] = []
@@ -174,6 +177,9 @@ class _Partitioner:
             cuts = [self.cuts[arg] for arg in node.operands]
             nodes, work = frozenset[Node]().union(*(cut for cut, _ in cuts)), 1 + sum(work for _, work in cuts)
             saved = self._bytes([node]) - self._bytes(nodes)
+            if self.are_few:  # or several values of one product's size might all be stored
+                is_smaller = node.dtype.is_floating_point and 3 * self._bytes([node]) < 2 * self._bytes(nodes)
+                return (frozenset([node]) if is_smaller else nodes), 0
             if work <= _RECOMPUTED and (
                 saved > 0 or not nodes or (saved == 0 and (is_view(node) or node.op == "convert"))
             ):

@@ -27,6 +27,10 @@ _LINEAR = VIEWS | {"add", "sub", "mul", "neg", "relu", "convert", "cast", "cat",
 _SATURATING = frozenset({"gelu_slope", "gelu_tanh_slope", "silu_slope", "sigmoid", "tanh", "erf"})
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 _SHORT = 8  # a reduction of fewer elements is computed again
+# Two more values of `recompute`. With the first, a loss of any size takes the fastest form that holds no more than its
+# logits, and all else is as with None. With the second, it takes the forms of a large one, and the rest is as True.
+LEAN, CHUNKED = "lean", "chunked"
+Recompute = bool | str | None
 FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
@@ -38,7 +42,7 @@ class Saving(NamedTuple):
     inputs: tuple[Node, ...]  # and the inputs that it reads
 
 
-def choose_saving(graph: Graph, shapes: Shapes, wanted: Collection[Node], recompute: bool | None) -> Saving:
+def choose_saving(graph: Graph, shapes: Shapes, wanted: Collection[Node], recompute: Recompute) -> Saving:
     """Each product chooses among its own values. What it computes again from an earlier one's is asked of that one."""
     active = differentiable(graph, wanted)
     given = gradient_inputs(graph, [i for i, node in enumerate(graph.outputs) if node in active])
@@ -48,7 +52,7 @@ def choose_saving(graph: Graph, shapes: Shapes, wanted: Collection[Node], recomp
     saver.ask(gradients)
     for product in reversed(saver.owners.products):
         if saver.asked.get(product):
-            saver.keep(_Chooser(saver, product), bool(recompute))
+            saver.keep(_Chooser(saver, product), bool(recompute) and recompute != LEAN)
     return saver.saving()
 
 

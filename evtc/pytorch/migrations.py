@@ -17,6 +17,8 @@ from evtc.compiler.options import Options
 from evtc.errors import OperandError
 from evtc.frontend import TensorSpec
 from evtc.frontend.composer import Composer, Result
+from evtc.frontend.ops.table import Op
+from evtc.frontend.tracer import Tracer
 from evtc.ir import build, products
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node
@@ -25,7 +27,7 @@ from evtc.ir.text import from_text
 from evtc.operators.attention.operands import broadcast, turned_node
 from evtc.operators.attention.operator import attend
 from evtc.operators.attention.steps import Setting
-from evtc.operators.loss.operator import class_loss
+from evtc.operators.loss.cross_entropy import head_loss
 from evtc.operators.ragged.group import GroupGraph, placement_of
 from evtc.operators.ragged.operator import ragged
 from evtc.pytorch.serialized import dump, malformed
@@ -132,13 +134,21 @@ def _ragged(call: _Stored, body: Any) -> Upgraded:
 
 def _cross_entropy(call: _Stored, body: Any) -> Upgraded:
     """Only its numbers say whether it has smoothing and a softcap."""
-    names, given = ["x", "weight", "target", "bias"][: call.count], call.numbers[0]
-    numbers = {name: build.number(name, float) for name in ("smoothing", "softcap") if given.get(name)}
-    numbers["ignore_index"] = build.number("ignore_index", int)
-    args = dict(zip(names, call.take(names), strict=True)) | numbers
-    call.add_reading(0, SimpleNamespace(tensors=()), Graph(tuple(numbers.values()), ()), ())
-    loss = class_loss(args, body["reduction"], getattr(torch, body["dtype"]), body.get("may_chunk", False))
-    return [loss], {"name": "linear_cross_entropy"}, False
+    names, given, tracer = ["x", "weight", "target", "bias"][: call.count], call.numbers[0], Tracer()
+    nodes, tracer.shapes = call.take(names), call.shapes
+    x, weight, target, bias, *_ = *map(tracer.value, nodes), None
+    examples = {"smoothing": 0.5 if body.get("may_chunk") else 1.0, "softcap": 1.0}
+    numbers = {name: tracer.number(name, value) for name, value in examples.items() if given.get(name)}
+    options: Any = {
+        "ignore_index": tracer.number("ignore_index", -100),
+        "label_smoothing": numbers.get("smoothing", 0.0),
+    }
+    call.add_reading(0, SimpleNamespace(tensors=()), Graph(tuple(tracer.inputs), ()), ())
+    options |= {"weight": None, "reduction": body["reduction"]}
+    loss = Op("linear_cross_entropy", head_loss)(
+        tracer, x, weight, target, bias, numbers.get("softcap"), None, **options
+    )
+    return [build.convert(loss.node, getattr(torch, body["dtype"]))], {"name": "linear_cross_entropy"}, False
 
 
 def _attention(call: _Stored, body: Any) -> Upgraded:

@@ -8,8 +8,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.testing import assert_close
 
 import evtc
-from tests.operators.loss.test_chunked_loss import forwards  # noqa: F401
-from tests.operators.loss.test_cross_entropy import problem
+from tests.operators.loss.common import forwards, problem  # noqa: F401
 from tests.pytorch.kinds import KINDS, K, M, N, add, bend, results
 
 

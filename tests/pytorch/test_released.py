@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import evtc
-from evtc.operators.loss import chunked_loss
+from evtc.operators.loss.sizes import Problem
 from tests.pytorch.common import step
 
 
@@ -47,7 +47,7 @@ def tensors_of(name):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_stored_call_gives_todays_results_and_gradients(name, monkeypatch):
-    monkeypatch.setattr(chunked_loss, "chunk_rows", lambda *args: 2)  # today's loss takes a form that 0.1.0 lacked
+    monkeypatch.setattr(Problem, "rows_with_gradients", lambda *args: 2)  # today's loss takes a form that 0.1.0 lacked
     program, numbers = json.loads(Path(__file__).with_name("released.json").read_text())[name]
     tensors = tensors_of(name)
     got = step(lambda *tensors: torch.ops.evtc.call(program, numbers, tensors, [], []), tensors)

@@ -12,8 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.flop_counter import FlopCounterMode
 
 import evtc
-from tests.operators.loss.test_chunked_loss import forwards  # noqa: F401
-from tests.operators.loss.test_cross_entropy import problem
+from tests.operators.loss.common import forwards, problem  # noqa: F401
 from tests.pytorch.kinds import KINDS, K, M, N, bend, drop, results
 
 aten = torch.ops.aten

@@ -83,7 +83,7 @@ def cross_entropy(
     loss, spread = surprise(x, dim, target)
     weights = _target_weights(x, dim, target, weight, ignored)
     loss = loss if weight is None else loss * weights
-    if label_smoothing:
+    if current().holds(label_smoothing != 0):
         spread = spread if weight is None else -(x.log_softmax(dim) * weight).mean(dim)
         loss = (1 - smoothing) * loss + smoothing * spread
     loss = select(ignored, 0, loss)

@@ -1,1 +1,1 @@
-"""A linear layer and its cross-entropy, without the logits."""
+"""Products that are only reduced along their rows, as a loss's logits are, computed without storing them."""

@@ -1,129 +1,144 @@
-"""A linear layer and its cross-entropy as a `call` node, and its backward as another, with three GEMMs or four."""
+"""The call that `passes.chunking` makes, and its backward as another."""
 
+import functools
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from itertools import compress
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
-from evtc import private
 from evtc.compiler.builder import Builder
-from evtc.errors import OperandError
+from evtc.compiler.operands import allows_tf32
 from evtc.ir import operators
-from evtc.ir.labels import dtype_label
-from evtc.ir.node import Node, compute_dtype
-from evtc.ir.primitives import FaultError
+from evtc.ir.node import Node
+from evtc.ir.operators import Operator
 from evtc.ir.products import as_multiplied
 from evtc.ir.schedule import View
-from evtc.ir.shapes import Shape, Shapes
-from evtc.ir.spec import TensorSpec
-from evtc.ir.stage import Buffer
-from evtc.operators.loss import chunked_loss, cross_entropy
-from evtc.operators.loss.cross_entropy import Loss
-from evtc.operators.loss.tape import Tape
+from evtc.ir.shapes import ROWS, Shape, Shapes
+from evtc.ir.text import from_text
+from evtc.operators.loss.factored import Factored
+from evtc.operators.loss.form import Form, Mode
+from evtc.operators.loss.scatter import BLOCK, MAX_CLASSES, PADDED
+from evtc.operators.loss.steps import Steps
+from evtc.passes.autodiff import differentiable, reached
+from evtc.passes.rowwise import K, M, N
+from evtc.passes.saving import LEAN
 
-_TRAINED = "x", "weight", "bias"
-
-
-def class_loss(args: Mapping[str, Node | None], reduction: str, dtype: torch.dtype, may_chunk: bool) -> Node:
-    """`args` has the tensors and numbers of a `Loss`, by name. `may_chunk` is from `chunked_loss.suits_numbers`."""
-    body = {"reduction": reduction, "dtype": dtype_label(dtype), "may_chunk": may_chunk}
-    return operators.result(_call("cross_entropy", body | {"is_chunked": False}, args), 0)
+AnyForm = TypeVar("AnyForm", bound=Form)
 
 
-def _call(kind: str, body: Mapping[str, Any], args: Mapping[str, Node | None]) -> Node:
-    given = {name: node for name, node in args.items() if node is not None}
-    return operators.call(kind, json.dumps({**body, "names": list(given)}), list(given.values()))
+def _sizes(form: Form, shapes: Mapping[Node, Any]) -> dict[int, Any]:
+    """What each stand-in is, from the shapes of some of a form's nodes."""
+    pairs = (zip(form.shapes[node], shape, strict=True) for node, shape in shapes.items() if not node.is_host)
+    sizes = {stand_in: n for each in pairs for stand_in, n in each}
+    return sizes | ({PADDED: (sizes[N] + BLOCK - 1) // BLOCK * BLOCK} if N in sizes else {})
 
 
-class _Named(operators.Operator):
-    """Its body names its arguments."""
+def _steps(builder: Builder, form: Form, views: Mapping[Node, Any]) -> Steps:
+    sizes = _sizes(form, {node: view.buffer.shape for node, view in views.items() if not node.is_host})
+    steps = Steps(builder, form.shapes, {M: 0, N: 0} | sizes, views)
+    for node in (x for product in form.products for x in product.args[::2] if x in views):
+        if 1 not in (strides := views[node].buffer.strides) or 0 in strides:  # or each GEMM that reads it would copy it
+            steps.views[node] = builder.copy(views[node])
+    return steps
+
+
+class Rowwise(Operator, kind="rowwise"):
+    """Its arguments and its first results are its graph's. In training, what is saved follows."""
 
     def __init__(self, body: Any) -> None:
         super().__init__(body)
-        self.form: Any = chunked_loss if body["is_chunked"] else cross_entropy
+        self.graph = from_text(body["graph"])
 
-    def named(self, args: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self.body["names"], args, strict=True))
+    @functools.cached_property
+    def form(self) -> Form:
+        is_factored, active, mode = self.body.get("training", (False, (), "recomputed"))
+        return self._form(Factored if is_factored else Form, active, mode)
 
-    def schedule(self, builder: Builder, node: Node, views: Sequence[Any], used: Collection[int]) -> dict[int, View]:
-        tape = Tape(builder)
-        with private.no_dispatch_modes():
-            args = self.named([tape.tensor(view) if isinstance(view, View) else view for view in views])
-            args |= {"reduction": self.body["reduction"], "dtype": self.dtype}
-            results = self.record(tape, Loss._make(map(args.get, Loss._fields)), args, used)
-            return {index: tape.view(results[index]) for index in used}
-
-    def record(self, tape: Tape, loss: Loss, args: Mapping[str, Any], used: Collection[int]) -> Sequence[Any]:
-        raise NotImplementedError
+    def _form(self, kind: type[AnyForm], active: Sequence[bool], mode: Mode) -> AnyForm:
+        shapes, wanted = [*map(tuple, self.body["shapes"])], [*compress(self.graph.inputs, active)]
+        return kind(self.graph, shapes, wanted, self.body["seed"], mode)
 
     @property
-    def dtype(self) -> torch.dtype:
-        return getattr(torch, self.body["dtype"])
-
-
-class CrossEntropy(_Named, kind="cross_entropy"):
-    """Its results are the loss, and then its form's `Saved`."""
+    def _results(self) -> list[Node]:
+        return [*self.form.graph.outputs, *self.form.saved]
 
     def types(self, args: Sequence[Node]) -> list[tuple[torch.dtype, int]]:
-        loss, *saved = self.shapes(*((1,) * arg.rank for arg in args))
-        return [(self.dtype, len(loss)), *((compute_dtype(args[0].dtype), len(shape)) for shape in saved)]
+        return [(node.dtype, node.rank) for node in self._results]
 
     def shapes(self, *args: Any) -> list[Shape]:
-        x, weight = args[:2]
-        return [x[:1] if self.body["reduction"] == "none" else (), *self.form.saved_shapes(x, weight)]
+        sizes = _sizes(self.form, dict(zip(self.graph.inputs, args, strict=True)))
+        return [tuple(sizes.get(n, n) for n in self.form.shapes[node]) for node in self._results]
+
+    def depends(self, result: int) -> Collection[int] | None:
+        return None if self.body["seed"] in (None, result) else ()
 
     def for_training(self, node: Node, active: Sequence[bool], shapes: Shapes, options: Any) -> Node:
-        x, weight = (TensorSpec(shapes[arg], arg.dtype) for arg in node.args[:2])
-        needs = [self.named(active).get(name, False) for name in _TRAINED]
-        is_chunked = self.body["may_chunk"] and chunked_loss.suits(self.body["reduction"], x, weight, needs)
-        return _call("cross_entropy", self.body | {"is_chunked": is_chunked}, self.named(node.args))
+        graph, seed, recompute = self.graph, self.body["seed"], self.body["recompute"]
+        roots = graph.outputs if seed is None else [graph.outputs[seed]]
+        used = reached(roots, differentiable(graph, [*compress(graph.inputs, active)]))
+        active = [x in used for x in graph.inputs]
+        general, factored = self._form(Form, active, "early"), self._form(Factored, active, "early")
+        actual = {x: shapes[arg] for x, arg in zip(graph.inputs, node.args, strict=True) if not x.is_host}
+        sizes, wanted = _sizes(general, actual), [general.shapes[x] for x in general.wanted]
+        # float16 has no range for exponentials, nor for gradients before they are scaled. TF32 would copy them.
+        has_range = general.dtype != torch.float16 and not (general.dtype == torch.float32 and allows_tf32())
+        is_factored = has_range and sizes[N] <= MAX_CLASSES and 2 * sizes[M] < ROWS
+        is_factored = is_factored and factored.suits(self.body.get("may_smooth", False))
+
+        def may_be_early() -> bool:
+            """A gradient that sums over the rows can only be scaled as a whole."""
+            is_scalable = seed is not None and (M not in general.shapes[roots[0]] or all(M in x for x in wanted))
+            form, problem = factored if is_factored else general, general.problem(actual, sizes[M], sizes[N])
+            return has_range and is_scalable and (M, N) not in wanted and form.early_rows(problem) > 0
+
+        mode: Mode = "recomputed"
+        if recompute is False or (recompute == LEAN and is_factored):
+            mode = "stored"
+        elif recompute is not True and may_be_early():
+            mode = "early"
+        training = is_factored and mode != "recomputed", active, mode
+        return operators.call("rowwise", json.dumps(self.body | {"training": training}), node.args)
 
     def gradients(
         self, node: Node, given: Mapping[int, Node], active: Sequence[bool], shapes: Shapes
     ) -> list[Node | None]:
-        args = self.named([arg if arg.is_host else as_multiplied(arg) for arg in node.args])
-        unread = {f"of_{name}" for name in _TRAINED if not self.named(active).get(name)}
-        fields = enumerate(self.form.Saved._fields, 1)
-        saved = {name: operators.result(node, i) for i, name in fields if name not in unread}
-        backward = _call("cross_entropy_backward", self.body, {**args, "g": given[0], **saved})
-        return [operators.result(backward, _TRAINED.index(name)) if name in _TRAINED else None for name in args]
+        form, args = self.form, dict(zip(self.graph.inputs, node.args, strict=True))
+        reads = [
+            as_multiplied(args[x]) if not x.is_host and max(form.shapes[x], default=0) >= K else args[x]
+            for x in form.reads(given)
+        ]
+        saved = [operators.result(node, i) for i in range(len(self.graph.outputs), len(self._results))]
+        body = json.dumps({"forward": node.attrs[1], "given": sorted(given)})
+        backward = operators.call("rowwise_backward", body, [*reads, *saved, *(given[i] for i in sorted(given))])
+        return [operators.result(backward, form.wanted.index(x)) if x in form.wanted else None for x in args]
 
-    def record(self, tape: Tape, loss: Loss, args: Mapping[str, Any], used: Collection[int]) -> Sequence[Any]:
-        target = tape.view(loss.target)
-        if target.buffer.on_host:
-            raise OperandError("`target` is on the CPU, but `input` is not", advice="Move it to the same device.")
-        if tape.machine is None:
-            tape.builder.launch(_CheckTargets(target.buffer, len(loss.weight)), [target], {"": loss.ignore_index})
-        saved = {name for i, name in enumerate(self.form.Saved._fields, 1) if i in used}
-        return self.form.forward(tape, loss, [f"of_{name}" in saved for name in _TRAINED])
+    def schedule(self, builder: Builder, node: Node, views: Sequence[Any], used: Collection[int]) -> dict[int, View]:
+        steps, count = (
+            _steps(builder, self.form, dict(zip(self.graph.inputs, views, strict=True))),
+            len(self.graph.outputs),
+        )
+        outputs, saved = self.form.forward(steps, [i for i in sorted(used) if i < count], max(used) >= count)
+        return outputs | dict(enumerate(saved, count))
 
 
-class CrossEntropyBackward(_Named, kind="cross_entropy_backward"):
-    """Its results are the gradients of `x`, the weight and any bias."""
+class RowwiseBackward(Operator, kind="rowwise_backward"):
+    """It takes what its form reads, what was saved and the gradients that are given. It gives those that are wanted."""
+
+    def __init__(self, body: Any) -> None:
+        super().__init__(body)
+        self.form: Form = operators.operator_of(operators.call("rowwise", body["forward"], ())).form  # type: ignore[attr-defined]
+        given = [self.form.given[i] for i in body["given"]]
+        self.inputs = [*self.form.reads(body["given"]), *self.form.saved, *given]
 
     def types(self, args: Sequence[Node]) -> list[tuple[torch.dtype, int]]:
-        return [(x.dtype, x.rank) for x in map(self.named(args).get, _TRAINED) if x is not None]
+        return [(node.dtype, node.rank) for node in self.form.wanted]
 
-    def shapes(self, *args: Any) -> list[Any]:
-        return [*map(self.named(args).get, _TRAINED)]
+    def shapes(self, *args: Any) -> list[Shape]:
+        return [args[self.inputs.index(node)] for node in self.form.wanted]
 
-    def record(self, tape: Tape, loss: Loss, args: Mapping[str, Any], used: Collection[int]) -> Sequence[Any]:
-        saved = self.form.Saved._make(map(args.get, self.form.Saved._fields))
-        return self.form.backward(tape, loss, args["g"], saved, [i in used for i in range(3)])
-
-
-@dataclass(frozen=True)
-class _CheckTargets:
-    """A program for the CPU. A GPU is not made to wait: there, a bad row puts NaN in all that it reaches."""
-
-    target: Buffer
-    classes: int
-    kernels = report = ()
-
-    def run(self, tensors: Sequence[Tensor], numbers: Mapping[str, Any]) -> None:
-        target, (ignore_index,) = tensors[0].as_strided(self.target.shape, self.target.strides), numbers.values()
-        for wrong in target[(target != ignore_index) & ((target < 0) | (target >= self.classes))][:1]:
-            raise FaultError(f"the target {int(wrong)} is out of range for {self.classes} classes")
+    def schedule(self, builder: Builder, node: Node, views: Sequence[Any], used: Collection[int]) -> dict[int, View]:
+        steps, order = _steps(builder, self.form, dict(zip(self.inputs, views, strict=True))), sorted(used)
+        gradients = self.form.backward(steps, self.body["given"], [self.form.wanted[i] for i in order])
+        return dict(zip(order, gradients, strict=True))

@@ -5,50 +5,45 @@ import gc
 import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import evtc
-from evtc.compiler import cuda
-from evtc.compiler.target import Interpreted, Target
-from evtc.operators.loss import chunked_loss
+from evtc.compiler.target import Target
+from evtc.operators.loss.sizes import Problem
 from tests.gradients import check_against, frozen, gradients_of, leaves_like, saved_by
-from tests.operators.loss.test_cross_entropy import both, forget_plans, problem, stock
+from tests.operators.loss.common import both, cost_of, meta, problem, small_chunks, stock
 
-ALL = True, True, False
+EITHER = pytest.mark.parametrize("recompute", [None, False], ids=["in chunks", "stored"])
 
 
 @pytest.fixture
-def forwards(monkeypatch):
-    """Every call is cut into chunks of 56 rows, and at least one must be planned in this form."""
-    calls, forward = [], chunked_loss.forward
-    monkeypatch.setattr(chunked_loss, "chunk_rows", lambda *args: 56)
-    monkeypatch.setattr(chunked_loss, "forward", lambda *args: calls.append(args[1]) or forward(*args))
-    forget_plans()
-    yield calls
-    forget_plans()
-    assert calls
+def factored():
+    with small_chunks() as forms:
+        yield
+    assert all(form.startswith("factored") for form in forms)
 
 
-def test_the_plain_loss(device, forwards):
-    check_against(*both(), *problem(device)[:3])
+@EITHER
+def test_the_plain_loss(device, recompute, factored):
+    check_against(*both(recompute=recompute), *problem(device)[:3])
 
 
 @pytest.mark.parametrize("options", [{"softcap": 3.0}, {"label_smoothing": 0.1, "reduction": "sum"}], ids=str)
-def test_options(options, device, forwards):
-    check_against(*both(**options), *problem(device))
+@EITHER
+def test_options(options, device, recompute, factored):
+    check_against(*both(recompute=recompute, **options), *problem(device))
 
 
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.2}, {"softcap": 200}, {"ignore_index": 5}], ids=str)
 @pytest.mark.parametrize(("rows", "classes", "scale"), [(70, 300, 1), (70, 37, 30), (3, 1, 1), (0, 9, 1)])
-def test_in_float64(rows, classes, scale, options, forwards, monkeypatch):
-    monkeypatch.setattr(chunked_loss, "suits", lambda *args: True)
+@EITHER
+def test_in_float64(rows, classes, scale, options, recompute, factored):
     x, weight, target, bias = problem("cpu", torch.float64, rows, classes)
     inputs, weights = (x * scale, weight, target.where(target >= 0, options.get("ignore_index", -100)), bias), []
-    got, want = (gradients_of(call, leaves_like(inputs), weights) for call in both(**options))
+    got, want = (gradients_of(call, leaves_like(inputs), weights) for call in both(recompute=recompute, **options))
     torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-10, atol=1e-10)
 
 
@@ -59,31 +54,18 @@ def test_logits_far_above_the_targets(rows, scale, device, forwards):
     x[rows] *= scale
     target[::5] = (x[::5].float() @ weight.float().T).argmax(-1)
     check_against(*both(), x, weight, target)
-
-
-@pytest.mark.parametrize(("scale", "again"), [(1, 0), (20, 1)])
-def test_only_the_first_chunk_is_computed_twice(scale, again, forwards, monkeypatch):
-    x, weight, target, _ = leaves_like(problem("cpu"))
-    ends, run = [], Interpreted.run
-
-    def noting(program, tensors, numbers):
-        names = [buffer.name for buffer in program.programs[0].buffers]
-        if "offs" in names and "reference" in names:  # only `unnormalized_again` has both
-            ends.append(bool(tensors[names.index("offs")]))
-        run(program, tensors, numbers)
-
-    monkeypatch.setattr(Interpreted, "run", noting)
-    evtc.linear_cross_entropy(x * scale, weight, target)
-    assert ends == [again, False, False]
+    if rows == slice(None):  # where one row is most of the gradient, eager's error is luck
+        check_against(*both(recompute=False), x, weight, target)
 
 
 @pytest.mark.parametrize("scale", [0, 1e-3, 0.1])
-def test_at_the_start_of_training(scale, device, forwards):
+@EITHER
+def test_at_the_start_of_training(scale, device, recompute, factored):
     """The targets' terms are nearly all of each gradient, and with 128 rows eager does not round them."""
     x, weight, target, _ = problem(device, rows=128)
     target = target.clamp_min(0)
     target[:40] = 77
-    check_against(*(partial(_unweighted, loss) for loss in both()), x, weight * scale, target)
+    check_against(*(partial(_unweighted, loss) for loss in both(recompute=recompute)), x, weight * scale, target)
 
 
 def _unweighted(call, *inputs):
@@ -94,26 +76,34 @@ def _unweighted(call, *inputs):
 
 
 @pytest.mark.parametrize("margin", [8, 25])
-def test_confident_predictions(margin, device, forwards):
+@EITHER
+def test_confident_predictions(margin, device, recompute, factored):
     x, weight, target, _ = problem(device)
     target = target.clamp_min(0)
     weight = F.normalize(weight.float(), dim=-1).to(weight.dtype)
     x = (0.1 * x + margin * weight[target]).to(x.dtype)
-    got = torch.autograd.grad(evtc.linear_cross_entropy(*(inputs := leaves_like((x, weight))), target), inputs)
+    got = torch.autograd.grad(
+        evtc.linear_cross_entropy(*(inputs := leaves_like((x, weight))), target, recompute=recompute), inputs
+    )
     want = torch.autograd.grad(stock(*(inputs := leaves_like((x, weight), torch.float64)), target), inputs)
     assert all((ours - theirs).norm() < 0.004 * theirs.norm() for ours, theirs in zip(got, want, strict=True))
 
 
 @pytest.mark.parametrize(("still", "reduction"), [((0,), "mean"), ((0, 1), "sum"), ((1, 3), "none")], ids=str)
-def test_frozen_tensors(still, reduction, forwards):
+@EITHER
+def test_frozen_tensors(still, reduction, recompute, factored):
     inputs = [frozen(x) if i in still else x for i, x in enumerate(problem("cpu"))]
-    check_against(*both(reduction=reduction), *inputs)
+    check_against(*both(reduction=reduction, recompute=recompute), *inputs)
 
 
-def test_float32_and_layouts(device, forwards):
+@EITHER
+def test_float32_and_layouts(device, recompute, factored):
     x, weight, target, bias = problem(device, torch.float32)
     weight = weight.T.contiguous().T
-    assert check_against(*both(), x.T.contiguous().T, weight, target, bias)[1].stride() == weight.stride()
+    assert (
+        check_against(*both(recompute=recompute), x.T.contiguous().T, weight, target, bias)[1].stride()
+        == weight.stride()
+    )
 
 
 def test_later_steps_plan_nothing_unless_a_layout_changes(forwards, monkeypatch):
@@ -158,32 +148,65 @@ def test_autocast(device, forwards):
     check_against(*(partial(step, loss) for loss in both()), *problem(device, torch.float32)[:3], floor=1e-3)
 
 
-def test_masked_classes_and_ignored_rows(device, forwards):
+@EITHER
+def test_masked_classes_and_ignored_rows(device, recompute, factored):
     x, weight, target, bias = problem(device)
     bias[300:700] = -math.inf
-    check_against(*both(), x, weight, target.clamp_max(299), bias)
-    check_against(*both(), x, weight, target, bias)  # the loss is infinite, and its gradients are not
-    loss, gradients = gradients_of(both()[0], leaves_like((x, weight, torch.full_like(target, -100))), [])
+    check_against(*both(recompute=recompute), x, weight, target.clamp_max(299), bias)
+    check_against(
+        *both(recompute=recompute), x, weight, target, bias
+    )  # the loss is infinite, and its gradients are not
+    loss, gradients = gradients_of(
+        both(recompute=recompute)[0], leaves_like((x, weight, torch.full_like(target, -100))), []
+    )
     assert loss[0].isnan() and not any(g.any() for g in gradients)
 
 
-def test_a_retained_graph_gives_the_same_bits_again(device, forwards):
+@EITHER
+def test_a_retained_graph_gives_the_same_bits_again(device, recompute, factored):
     x, weight, target, _ = leaves_like(problem(device))
-    loss = evtc.linear_cross_entropy(x, weight, target)
+    loss = evtc.linear_cross_entropy(x, weight, target, recompute=recompute)
     first, second = (torch.autograd.grad(loss * scale, (x, weight), retain_graph=True) for scale in (2**14, 1))
     assert all(torch.equal(a, 2**14 * b) for a, b in zip(first, second, strict=True))
 
 
-def test_the_calls_that_keep_four_gemms(forwards):
-    def saves_sums(dtype=torch.bfloat16, **options):
-        return len(saved_by(both(**options)[0], *leaves_like(problem("cpu", dtype, 9, 20)))[1]) > 2
+def test_the_form_of_each_call(forwards):
+    def form(dtype=torch.bfloat16, **options):
+        both(**options)[0](*leaves_like(problem("cpu", dtype, 9, 20)))
+        return forwards[-1]
 
-    assert saves_sums()
-    assert not any([saves_sums(torch.float16), saves_sums(reduction="none"), saves_sums(label_smoothing=0.9)])
-    assert not saves_sums(label_smoothing=0.1, softcap=3.0)
+    assert form() == form(weight=torch.rand(20)) == "factored early"
+    assert form(torch.float16) == form(reduction="none") == form(recompute=True) == "recomputed"
+    assert form(label_smoothing=0.9) == form(label_smoothing=0.1, softcap=3.0) == "early"
+    assert form(recompute=False, reduction="none") == "factored stored"
+    assert form(torch.float16, recompute=False) == "stored"
     with torch.no_grad():
-        saves_sums()
-    assert len(forwards) == 1
+        assert form() == "recomputed"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_fastest_form_saves_one_value_a_logit(dtype, device):
+    inputs = problem(device, dtype)
+    check_against(*both(recompute=False), *inputs)
+    saved = saved_by(both(recompute=False)[0], *leaves_like(inputs))[1]
+    assert 2 * 135 * 1003 < sum(x.nbytes for x in saved) < 2.1 * 135 * 1003
+
+
+@pytest.mark.parametrize("recompute", [None, True, False])
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"reduction": "none"}], ids=str)
+def test_class_weights(options, recompute, device):
+    def call(loss, x, head, target, bias, weight):
+        return loss(x, head, target, linear_bias=bias, weight=weight, recompute=recompute, **options)
+
+    with small_chunks():
+        inputs = *problem(device, classes=300), frozen(torch.rand(300, device=device).bfloat16())
+        check_against(partial(call, evtc.linear_cross_entropy), partial(call, stock), *inputs)
+
+
+def test_a_tiny_gradient_of_a_large_loss_in_the_fastest_form(device):
+    x, weight, target, _ = problem(device)
+    calls = (lambda *inputs, call=call: call(*inputs) * 2.0**-70 for call in both(recompute=False))
+    check_against(*calls, x * 6, weight, target)
 
 
 def test_compiled_for_any_rows(forwards):
@@ -196,7 +219,7 @@ def test_compiled_for_any_rows(forwards):
         inputs, weights = (*problem("cpu", rows=rows, classes=150), smoothing), []
         got, want = (gradients_of(call, leaves_like(inputs), weights) for call in (traced, fn))
         torch.testing.assert_close(got, want, rtol=0, atol=0)
-    assert len(forwards) == 4
+    assert forwards == ["factored early"] * 4 + ["early"] * 2
 
 
 def test_rows_that_a_mask_selects_twice(forwards):
@@ -228,51 +251,31 @@ def test_a_cuda_graph_decides_anew_which_rows_to_compute_again(forwards):
         assert all(map(torch.equal, got, step())) and got[1].isfinite().all()
 
 
-def meta(*shape):
-    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
-
-
 def test_which_sizes_take_chunks():
-    assert chunked_loss.chunk_rows(meta(16384, 768), meta(50304, 768), ALL) // 128 * 3 * 2 == 132  # one whole wave
-    assert not chunked_loss.chunk_rows(meta(16384, 4096), meta(128256, 4096), ALL)  # the weight's sum is too large
-    assert chunked_loss.chunk_rows(meta(16384, 4096), meta(128256, 4096), (True, False, False))
-    assert not chunked_loss.chunk_rows(meta(512, 64), meta(1000, 64), ALL)
+    def rows(m, n, k, is_frozen=False):
+        return Problem(m, n, 2, k, 0 if is_frozen else k).rows_with_gradients(2)
+
+    assert rows(16384, 50304, 768) // 128 * 3 * 2 == 132  # one whole wave
+    assert not rows(16384, 128256, 4096) and not rows(512, 1000, 64)  # the weight's sum is too large
+    for n, k, *fewest in [(50304, 768, 8704, 5376), (151936, 896, 8448, 2560), (128256, 2048, 22528, 2560)]:
+        assert all(rows(m, n, k, is_frozen) for is_frozen, m in enumerate(fewest))
 
 
-@pytest.mark.parametrize(("rows", "classes"), [(16384, 50304), (12288, 50257), (8704, 50304)])
-def test_the_schedules_leave_room_for_the_allocator(rows, classes, monkeypatch):
-    def unbuilt(program, *args):
-        scratch = sum(x.span * x.dtype.itemsize for x in cuda._expand(program)[0].temporaries)
-        return SimpleNamespace(kernels=(), report=(), workspace_bytes=scratch)
-
-    def peak(schedule, given):
-        sizes = {slot: x.span * x.dtype.itemsize for slot, x in enumerate(schedule.slots)}
-        spans = {i: (0, b) if i in given else (a, b) for i, (a, b) in schedule.lifetimes().items()}
-        own = [*given, *(slot for slot in spans if slot >= schedule.given)]
-        return max(
-            sum(sizes[slot] for slot in own if spans[slot][0] <= time <= spans[slot][1])
-            + (step.program.workspace_bytes if hasattr(step, "program") else 0)
-            for time, step in enumerate(schedule.steps)
-        )
-
-    monkeypatch.setattr(cuda, "build", unbuilt)
+@pytest.mark.parametrize(
+    ("rows", "classes", "gemms"), [(16384, 50304, 3), (12288, 50257, 3), (8704, 50304, 3), (4096, 50257, 4)]
+)
+def test_the_schedules_leave_room_for_the_allocator(rows, classes, gemms, unbuilt):
     x, weight = meta(rows, 768).requires_grad_(), meta(classes, 768).requires_grad_()
-    assert chunked_loss.suits("mean", x, weight, ALL)
-    planned = evtc.fuse(both()[0], arch="sm_90a").compile(x, weight, meta(rows).long()).request.planned()
-    saved = [slot for slot in range(planned.backward.given) if planned.backward.slots[slot].dtype == torch.float32]
-    most = max(peak(planned.forward, ()), peak(planned.backward, saved))
-    assert most - x.nbytes - weight.nbytes + 4 * 2**20 < 0.25 * 2 * rows * classes
+    held, work = cost_of(evtc.fuse(both()[0], arch="sm_90a"), x, weight, meta(rows).long())
+    assert held + 4 * 2**20 * (gemms == 3) < 0.25 * 2 * rows * classes and work == gemms * rows * weight.numel()
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("rows", "classes"), [(16384, 50304), (12288, 50257)])
-def test_the_memory_of_a_step(rows, classes, chosen_kernel, monkeypatch):
-    if chosen_kernel == "portable":
-        monkeypatch.setattr(chunked_loss, "tile_width", lambda x: 64)  # as on the GPUs that get that kernel
+def test_the_memory_of_a_step(rows, classes):
     gc.collect()  # or an earlier test's tensors could be freed in the step
     x, weight = (torch.randn(n, 768, device="cuda").div(5).bfloat16().requires_grad_() for n in (rows, classes))
     target = torch.randint(classes, (rows,), device="cuda")
-    assert chunked_loss.suits("mean", x, weight, ALL)
     torch.cuda.reset_peak_memory_stats()
     gradients = torch.autograd.grad(evtc.linear_cross_entropy(x, weight, target), (x, weight))
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 0.25 * 2 * rows * classes

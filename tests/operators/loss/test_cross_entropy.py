@@ -1,5 +1,6 @@
 """`evtc.linear_cross_entropy`."""
 
+import contextlib
 import math
 from functools import partial
 
@@ -8,48 +9,20 @@ import torch
 import torch.nn.functional as F
 
 import evtc
-from evtc.api import losses
-from evtc.operators.loss import cross_entropy
-from evtc.pytorch import ops
+from evtc.operators.loss.sizes import Problem
 from tests.gradients import check_against, frozen, gradients_of, leaves_like, saved_by
+from tests.operators.loss.common import both, problem, small_chunks, stock
 from tests.support import poisoned, randn
 
 
-def forget_plans():
-    """They keep the form and the sizes that were chosen for them, which tests change."""
-    losses._plan.__setstate__(losses._plan.__getstate__())
-    for cached in (ops._plan, ops._recipe, ops._backwards):
-        cached.cache_clear()
-
-
 @pytest.fixture(autouse=True)
-def small_slices(monkeypatch):
-    forget_plans()
-    monkeypatch.setattr(cross_entropy, "_SMALL", 0)
-
-
-def stock(x, weight, target, linear_bias=None, softcap=None, **options):
-    logits = F.linear(x, weight, linear_bias)
-    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
-    return F.cross_entropy(logits, target, **options)
-
-
-def problem(device, dtype=torch.bfloat16, rows=135, classes=1003):
-    target = torch.randint(classes, (rows,), device=device)
-    target[::7] = -100
-    x, weight = randn(rows, 40, device=device, dtype=dtype), randn(classes, 40, device=device, dtype=dtype, scale=0.3)
-    return x, weight, target, randn(classes, device=device, dtype=dtype)
-
-
-def both(**options):
-    def call(loss, x, weight, target, bias=None):
-        return loss(x, weight, target, linear_bias=bias, **options)
-
-    return partial(call, evtc.linear_cross_entropy), partial(call, stock)
+def small_slices(request):
+    with small_chunks(0) if "memory" not in request.node.name else contextlib.nullcontext():
+        yield
 
 
 def test_the_plain_loss(device):
-    assert cross_entropy.slice_width(problem(device)[0], 1003, True) == 256
+    assert Problem(135, 1003, 2, 40, 40).classes(2, False) == 256
     check_against(*both(), *problem(device)[:3])
 
 
@@ -111,7 +84,7 @@ def test_frozen_tensors(still):
 
 def test_only_three_numbers_a_row_are_saved():
     _, saved = saved_by(both()[0], *leaves_like(problem("cpu")))
-    assert sorted((x.shape, x.dtype) for x in saved) == [((2, 135), torch.float32), ((135,), torch.float32)]
+    assert [(x.numel(), x.dtype) for x in saved if x.numel() > 1] == [(135, torch.float32)] * 3
 
 
 def test_shapes_and_layouts():
@@ -153,13 +126,13 @@ def test_masked_classes_and_ignored_rows():
 @pytest.mark.parametrize(("n", "k"), [(128256, 4096), (50304, 768), (50257, 768), (256000, 2304)])
 def test_slices_fit_a_quarter_of_the_logits(n, k):
     for multiprocessors in (1, 108, 132):
-        width = cross_entropy._slice_width(n, k, 2, 0, multiprocessors)
+        width = Problem(4096, n, 2, k, k, ("sm_90a", multiprocessors)).classes(2, False)
         last = (n - 1) % width + 1
         assert max(width + k, last + 2 * k) < 0.245 * n and math.ceil(n / width) <= 6
 
 
 def test_slices_fill_whole_waves_of_tiles():
-    assert cross_entropy._slice_width(50304, 768, 2, 0, 132) // 128 * 3 == 2 * 132
+    assert Problem(4096, 50304, 2, 768, 768).classes(2, False) // 128 * 3 == 2 * 132
 
 
 @pytest.mark.cuda
@@ -182,6 +155,7 @@ def test_the_memory_of_a_step():
         ({"target": torch.zeros(134, dtype=torch.int64)}, r"`target` is \(134,\)"),
         ({"target": torch.zeros(135, dtype=torch.bool)}, "`target` cannot be"),
         ({"linear_bias": torch.zeros(1)}, r"`linear_bias` is \(1,\)"),
+        ({"weight": torch.zeros(1)}, r"`weight` is \(1,\)"),
         ({"linear_weight": torch.zeros(9, 41)}, "give no logits"),
         ({"linear_weight": torch.zeros(9, 40)}, "`linear_weight` is torch.float32"),
     ],

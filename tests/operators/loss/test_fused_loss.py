@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import evtc
 from evtc.compiler.target import Target
 from tests.gradients import check_against, gradients_of, leaves_like
-from tests.operators.loss.test_cross_entropy import both, problem, stock
+from tests.operators.loss.common import both, problem, stock
 from tests.operators.loss.test_large_logits import form  # noqa: F401
 from tests.support import randn
 
@@ -74,6 +74,6 @@ def test_bad_arguments_are_refused():
     fused = evtc.fuse(both()[0])
     with pytest.raises(evtc.EpilogueError, match=r"`target` is \(134,\)") as raised:
         fused(x, weight, target[1:])
-    assert raised.value.origin.file.endswith("test_cross_entropy.py")
+    assert raised.value.origin.file.endswith("common.py")
     with pytest.raises(IndexError, match="target 1003 is out of range"):
         fused(x, weight, torch.full_like(target, 1003))

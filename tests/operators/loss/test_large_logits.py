@@ -9,9 +9,10 @@ import torch.nn.functional as F
 
 import evtc
 from evtc.backends import interpreter
-from evtc.operators.loss import chunked_loss, cross_entropy
+from evtc.compiler import pipeline
+from evtc.passes.chunking import chunk_products
 from tests.gradients import check_against, check_gradients, frozen, gradients_of, leaves_like
-from tests.operators.loss.test_cross_entropy import both, forget_plans, problem
+from tests.operators.loss.common import both, problem, small_chunks
 from tests.support import eager, poisoned, randn
 
 LOWEST = torch.finfo(torch.float32).min
@@ -23,13 +24,12 @@ LOSSES = {
 }
 
 
-@pytest.fixture(params=["four GEMMs", "three GEMMs"])
+@pytest.fixture(params=["four GEMMs", "three GEMMs", "stored"])
 def form(request, monkeypatch):
-    monkeypatch.setattr(cross_entropy, "_SMALL", 0)
-    monkeypatch.setattr(chunked_loss, "chunk_rows", lambda *args: 56 * (request.param == "three GEMMs"))
-    forget_plans()
-    yield
-    forget_plans()
+    if request.param == "stored":
+        monkeypatch.setattr(pipeline, "chunk_products", lambda a, b, _, wanted: chunk_products(a, b, False, wanted))
+    with small_chunks(56 * (request.param == "three GEMMs")):
+        yield
 
 
 def assert_as_float32(ours, theirs, *inputs, tolerance=1e-5):

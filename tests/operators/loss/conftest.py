@@ -1,0 +1,1 @@
+from tests.operators.loss.common import forwards, unbuilt  # noqa: F401
