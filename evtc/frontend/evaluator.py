@@ -35,7 +35,6 @@ _INLINED = (
     "evtc.api.meanings",
     "evtc.tools.bench.functions",
     "evtc.nn",
-    "evtc.operators.loss",
     "evtc.transformers",
 )
 MEANINGS: dict[Any, Any] = {}  # for each of evtc's own calls, a function that is inlined in its place

@@ -215,26 +215,6 @@ def add_group(
     return written
 
 
-def add_ragged(
-    builder: Builder,
-    parsed: Parsed,
-    views: Sequence[View],
-    outputs: Sequence[View | Buffer],
-    aliases: Aliases = (),
-    settings: Settings | None = None,
-) -> list[View]:
-    """For another operator's own function. `views` are of `a`, `b`, `offs`, and then the tensors that it reads.
-
-    `offs` is not checked, and the rows past the last group are not written. With one group, the device thus decides
-    how many of a product's rows are computed, which may be none.
-    """
-    a, b, offs, *read = views
-    group = GroupGraph.parsed(parsed, a.buffer, b.buffer, [view.buffer for view in read])
-    inputs = dict(zip(group.graph.tensors, (a, b, *read), strict=True))
-    total = a.buffer.shape[len(b.buffer.shape) == 2]
-    return add_group(builder, group, inputs, offs, total, outputs, aliases, settings)
-
-
 def _in_range(offs: Tensor | None, like: Buffer, total: int) -> Tensor | None:
     """A valid copy for the tuner, which runs an example that may hold anything. It does not run in a capture."""
     if offs is None or (offs.is_cuda and torch.cuda.is_current_stream_capturing()):
