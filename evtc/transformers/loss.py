@@ -5,13 +5,14 @@ reach the loss function, it is traced with the head and with the steps between.
 """
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from evtc.api.fuse import fuse
+from evtc.passes.saving import CHUNKED
 from evtc.transformers.logits import Logits, computed, replayed
 from evtc.transformers.stock import Forward, attempt, log
 
@@ -49,7 +50,7 @@ def _head_and_loss(head: nn.Module, hidden: Tensor, steps: Any, loss: Forward, a
     return loss(replayed(head(hidden), steps), *args, **kwargs)
 
 
-_plan = fuse(_head_and_loss, recompute=True)
+_plan = fuse(_head_and_loss, recompute=cast(Any, CHUNKED))
 
 
 class _Head:
