@@ -21,6 +21,7 @@ from evtc.errors import EvtcError
 from evtc.frontend.fx import FxReader, example, layout_of, name_of, tensors_of
 from evtc.ir.graph import Graph
 from evtc.passes.autodiff import differentiable
+from evtc.passes.saving import LEAN
 from evtc.pytorch import dropout, gain, measure, ops
 from evtc.pytorch.regions import Finder, Region
 from evtc.pytorch.serialized import dump, load
@@ -159,7 +160,10 @@ class _Fuser:
             raise EvtcError("a result would not require a gradient where eager's does")
         # A checkpoint would run the whole call again, though its backward seldom needs the last product.
         ends = all(user.op == "output" or user in region.nodes for node in region.nodes for user in node.users)
-        settings = Settings("region", Options(), has_library=True, added=[*range(len(given))])
+        is_lean = self.force or gain.has_large_product(traced, reader.tracer.shapes)
+        settings = Settings(
+            "region", Options(recompute=LEAN if is_lean else None), has_library=True, added=[*range(len(given))]
+        )
         program = dump(traced, settings, 0, reruns=is_checkpointed and ends)
         key = program, tuple(map(layout_of, given)), tuple(needs), results[0].device
         referee = self.referee if self.referee and measure.takes_any_data(traced) else None

@@ -16,10 +16,12 @@ from evtc.compiler.training import Backwards, Training
 from evtc.frontend.fx import FxReader
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node
+from evtc.ir.operators import operator_of
 from evtc.ir.products import is_view, summands, view_chain
 from evtc.ir.schedule import Schedule
 from evtc.ir.shapes import Shapes
 from evtc.ir.symbols import example
+from evtc.passes.chunking import SMALL
 
 _BYTES, _MULTIPLICATIONS = 4e6, 3.5e8  # in a microsecond
 _SLOWER = 0.02  # a mainloop with an epilogue, beside cuBLAS's
@@ -40,10 +42,21 @@ def veto(reader: FxReader, graph: Graph) -> str:
     return ""
 
 
+def has_large_product(graph: Graph, shapes: Shapes) -> bool:
+    """Whether one is worth the further launches of a loss that is computed without its logits."""
+    return any(2 * math.prod(map(example, shapes[x])) > SMALL for x in graph.nodes() if x.op == "matmul")
+
+
 def gains(compiled: CompiledGraph, tensors: Sequence[Tensor], needs: Sequence[bool], device: torch.device) -> bool:
     """For meta tensors. Nothing is scheduled for a region that would not gain even if its epilogues cost nothing."""
     gain = 0.0
     directions = list(directions_of(compiled, tensors, needs))
+    schedules = (each.build(given, running=False, device=device).schedule for _, each, given in directions)
+    _, forward, _ = directions[0]
+    if losses := [operator_of(x) for x in forward.graph.nodes() if x.op == "call" and x.attrs[0] == "rowwise"]:
+        # With three GEMMs a loss makes fewer passes over its logits than Inductor, and a fourth costs more than those.
+        modes = [loss.body["training"][-1] for loss in losses if "training" in loss.body]
+        return "recomputed" not in modes and bool([*schedules])  # which drafts its kernels
     for graph, _, given in directions:
         shapes = shapes_of(graph, given)
         gain += _unfused_bytes(graph, shapes) / _BYTES - _SLOWER * _multiplications(graph, shapes) / _MULTIPLICATIONS
@@ -51,7 +64,6 @@ def gains(compiled: CompiledGraph, tensors: Sequence[Tensor], needs: Sequence[bo
     ends: list[Any] = [x for _, each, given in directions for x in (*given, *each.specs(given))]
     if gain <= sum(math.prod(x.shape) * x.dtype.itemsize for x in ends) / _BYTES:
         return False
-    schedules = (each.build(given, running=False, device=device).schedule for _, each, given in directions)
     return gain > sum(map(_fused_bytes, schedules)) / _BYTES
 
 

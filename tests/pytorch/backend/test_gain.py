@@ -90,3 +90,11 @@ def test_what_is_left_compiles_no_kernel(function, sizes, reason, kernels, repor
     judge(function, **sizes)
     fused, left = counts(reports)
     assert not fused and reports()[0].count(reason) == left > 0 and not kernels
+
+
+@pytest.mark.parametrize(("dtype", "is_taken"), [(torch.bfloat16, True), (torch.float16, False)], ids=str)
+def test_a_loss_is_taken_unless_it_needs_a_fourth_gemm(dtype, is_taken, kernels, reports):
+    target = torch.zeros(8192, dtype=torch.int64)
+    judge(lambda x, head, *_: F.cross_entropy(F.linear(x, head).float(), target), 8192, 8000, dtype)
+    assert counts(reports) == (is_taken, not is_taken)
+    assert any("exponentials" in name for name in kernels) == is_taken
