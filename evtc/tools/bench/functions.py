@@ -133,3 +133,8 @@ def swiglu_backward(accum, saved, factor):
     s = torch.sigmoid(gate)
     d_gate, d_up = accum * up * s * (1 + gate * (1 - s)), accum * gate * s
     return (torch.cat([d_gate, d_up], -1) * factor).to(accum.dtype), (d_gate * gate + d_up * up).sum(-1, keepdim=True)
+
+
+def logp_and_entropy(logits, target, temperature):
+    logp = (logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature).log_softmax(-1)
+    return logp.gather(-1, target[:, None])[:, 0], -(logp.exp() * logp).sum(-1)

@@ -152,18 +152,6 @@ def llama_mlp(p):
     return _mlp(p, swiglu, stock, arrange, [weight(p, p.n, p.k), weight(p, p.n, p.k), weight(p, p.k, p.n)], 2)
 
 
-def head_and_loss(p):
-    """It has no plan, so a config changes nothing."""
-    x, head, target = p.random(p.m, p.k), weight(p, p.n, p.k), torch.randint(p.n, (p.m,), device=p.device)
-
-    def stock(x, weight, target):
-        return F.cross_entropy(F.linear(x, weight), target)
-
-    bare = partial(bare_layers, p, (p.n, p.k))
-    loss, g = evtc.linear_cross_entropy, x.new_ones(())
-    return Step(stock, lambda **options: loss, lambda **options: None, bare, [x, head], g, (target,))
-
-
 def gelu_slope(p):
     # The weight lies as (K, N), as it does in a backward pass.
     return ColumnSums(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from evtc.tools.bench import attention, blocks, functions, groups, peers, training
+from evtc.tools.bench import attention, blocks, functions, groups, losses, peers, training
 from evtc.tools.bench.cases import Case, Forward
 from evtc.tools.bench.functions import DROPOUT, HEAD, dequantise, gelu_tanh
 from evtc.tools.bench.oracle import randn
@@ -150,7 +150,16 @@ _swiglu = partial(Workload, "SwiGLU", make=swiglu, peers=peers.quack_swiglu())
 _experts = partial(Workload, shape=_MOE, peers=peers.quack_experts())
 _gelu_mlp = partial(Workload, shape=_MLP, make=training.gelu_mlp, peers=peers.quack_gelu_mlp())
 _loss = partial(
-    Workload, make=training.head_and_loss, graphs=False, memory="logits", peers=peers.quack_loss(), has_plan=False
+    Workload, make=losses.cross_entropy, graphs=False, memory="logits", peers=peers.quack_loss(), has_plan=False
+)
+_fastest_loss = partial(
+    _loss,
+    "cross-entropy step, recompute=False",
+    make=partial(losses.cross_entropy, recompute=False),
+    target=(1.04, "bare"),
+    rivals=("bare", "compile"),
+    memory="compile",
+    peers={},
 )
 _decode = partial(
     Workload,
@@ -229,8 +238,19 @@ WORKLOADS = {
         "SwiGLU MLP step", _LLAMA, training.swiglu_mlp, (1.05, "bare"), memory="compile", peers=peers.quack_swiglu_mlp()
     ),
     "T2-pair": Workload("T2, gate and up apart", _LLAMA, training.llama_mlp, (1.15, "bare"), _STOCK, memory="compile"),
-    "T3": _loss("LM head + cross-entropy step", (16384, 50304, 768), target=(1.15, "bare")),
+    "T3": _loss("LM head + cross-entropy step", (16384, 50304, 768), target=(1.07, "bare")),
     "T3-large": _loss("T3 at Llama 3's size", (16384, 128256, 4096), target=(1.40, "bare"), rivals=("bare",)),
+    "T4": _fastest_loss((8192, 128256, 2048)),
+    "T4-wide": _fastest_loss((4096, 151936, 4096)),
+    "T5": Workload(
+        "log-probability and entropy step",
+        (8192, 151936, 2048),
+        losses.each_token,
+        (1.40, "bare"),
+        ("bare", "compile"),
+        graphs=False,
+        memory="logits",
+    ),
     "B1": _block((16384, 3072, 1024), 3072, 1.05),
     "B2": _block((16384, 8192, 2048), 3072, 1.00),
     "B3": _block((8192, 14336, 4096), 6144, 1.02),
