@@ -75,6 +75,9 @@ class Factored(Form):
         if self._parts is None or self.seed is None or not set(self.wanted) <= {*self._operands, self._bias}:
             return False
         x, mask, others = self._parts
+        # Far below the target, the others' sum underflows. `against_others` allows for 0, but their own softmax cannot.
+        if any(not y or y.op not in ("eq", "add") for y in self.graph.users().get(Softmax(others).total.node, ())):
+            return False
         known = {node for y in (x, others) for node in (peak_of(y, [1]), Softmax(y).total.node)}
         if may_smooth and x in (widened(self.products[0]), self._biased):
             known.add(row_sum(Softmax(x).gap).node)

@@ -159,6 +159,18 @@ def test_a_head_with_an_adapter_a_trained_teacher_and_a_frozen_reference():
             assert_close(*(gradients_of(call, leaves_like(inputs), weights) for call in calls), rtol=1e-9, atol=1e-10)
 
 
+@pytest.mark.parametrize("recompute", [None, False])
+def test_a_logsumexp_of_the_other_classes_far_below_the_target(recompute, device):
+    def decoupled(x, head, target):
+        z = (x @ head.T).float() / 0.05
+        return (z.masked_fill(evtc.cols(z) == target[:, None], -math.inf).logsumexp(-1) - _pick(z, target)).mean()
+
+    hidden, head, _, target = head_of(device, "confident")
+    with small_chunks():
+        calls = evtc.fuse(decoupled, recompute=recompute), in_float64(decoupled)
+        check_against(*(partial(_rounded, call) for call in calls), hidden.flatten(0, 1), head, target.flatten())
+
+
 def test_infinite_and_lowest_logits_in_an_entropy(device):
     x, head, _, target = head_of(device, dtype=torch.float32)
     mask, target, lowest = torch.zeros(138, 603, device=device), target.flatten(), torch.finfo().min
