@@ -32,6 +32,7 @@ from evtc.passes.simplify import simplify
 _LIMIT = 2.0**80  # of a row's sum, which leaves room on either side for its products
 _REACH = 2.0**100  # of that sum over the row's smallest feature, and times the largest weight
 _FAR = 2.0**12  # of a reference, past which the rounding of its product with log2(e) would show
+_EMPTY = 2.0**-120  # of a row's sum, under which its share may underflow
 _LOG2E = math.log2(math.e)
 
 
@@ -199,6 +200,9 @@ class Factored(Form):
         if not steps.sizes[M]:  # as a traced program may be given
             return results, [steps.library("zero_.default", view) for view in saved.values()]
         self._targets(steps, saved[own["index"]])
+        if self.mode == "stored":  # A row of zeros may have any share, and it needs one to hold the target's term.
+            is_empty = (Term(own["others"]) < _EMPTY) & Term(tail.share).equals(0)
+            tail = tail._replace(share=where(is_empty, Term(tail.chosen), Term(tail.share)).node)
         wanted = [(tail.share, "share"), (tail.chosen, "chosen"), *([(tail.even, "even")] if tail.even else [])]
         pairs = [*((y, saved[own[name]]) for y, name in wanted), *((tail.outputs[i], results[i]) for i in outputs)]
         outs = dict(pairs)

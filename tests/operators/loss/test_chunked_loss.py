@@ -251,6 +251,17 @@ def test_a_cuda_graph_decides_anew_which_rows_to_compute_again(forwards):
         assert all(map(torch.equal, got, step())) and got[1].isfinite().all()
 
 
+@pytest.mark.parametrize("scale", [200, 800])
+def test_the_weights_gradient_is_rounded_once_where_the_other_classes_underflow(scale, device):
+    _, weight, target, _ = problem(device)
+    weight = F.normalize(weight.float(), dim=-1).to(weight.dtype)
+    inputs, weights = (scale * weight[target], weight, target), []
+    ours, theirs = both(recompute=False, label_smoothing=0.1)
+    got = gradients_of(ours, leaves_like(inputs), weights)[1][1]
+    want = gradients_of(theirs, leaves_like(inputs, torch.float64), weights)[1][1]
+    assert (got - want).norm() < 1.1 * (want.to(got.dtype) - want).norm()
+
+
 def test_which_sizes_take_chunks():
     def rows(m, n, k, is_frozen=False):
         return Problem(m, n, 2, k, 0 if is_frozen else k).rows_with_gradients(2)
