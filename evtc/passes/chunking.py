@@ -56,8 +56,8 @@ def _is_large(node: Node, shapes: Shapes, recompute: Recompute, wanted: Collecti
     if not (factors := factors_of(node)):
         return False
     (n, k), size = map(example, shapes[factors[1]]), 2 * math.prod(map(example, shapes[node]))
-    is_asked = recompute is not None and bool(wanted) and (recompute is not True or size > SMALL) and n > k
-    return (node.op == "result" or is_asked or size > LARGE) and size > 2 * n > 2 and k > 0
+    is_asked = recompute is not None and bool(wanted) and (recompute is not True or size > SMALL)
+    return (node.op == "result" or (n > k and (is_asked or size > LARGE))) and size > 2 * n > 2 and k > 0
 
 
 def _unstacked(node: Node) -> Node:

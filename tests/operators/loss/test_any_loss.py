@@ -232,3 +232,9 @@ def test_an_entropy_takes_one_pass(unbuilt):
     plan, x = evtc.Linear(logp_and_entropy, arch="sm_90a"), meta(8192, 2048)
     held, work = cost_of(plan, x, meta(151936, 2048), meta(8192, dtype=torch.int64), 0.7)
     assert work == x.numel() * 151936 and held < 0.15 * 2 * 8192 * 151936
+
+
+def test_logits_that_are_smaller_than_the_features_are_stored(unbuilt):
+    x, head, target = meta(2**20, 2048).requires_grad_(), meta(1000, 2048), meta(2**20, dtype=torch.int64)
+    _, work = cost_of(evtc.Linear(logp_and_entropy, arch="sm_90a"), x, head.requires_grad_(), target, 0.7)
+    assert work == 3 * x.numel() * 1000
