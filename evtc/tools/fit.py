@@ -165,14 +165,18 @@ def fit(products: Sequence[Product], machine: Machine) -> Costs:
 
     def residuals(logs: torch.Tensor) -> torch.Tensor:
         model = replace(machine, costs=costs(logs))
-        errors = [torch.tensor(found, dtype=torch.float64) for each in products if (found := each.errors(model))]
+        errors = [
+            torch.tensor(found, dtype=torch.float64, device="cpu") for each in products if (found := each.errors(model))
+        ]
         clock = torch.cat(errors).mean()
         return torch.cat([*(x - clock - _LEVEL * (x.mean() - clock) for x in errors), _PRIOR * logs])
 
-    logs = torch.zeros(len(machine.costs), dtype=torch.float64)
+    logs = torch.zeros(len(machine.costs), dtype=torch.float64, device="cpu")
     for _ in range(_ITERATIONS):
         now = residuals(logs)
-        slopes = torch.stack([(residuals(logs + _DELTA * unit) - now) / _DELTA for unit in torch.eye(len(logs))], 1)
+        slopes = torch.stack(
+            [(residuals(logs + _DELTA * unit) - now) / _DELTA for unit in torch.eye(len(logs), device="cpu")], 1
+        )
         step = torch.linalg.lstsq(slopes, -now[:, None]).solution[:, 0].clamp(-0.5, 0.5)
         logs = min((logs + share * step for share in (1, 0.5, 0.2, 0)), key=lambda x: float(residuals(x).norm()))
     return Costs(*(float(f"{value:.3g}") for value in costs(logs)))

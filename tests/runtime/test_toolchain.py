@@ -121,6 +121,7 @@ def pretend_gpu(monkeypatch):
         for name, value in {"is_available": True, "current_device": 0, "device_count": 1}.items():
             monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+        monkeypatch.setattr(cuda.driver, "memory_rate", lambda device: 4.8e12)
 
     return pretend
 
