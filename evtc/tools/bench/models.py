@@ -113,10 +113,9 @@ def _step(model: Any, args: Sequence[Any], grad: bool) -> list[Tensor]:
         y = next(x for x in tree_leaves(model(*args)) if isinstance(x, Tensor) and x.is_floating_point())
     if not y.requires_grad:
         return [y]
-    found = torch.autograd.grad(
-        y, [x for x in model.parameters() if x.requires_grad], _pattern(y.shape, y.dtype, y.device), allow_unused=True
-    )
-    return [y.detach(), *(g for g in found if g is not None)]
+    # A parameter that only another result needs, such as a pooler's, gets None in eager and zeros when compiled whole.
+    trained = [x for x in model.parameters() if x.requires_grad]
+    return [y.detach(), *torch.autograd.grad(y, trained, _pattern(y.shape, y.dtype, y.device), materialize_grads=True)]
 
 
 @functools.lru_cache(maxsize=1)

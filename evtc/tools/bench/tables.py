@@ -130,7 +130,7 @@ def models(results: Results, aligned: bool = False) -> str:
                 _number(ratio(row, name, "compile")),
                 _number(row["host_microseconds"][name] / 1e3),
             )
-            costs = _number(row["peak_bytes"].get(name, 0) / 1e6, 0), _number(row["first_seconds"][name], 1)
+            costs = _number(row["peak_bytes"].get(name, 0) / 1e6, 0), _number(row["first_seconds"].get(name), 1)
             table.append([key, name, *times, *costs, f"{row['errors'][name]:.2e}"])
     return _markdown(table, aligned)
 

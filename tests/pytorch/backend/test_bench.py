@@ -16,6 +16,13 @@ import torch
 def model():
     return torch.nn.Sequential(torch.nn.Linear(12, 20), torch.nn.GELU()), torch.randn(5, 12)
 
+class Pooled(torch.nn.ModuleDict):
+    def forward(self, x):
+        return (y := self.body(x)), self.pooler(y)
+
+def pooled():
+    return Pooled({"body": torch.nn.Linear(12, 20), "pooler": torch.nn.Linear(20, 3)}), torch.randn(5, 12)
+
 def bare():
     return torch.nn.Linear(12, 20)
 """
@@ -50,6 +57,11 @@ def test_ways_of_running_one_model_join_and_are_all_drawn():
     keys = [f"own.py:model, {way}" for way in ("by blocks", "whole", "by blocks, inference")]
     assert list(json.loads(Path("all").read_text())["models"]) == keys
     assert all(f">{key}<" in Path("all.svg").read_text() for key in keys)
+
+
+def test_a_parameter_that_only_a_second_result_needs():
+    status, found = bench("own.py:pooled", "--whole", "--rivals", "compile")
+    assert status == 0 and list(found["own.py:pooled, whole"]["microseconds"]) == ["compile", "evtc"]
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch, capsys):
