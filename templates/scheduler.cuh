@@ -31,7 +31,7 @@ struct Scheduler {
     if (!counter) return;
     if (leads()) draw();
     CUTLASS_PRAGMA_UNROLL
-    for (auto& barrier : ring.posted) barrier.init(1);
+    for (unsigned i = 0; i < kSlots; ++i) ring.posted[i].init(1);  // nvcc 13.0 can hang if a loop steps a pointer
     cutlass::arch::fence_barrier_init();
   }
 

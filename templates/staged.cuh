@@ -171,9 +171,9 @@ struct TransposedStore : Node<F> {
     int row = tile.warp_row(at.block) + lane % 2 * 8, col = tile.chunk_col(at.chunk) + lane / 2;
     T* to = tile.template matrix<T>(access) + row + col * access.col;
     CUTLASS_PRAGMA_UNROLL
-    for (int half = 0; half < 2; ++half, col += 16, to += 16 * access.col) {
+    for (int half = 0; half < 2; ++half, col += 16) {
       auto* unit = units + 32 * half + lane / 16 * 16 + lane % 2 * 8 + lane / 2 % 8;
-      write_if(tile.has_row(row) && tile.has_col(col), to, read<Bits<Vector<T, 8>>>(unit));
+      write_if(tile.has_row(row) && tile.has_col(col), to + half * 16 * access.col, read<Bits<Vector<T, 8>>>(unit));
     }
   }
 };
