@@ -86,20 +86,20 @@ def _mlp(call: Composer, split: int, *scaled: int) -> Result:
         hidden = hidden if hidden.dtype == nodes[split].dtype else build.cast(hidden, nodes[split].dtype)
         call.origins[hidden] = replace(call.origins.get(hidden, Origin()), variable="hidden")
     y = product(call, outer, [hidden, *nodes[split:]], True)
-    return call.apply(1, y) if len(call.functions) > 1 else replace(first, outputs=[y], labels=["output0"], pack=_only)
+    return call.apply(1, y) if len(call.functions) > 1 else replace(first, outputs=[y], labels=["output0"], pack=only)
 
 
-def _only(outputs: Sequence[Any]) -> Any:
+def only(outputs: Sequence[Any]) -> Any:
     return outputs[0]
 
 
-def _joined(a: Any, b: Any) -> tuple[Any, ...]:
+def joined(a: Any, b: Any) -> tuple[Any, ...]:
     return (a, *b) if isinstance(b, (tuple, list)) and type(b) is not Scaled else (a, b)
 
 
 def _request(settings: tuple[Any, ...], a: Any, b: Any, functions: Any, out: Any) -> Request:
     """Autocast leaves a call with block scales alone."""
-    operands = (a, b) if type(b) is Tensor else _joined(a, b)
+    operands = (a, b) if type(b) is Tensor else joined(a, b)
     for operand in operands:
         if type(operand) is Scaled:
             tensors, positions = taken_apart(operands)
@@ -145,8 +145,8 @@ class MLP(Plan):
 
 
 def _two_layers(x: Any, w1: Any, w2: Any, first: Any, then: Any) -> Request:
-    inner, functions = _joined(x, w1), (first,) if then is None else (first, (then, (), {}))
-    return _request((len(inner),), x, [*inner[1:], *_joined(None, w2)[1:]], functions, None)
+    inner, functions = joined(x, w1), (first,) if then is None else (first, (then, (), {}))
+    return _request((len(inner),), x, [*inner[1:], *joined(None, w2)[1:]], functions, None)
 
 
 _default_gemm, _default_linear, _default_mlp = Gemm()._planner, Linear()._planner, MLP()._planner

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from evtc.api import meanings
-from evtc.api.gemm import Weights, declare
+from evtc.api.gemm import Weights, declare, joined, only
 from evtc.api.plan import Plan, Request
 from evtc.api.report import Compiled
 from evtc.compiler.operands import autocast
 from evtc.frontend.composer import Composer, Function, Result, check_keyword, kind
 from evtc.frontend.evaluator import MEANINGS
-from evtc.frontend.scaled import Scaled
 from evtc.frontend.spec import GroupSpec
 from evtc.ir.labels import dtype_label
 from evtc.operators.ragged.experts import Epilogue, mixture, operand_names
@@ -32,15 +31,11 @@ def _moe(call: Composer, dtype: str) -> Result:
         return Epilogue(graph, parsed.shapes, {**inputs, graph.seed: call.seed}, parsed.pack(graph.outputs))
 
     layers = (functools.partial(layer, index) for index in range(2))
-    return Result([mixture(operands, getattr(torch, dtype), call.shapes, *layers)], ["output0"], _only)
-
-
-def _only(outputs: Any) -> Any:
-    return outputs[0]
+    return Result([mixture(operands, getattr(torch, dtype), call.shapes, *layers)], ["output0"], only)
 
 
 def _request(x: Any, w1: Any, w2: Any, experts: Any, weights: Any, first: Function, then: Any) -> Request:
-    multiplied = (x, *w1, w2) if isinstance(w1, (tuple, list)) and type(w1) is not Scaled else (x, w1, w2)
+    multiplied = *joined(x, w1), w2
     dtype = dtype_label(x.dtype) if isinstance(x, Tensor) else "float32"
     return (dtype,), [*[autocast(each) for each in multiplied], experts, weights], (first, (then, (), {})), None
 

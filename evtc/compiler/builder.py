@@ -37,6 +37,10 @@ class Builder:
     def library(self, op: str, *args: Any, **kwargs: Any) -> None:
         self.steps.append(Library(op, args, kwargs))
 
+    def reshaped(self, view: View, shape: tuple[int, ...]) -> View:
+        """A copy, if no view has that shape."""
+        return view.reshaped(shape) or self.copy(view).laid_out(shape, contiguous_strides(shape))
+
     def copy(self, view: View, to: View | None = None) -> View:
         """By default to a new contiguous tensor."""
         to = to or self.allocate(contiguous(view.buffer.name, view.buffer.dtype, view.buffer.shape))

@@ -18,7 +18,7 @@ from evtc.ir.node import Node, tensors_under, walk
 from evtc.ir.operators import Place, operator_of
 from evtc.ir.primitives import PRIMITIVES
 from evtc.ir.products import scales_of, summands, view_chain
-from evtc.ir.schedule import View, contiguous_strides
+from evtc.ir.schedule import View
 from evtc.ir.shapes import Shapes
 from evtc.ir.stage import Buffer, Product, Program
 from evtc.lowering.lower import lower
@@ -137,14 +137,11 @@ class _Scheduler:
             chain = view_chain(node)
             holders = [self.cut.stored.get(each, each) for each in chain]
             start = max(i for i, each in enumerate(holders) if each in self.written and each.dtype == node.dtype)
-            view = self._reshaped(self.written[holders[start]], self.shapes[chain[start]])
+            view = self.builder.reshaped(self.written[holders[start]], self.shapes[chain[start]])
             for each in chain[start + 1 :]:
-                view = view.through(each, self.shapes) or self._reshaped(view, self.shapes[each])
+                view = view.through(each, self.shapes) or self.builder.reshaped(view, self.shapes[each])
             self.views[node] = view
         return self.views[node]
-
-    def _reshaped(self, view: View, shape: tuple[int, ...]) -> View:
-        return view.reshaped(shape) or self.builder.copy(view).laid_out(shape, contiguous_strides(shape))
 
     def _operand(self, node: Node) -> View:
         source = view_chain(node)[0]
@@ -281,7 +278,7 @@ class _Scheduler:
         new = self._numbers([arg for node in inner for arg in node.args if arg.is_host])
         inputs: dict[Node, View] = {}
         for node, holder in reads.items():
-            view = self._reshaped(self.written[holder], self.shapes[node])
+            view = self.builder.reshaped(self.written[holder], self.shapes[node])
             own = node if node.op == "input" else build.tensor(names.new(view.buffer.name), holder.dtype, node.rank)
             inputs[own], new[node] = view, build.convert(own, node.dtype)
         accumulator, buffers = None, None

@@ -12,7 +12,6 @@ from evtc.ir.node import Node
 from evtc.ir.operators import Operator, Place
 from evtc.ir.schedule import Library, View
 from evtc.ir.shapes import Shape, Shapes
-from evtc.operators.indexing.steps import reshaped
 
 
 class IndexAdd(Operator, kind="index_add"):
@@ -33,14 +32,14 @@ class IndexAdd(Operator, kind="index_add"):
         (shape,) = self.shapes(terms.buffer.shape, index.buffer.shape, Shapes({}).value(rows))
         count, width = math.prod(index.buffer.shape), math.prod(shape[1:])
         sums = builder.allocate(contiguous("sums", terms.buffer.dtype, (shape[0], width)))
-        terms, index = reshaped(builder, terms, (count, width)), reshaped(builder, index, (count,))
+        terms, index = builder.reshaped(terms, (count, width)), builder.reshaped(index, (count,))
         if builder.target.machine:
             builder.library("zero_.default", sums)
             builder.library("index_put_.default", sums, [index], terms, True)
         else:
             args = terms, index, shape[0], -1, False
             builder.steps.append(Library("embedding_dense_backward.default", args, result=sums.slot))
-        return {0: reshaped(builder, sums, shape)}
+        return {0: builder.reshaped(sums, shape)}
 
 
 def as_reduction(node: Node) -> Node:

@@ -1,11 +1,10 @@
-"""What these operators' steps share: views in other shapes, and the kernels of `sorting.cuh`."""
+"""What these operators' steps share: the kernels of `sorting.cuh`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from evtc.compiler.builder import Builder, own_buffer
-from evtc.ir.schedule import View, contiguous_strides
-from evtc.ir.shapes import Shape
+from evtc.ir.schedule import View
 from evtc.ir.stage import Buffer, Program
 
 THREADS, WARPS = 256, 8
@@ -21,10 +20,6 @@ class Sorting(NamedTuple):
     constants: Sequence[int]
     blocks: int
     shared_bytes: int = 0
-
-
-def reshaped(builder: Builder, view: View, shape: Shape) -> View:
-    return view.reshaped(shape) or builder.copy(view).laid_out(shape, contiguous_strides(shape))
 
 
 def on_device(builder: Builder, view: View) -> View:

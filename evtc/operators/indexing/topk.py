@@ -12,7 +12,7 @@ from evtc.ir.node import Node, compute_dtype
 from evtc.ir.operators import Operator, Place
 from evtc.ir.schedule import View
 from evtc.ir.shapes import Shape, Shapes
-from evtc.operators.indexing.steps import WARPS, Sorting, launch, on_device, reshaped
+from evtc.operators.indexing.steps import WARPS, Sorting, launch, on_device
 
 _SHORT = 8192  # a row's elements times k, each of which a warp looks at. Past this, PyTorch's radix select takes over.
 
@@ -38,7 +38,7 @@ class TopK(Operator, kind="topk"):
         indices = builder.allocate(contiguous("indices", torch.int64, (*batch, k)))
         rows = math.prod(batch)
         if builder.target.machine and compute_dtype(dtype) == torch.float32 and rows and 0 < k * cols <= _SHORT:
-            x = reshaped(builder, x, (rows, cols))
+            x = builder.reshaped(x, (rows, cols))
             constants = rows, *x.buffer.strides, cols, k, self.body
             kernel = Sorting("top_k", f"TopK<{TYPES[dtype]}>", "3q3i", constants, -(-rows // WARPS))
             launch(builder, [kernel], [x, values, indices])
