@@ -5,6 +5,7 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <cutlass/pipeline/sm90_pipeline.hpp>
 
+#include "gather.cuh"
 #include "scales.cuh"
 #include "scheduler.cuh"
 #include "tma.cuh"
@@ -32,14 +33,14 @@ CUTLASS_DEVICE void fence(T (&acc)[N]) {
 }
 
 // Shared memory holds the epilogue's barriers, the warps' scratch, the stages, the pipeline's barriers, the
-// scheduler's ring, and `ScaleCount` block scales for each stage.
-template <bool PingPong, int Cluster, int Stages, int StageBytes, int Scratch, int ScaleCount>
+// scheduler's ring, and `ScaleCount` block scales for each stage. With `Gathers`, each tree's A is a `GatheredTile`.
+template <bool PingPong, int Cluster, int Stages, int StageBytes, int Scratch, int ScaleCount, bool Gathers = false>
 struct Hopper {
   using Pipeline = cutlass::PipelineTmaAsync<Stages>;
   using State = typename Pipeline::PipelineState;
   using Role = typename Pipeline::ThreadCategory;
   using Tiles = Scheduler<Cluster>;
-  static constexpr int kProducer = 256, kScaleThreads = ScaleCount ? 96 : 0;  // the rest of the producer's warpgroup
+  static constexpr int kProducer = 256, kCopiers = ScaleCount || Gathers ? kCopyThreads : 0;
   static_assert(Stages + 3 < Tiles::kSlots);
 
   char* shared = shared_memory() + kLoadBarrierBytes;
@@ -58,7 +59,7 @@ struct Hopper {
     params.transaction_bytes = bytes;
     params.role = role;
     params.is_leader = role == Role::Producer;
-    params.num_producers = 1 + kScaleThreads;
+    params.num_producers = 1 + kCopiers;
     params.num_consumers = PingPong ? 128 : 256;
     return Pipeline(*reinterpret_cast<typename Pipeline::SharedStorage*>(stage(Stages)), params,
                     cute::Shape<cute::Int<Cluster>, cute::_1, cute::_1>{}, Initialise{}, Signal{});
@@ -80,8 +81,7 @@ struct Hopper {
     void const *a = A::map(params.a, rows, 0), *b[kOperands];
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kOperands; ++i) b[i] = B::map(params.b[i], cols, rank());
-    // A group's steps end with it, so it is the first that has to be clipped.
-    int k = Tree::F::kSpan == Span::kDepth ? tile.end_k() - steps * A::kDepth : tile.first_k();
+    int k = tile.template first_step<A::kDepth>();
     CUTLASS_PRAGMA_NO_UNROLL
     for (int step = 0; step < steps; ++step, ++state, k += A::kDepth) {
       pipe.producer_acquire(state);
@@ -114,12 +114,32 @@ struct Hopper {
     tiles.leave_segment(tile.count());
   }
 
-  // Scales lie in any strides, so they come by `cp.async`, whose end each of these threads adds to the stage's barrier.
+  // For the rest of the producer's warpgroup: each thread adds the end of its `cp.async`s to the stage's barrier.
+  template <class Copy>
+  CUTLASS_DEVICE void fill_stage(State& state, Copy copy) {
+    auto& barriers = *reinterpret_cast<typename Pipeline::SharedStorage*>(stage(Stages));
+    barriers.empty_barrier_[state.index()].wait(state.phase());
+    copy(stage(state.index()));
+    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(barriers.full_barrier_ + state.index()));
+    ++state;
+  }
+
+  template <class Tree>
+  CUTLASS_DEVICE void produce_rows(typename Tree::Params const& params, State& state, Tiles& tiles) {
+    Tile<typename Tree::F> tile{params.problem};
+    for (; tile.template find<Cluster>(tiles.index); tiles.advance()) {
+      tile.template move<Cluster>(rank());
+      auto fill = [&](auto copy) { fill_stage(state, copy); };
+      Tree::A::gather(params.factors[0].a, tile, threadIdx.x - kProducer - 32, fill);
+    }
+    tiles.leave_segment(tile.count());
+  }
+
+  // Scales lie in any strides, which TMA could not load.
   template <class Tree>
   CUTLASS_DEVICE void produce_scales(typename Tree::Params const& params, State& state, Tiles& tiles) {
     using S = Scaling<Tree>;
-    constexpr int kEach = (S::kCount + kScaleThreads - 1) / kScaleThreads;
-    auto& barriers = *reinterpret_cast<typename Pipeline::SharedStorage*>(stage(Stages));
+    constexpr int kEach = (S::kCount + kCopiers - 1) / kCopiers;
     int first = threadIdx.x - kProducer - 32;
     Tile<typename Tree::F> tile{params.problem};
     for (; tile.template find<Cluster>(tiles.index); tiles.advance()) {
@@ -127,19 +147,18 @@ struct Hopper {
       typename S::Cursor cursors[kEach];
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kEach; ++i)
-        cursors[i] = S::cursor(params, tile, min(first + i * kScaleThreads, S::kCount - 1));
+        cursors[i] = S::cursor(params, tile, min(first + i * kCopiers, S::kCount - 1));
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int step = 0; step < tile.template steps<kScaleBlock>(); ++step, ++state) {
+      for (int step = 0; step < tile.template steps<kScaleBlock>(); ++step) {
         unsigned block = S::block(tile, step * kScaleBlock);
-        barriers.empty_barrier_[state.index()].wait(state.phase());
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0, number = first; i < kEach; ++i, number += kScaleThreads) {
-          if (number < S::kCount)
-            cute::SM80_CP_ASYNC_CACHEALWAYS<float>::copy(cursors[i].first[block * cursors[i].step],
-                                                         scales(state.index())[number]);
-        }
-        auto* full = reinterpret_cast<uint64_t*>(barriers.full_barrier_ + state.index());
-        cutlass::arch::cpasync_barrier_arrive_noinc(full);
+        fill_stage(state, [&](char*) {
+          CUTLASS_PRAGMA_UNROLL
+          for (int i = 0, number = first; i < kEach; ++i, number += kCopiers) {
+            if (number < S::kCount)
+              cute::SM80_CP_ASYNC_CACHEALWAYS<float>::copy(cursors[i].first[block * cursors[i].step],
+                                                           scales(state.index())[number]);
+          }
+        });
       }
     }
     tiles.leave_segment(tile.count());
@@ -172,6 +191,9 @@ struct Hopper {
   CUTLASS_DEVICE void mainloop(T (&acc)[All][N], Operands<Tree> operands, Pipeline& pipe, State& state, int steps) {
     auto step = [&](bool add) {
       pipe.consumer_wait(state);
+#ifndef NOFENCE
+      if constexpr (Gathers) cutlass::arch::fence_view_async_shared();  // `cp.async` and `wgmma` are in two proxies
+#endif
       CUTLASS_PRAGMA_UNROLL
       for (auto& block : acc) fence(block);
       cute::warpgroup_arrive();
@@ -291,9 +313,12 @@ struct Hopper {
     for (int i = 0; i < segments.size(); ++i) produce<typename Segments::Tree>(segments[i], state, tiles);
   }
   template <class Segments>
-  CUTLASS_DEVICE void produce_all_scales(Segments const& segments, State& state, Tiles& tiles) {
-    if constexpr (ScaleCount > 0) {
-      for (int i = 0; i < segments.size(); ++i) produce_scales<typename Segments::Tree>(segments[i], state, tiles);
+  CUTLASS_DEVICE void copy_all(Segments const& segments, State& state, Tiles& tiles) {
+    if constexpr (kCopiers > 0) {
+      for (int i = 0; i < segments.size(); ++i) {
+        if constexpr (Gathers) produce_rows<typename Segments::Tree>(segments[i], state, tiles);
+        else produce_scales<typename Segments::Tree>(segments[i], state, tiles);
+      }
       cute::cp_async_fence();
       cute::cp_async_wait<0>();
     }
@@ -313,7 +338,7 @@ CUTLASS_DEVICE void run_hopper(unsigned counter, Segments const&... segments) {
   using Role = typename Kernel::Role;
   // The largest tiles need every register. A producer can do with 24 if it has only one segment.
   constexpr bool kLarge = ((Segments::kSingle && sizeof(typename Segments::Tree::Product) > 4 * 128) && ...);
-  constexpr int kShared = 3 * 168, kConsumer = sizeof...(Segments) == 1 && kLarge && !Kernel::kScaleThreads ? 240 : 232;
+  constexpr int kShared = 3 * 168, kConsumer = sizeof...(Segments) == 1 && kLarge && !Kernel::kCopiers ? 240 : 232;
   Kernel kernel;
   typename Kernel::Tiles tiles{kernel.ring(), counter};
   bool is_producer = kernel.warp == Kernel::kProducer / 32 && cute::elect_one_sync();
@@ -342,7 +367,7 @@ CUTLASS_DEVICE void run_hopper(unsigned counter, Segments const&... segments) {
       auto tail = kernel.template pipeline<cute::false_type, cute::false_type>(Role::Producer);
       if (cute::elect_one_sync()) tiles.finish(), tail.producer_tail(state);
     } else {
-      (kernel.produce_all_scales(segments, state, tiles), ...);
+      (kernel.copy_all(segments, state, tiles), ...);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumer>();

@@ -47,14 +47,15 @@ struct Frame {
 
 // The operands of one product. A tree's `factors` has one for each product that its accumulator sums. If those are
 // several, its `depths` has each one's K, and the problem's depth is that of all their steps.
-template <class Operand, int Operands>
+template <class Operand, int Operands, class Left = Operand>
 struct Factors {
-  Operand a, b[Operands];
+  Left a;
+  Operand b[Operands];
 };
 template <class Tree>
 constexpr int kSummands = sizeof(Tree::Params::factors) / sizeof(Tree::Params::factors[0]);
 template <class Tree>
-constexpr int kOperandsOf = sizeof(Tree::Params::factors[0].b) / sizeof(Tree::Params::factors[0].a);
+constexpr int kOperandsOf = sizeof(Tree::Params::factors[0].b) / sizeof(Tree::Params::factors[0].b[0]);
 
 // Waits for the threads that share a tile. Each kernel defines it.
 template <int Threads>
@@ -143,6 +144,11 @@ struct Tile {
     return max((depth + Depth - 1) / Depth, 1u);
   }
   CUTLASS_DEVICE int end_k() const { return F::kSpan == Span::kDepth ? span.end : problem.depth; }
+  // Where Hopper's kernel starts along K. A group's steps end with it, so it is the first that has to be clipped.
+  template <int Depth>
+  CUTLASS_DEVICE int first_step() const {
+    return F::kSpan == Span::kDepth ? end_k() - steps<Depth>() * Depth : first_k();
+  }
 
   static CUTLASS_DEVICE int thread() { return threadIdx.x % F::kThreads; }
   static CUTLASS_DEVICE int lane() { return threadIdx.x % 32; }

@@ -48,6 +48,8 @@ def run(program: Program, tensors: Sequence[torch.Tensor], numbers: Mapping[str,
         memory.update((buffer, _temporary(buffer, device)) for buffer in program.temporaries)
         for stage in program.stages:
             for segment in stage.segments:
+                operands = (access.buffer for access in (segment.a, *segment.b) if access and access.buffer)
+                memory.update({x: _gathered(x, memory) for x in operands if x.gather and x not in memory})
                 for each, bounds in _by_group(segment, memory):
                     _Loop(each, memory, scalars, device, bounds).run()
 
@@ -100,6 +102,13 @@ def _temporary(buffer: Buffer, device: torch.device) -> torch.Tensor:
     tensor = torch.empty_strided(buffer.shape, buffer.strides, dtype=buffer.dtype, device=device)
     # A read of what no stage wrote must show.
     return tensor.fill_(torch.nan if buffer.dtype.is_floating_point else 1)
+
+
+def _gathered(buffer: Buffer, memory: Mapping[Any, torch.Tensor]) -> torch.Tensor:
+    assert buffer.gather is not None
+    table, index = (memory[x].as_strided(x.shape, x.strides) for x in buffer.gather)
+    rows = table.new_empty(len(index), max(buffer.strides))[:, : table.shape[1]]
+    return rows.copy_(table[index.long().clamp(0, len(table) - 1)])
 
 
 class _Loop:

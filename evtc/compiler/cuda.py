@@ -14,6 +14,7 @@ from evtc.backends.cuda import analysis
 from evtc.backends.cuda.config import Choices, check_config, judge_tilings, ranked
 from evtc.backends.cuda.copies import Copies
 from evtc.backends.cuda.cost import Exact
+from evtc.backends.cuda.gathers import copy_gathered
 from evtc.backends.cuda.kernel import Generated, KernelWriter
 from evtc.backends.cuda.machine import MEMORY_RATES, Machine
 from evtc.backends.cuda.record import check_accesses
@@ -159,7 +160,7 @@ def drafting() -> contextlib.AbstractContextManager[Drafts]:
 
 def build(program: Program, target: CudaTarget, name: str, listed: bool = False) -> CudaProgram:
     """A program from `together` is `listed`."""
-    program, copied = _expand(program)
+    program, notes = _expand(program)
     choices = _choose(program, target, name, listed)
     sources = [(choice.generated.name, choice.generated.source) for choice in choices]
     if (drafts := _drafts.get()) is None:
@@ -169,10 +170,7 @@ def build(program: Program, target: CudaTarget, name: str, listed: bool = False)
         kernels = [Kernel(*source, b"", 0, 0) for source in sources]
     built = [choice.without_spills(kernel) for choice, kernel in zip(choices, kernels, strict=True)]
     report = [f"{choice.generated.name}: {choice.tiling}" for choice in choices]
-    report += [
-        f"copies {buffer.name} into padded rows, since its strides or alignment suit no wide load" for buffer in copied
-    ]
-    return CudaProgram(program, built, report)
+    return CudaProgram(program, built, report + notes)
 
 
 def write(program: Program, target: CudaTarget, name: str, listed: bool) -> tuple[Program, list[Generated]]:
@@ -186,9 +184,10 @@ def _choose(program: Program, target: CudaTarget, name: str, listed: bool) -> "l
     return [_Choice(stage, nodes, target, name, listed) for stage, nodes in zip(program.stages, exact, strict=True)]
 
 
-def _expand(program: Program) -> tuple[Program, list[Buffer]]:
+def _expand(program: Program) -> tuple[Program, list[str]]:
     """Adds the stages that copy operands and that finish split-K, and says what was copied."""
     stages: list[Stage] = []
+    gathered: list[Buffer] = []
     copied: list[Buffer] = []
     sums: list[Buffer] = []
     for stage in program.stages:
@@ -196,18 +195,22 @@ def _expand(program: Program) -> tuple[Program, list[Buffer]]:
         if tiling.kernel == "stream":
             stages.append(stage)
             continue
+        segments = [swapped(x) if tiling.swap else x for x in stage.segments]
+        segments, gathering, rows = copy_gathered(segments, tiling.kernel)
         copies = Copies(tiling.kernel)
-        stage = replace(stage, segments=tuple(copies.apply(swapped(x) if tiling.swap else x) for x in stage.segments))
-        if copies.segments:
-            stages.append(Stage(tuple(copies.segments), (Tiling(),)))
-            copied += copies.buffers
+        stage = replace(stage, segments=tuple(map(copies.apply, segments)))
+        stages += [Stage(tuple(each), (Tiling(),)) for each in (gathering, copies.segments) if each]
+        gathered += rows
+        copied += copies.buffers
         if tiling.splits == 1:
             stages.append(stage)
             continue
         multiply, finish, buffers = zip(*(split_k(segment, tiling.splits) for segment in stage.segments), strict=True)
         stages += [Stage(multiply, stage.config), Stage(finish, (Tiling(),))]
         sums += buffers
-    return Program(program.buffers, (*program.temporaries, *copied, *sums), tuple(stages)), copied
+    notes = [f"copies the gathered rows of {x.name}" for x in gathered]
+    notes += [f"copies {x.name} into padded rows, since its strides or alignment suit no wide load" for x in copied]
+    return Program(program.buffers, (*program.temporaries, *gathered, *copied, *sums), tuple(stages)), notes
 
 
 class _Choice:

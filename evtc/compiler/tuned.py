@@ -122,7 +122,7 @@ def _kind(segment: Segment) -> tuple[Any, ...]:
         steps = [
             stride if stride in (0, 1) else "odd" if stride * dtype.itemsize % 16 else "wide" for stride in strides
         ]
-        return dtype, access.buffer.aligned, steps
+        return dtype, access.buffer.aligned, steps, *["gathered"] * bool(access.buffer.gather)
 
     ops = [(node.op, node.dtype) for node in analysis.body(segment)]
     writes = [layout(w.to) if isinstance(w, Store) else (w.kind, w.over_rows, w.over_cols) for w in segment.writes]

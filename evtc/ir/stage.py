@@ -27,6 +27,13 @@ MAX_AXIS = 2**31 - 2**16  # kernels hold a coordinate, rounded up to a tile, in 
 WARP_ROW = 1024  # one warp reduces a row up to this long, so a tile has enough rows to reduce its columns too
 
 
+class Gather(NamedTuple):
+    """Row i is the table's row `index[i]`, or the nearest that it has."""
+
+    table: "Buffer"
+    index: "Buffer"  # one dimension, int32 or int64
+
+
 @dataclass(frozen=True, eq=False)
 class Buffer:
     """A tensor as a plan sees it. Strides and offsets count elements from its first."""
@@ -38,6 +45,8 @@ class Buffer:
     aligned: bool = True  # whether its first element lies on 16 bytes
     on_host: bool = False  # a 0-dim CPU tensor, which a kernel takes by value
     approximate: bool = False  # whether what is written to it may be approximate, however wide its dtype is
+    # Of a product's operand that is not in memory. Its strides are those that a copy of the rows would have.
+    gather: Gather | None = None
 
     @property
     def span(self) -> int:
@@ -186,7 +195,8 @@ class Product:
 class Program:
     """It runs on one tensor for each of `buffers`, and the value of each `number` by name."""
 
-    buffers: tuple[Buffer, ...]  # the product's a and b, the graph's other tensor inputs, then its outputs
+    # The product's a and b, or the table and index of a gathered one; the graph's other tensor inputs; its outputs.
+    buffers: tuple[Buffer, ...]
     temporaries: tuple[Buffer, ...]  # allocated for each run, uninitialised
     stages: tuple[Stage, ...]
 

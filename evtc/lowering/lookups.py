@@ -1,15 +1,15 @@
-"""One point of a `take`, as loads whose rows the device finds."""
+"""One point of a `take`, as loads whose rows the device finds; and a `take` that is a product's operand."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import torch
 
 from evtc.ir import build
 from evtc.ir.node import Node
-from evtc.ir.stage import Access
+from evtc.ir.stage import Access, Buffer, Gather, Segment, Store
 from evtc.ir.terms import Term
 from evtc.ir.variables import computed
 from evtc.lowering.nests import Body, convert
@@ -41,3 +41,22 @@ class Lookups:
 
     def _known(self, name: str, value: int, dtype: torch.dtype) -> Term:
         return Term(build.scalar(Node("known", (), (value, name, self.serial), int), dtype))
+
+
+def gathered(table: Buffer, index: Buffer, is_turned: bool) -> Buffer:
+    """The rows that an index of one column names, or their transpose. A copy of them would suit wide loads."""
+    (rows, _), width = index.shape, table.shape[1]
+    pitch = width + -width % (16 // table.dtype.itemsize)
+    gather = Gather(table, replace(index, shape=index.shape[:1], strides=index.strides[:1]))
+    order = -1 if is_turned else 1
+    return Buffer(table.name, table.dtype, (rows, width)[::order], (pitch, 1)[::order], gather=gather)
+
+
+def gathering(rows: Buffer, to: Buffer) -> Segment:
+    """Copies a gathered operand to a buffer with its strides."""
+    assert rows.gather is not None
+    (table, index), body = rows.gather, Body()
+    lookups = Lookups((), Access(table, 0, (0, table.strides[1])), table.shape[0], table.strides[0], (), 0)
+    value = lookups.total(body, [body.load(Access(index, 0, (*index.strides, 0)))])
+    store = Store(value, Access(to, 0, (max(to.strides), 1)))
+    return Segment((*index.shape, table.shape[1]), tuple(body.reads), (store,))

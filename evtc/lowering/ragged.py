@@ -85,7 +85,8 @@ def lower_ragged(
         temporaries += (Buffer("<unused>", torch.float32, (grouper.rows,), (1,)),)
         rests.append(_rest(temporaries[-1], 0, grouping))
     _add_to(stages, rests, target)
-    return Program((*operands, grouping.offs, *inputs.values(), *outputs), temporaries, tuple(stages))
+    given = (buffer for each in operands for buffer in each.gather or (each,))
+    return Program((*given, grouping.offs, *inputs.values(), *outputs), temporaries, tuple(stages))
 
 
 class _Grouper:

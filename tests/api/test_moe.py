@@ -197,7 +197,8 @@ def test_a_step_has_six_products():
         compiled = evtc.MoE(swiglu, arch="sm_90a").compile(*inputs)
     assert [sum("hopper" in x.name for x in each) for each in (compiled.kernels, compiled.backward_kernels)] == [2, 4]
     (hidden,) = [step for step in compiled.backward_steps if f"bfloat16[{T * TOP}, {HIDDEN}]" in step]
-    assert sum("-> gathered" in step for step in (*compiled.steps, *compiled.backward_steps)) == 3
+    assert not [line for line in (*compiled.choices, *compiled.backward_choices) if "copies" in line]
+    assert sum(f"bfloat16[{T * TOP}, {K}]" in step for step in (*compiled.steps, *compiled.backward_steps)) == 2
     assert "hopper" in hidden and f"bfloat16[{T * TOP}, {2 * HIDDEN}]" in hidden and f"[{T * TOP}, 1]" in hidden
 
 

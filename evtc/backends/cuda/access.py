@@ -6,12 +6,16 @@ from dataclasses import dataclass, replace
 import torch
 
 from evtc.ir.products import BLOCK, FP8
-from evtc.ir.stage import Access, Segment
+from evtc.ir.stage import Access, Gather, Segment
 
 
 def dtype_of(access: Access) -> torch.dtype:
     assert access.buffer is not None
     return access.buffer.dtype
+
+
+def gather_of(access: Access | None) -> Gather | None:
+    return access.buffer.gather if access and access.buffer else None
 
 
 def ragged_axis(segment: Segment) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from evtc.backends.cuda.access import Operand, Side, is_promoted, scale_run, side_a, side_b
+from evtc.backends.cuda.access import Operand, Side, gather_of, is_promoted, scale_run, side_a, side_b
 from evtc.backends.cuda.cpp import TYPES, template
 from evtc.backends.cuda.record import Record
 from evtc.backends.cuda.tiling import FILLING_WIDTH, STREAM_THREADS, Frame, Tiling, mma_width, round_up
@@ -99,7 +99,8 @@ def _scale_count(segment: Segment, frame: Frame) -> int:
 
 def _fields(operand: str, segment: Segment, b: Side, record: Record) -> list[str]:
     """Declares the operands, which `record` has, and adds their depths if they are summed, and their scales."""
-    fields = [f"{template('Factors', operand, len(b.operands))} factors[{len(b.summands)}];"]
+    left = ["A::From"] if gather_of(segment.a) else []
+    fields = [f"{template('Factors', operand, len(b.operands), *left)} factors[{len(b.summands)}];"]
     if segment.more:
         record.add(f"{len(b.summands)}I", *(each.depth for each in segment.factors))
         fields.append(f"unsigned depths[{len(b.summands)}];")
@@ -127,10 +128,11 @@ class Hopper(Stream):
     def __init__(self, segments: Sequence[Segment], frames: Sequence[Frame], tiling: Tiling, arch: str, tf32: bool):
         super().__init__(segments, frames, tiling, arch, tf32)
         self.scale_count = round_up(max(map(_scale_count, segments, frames)), 2)
+        self.gathers = bool(gather_of(segments[0].a))
         self.header = "hopper_extended.cuh" if tiling.tile_n == FILLING_WIDTH else self.header
 
     def entry(self, stages: int, scratch: int, persistent: bool) -> str:
-        memory = stages, self.stage_bytes, scratch, self.scale_count
+        memory = stages, self.stage_bytes, scratch, self.scale_count, *[True] * self.gathers
         kernel = template("Hopper", self.tiling.pingpong, self.tiling.cluster, *memory)
         return template("run_hopper", kernel)
 
@@ -141,7 +143,12 @@ class Hopper(Stream):
         a, b = side_a(segment), side_b(segment)
         assert a.suits_wgmma and b.suits_wgmma
         types = []
-        sides = ("A", a, frame.rows, 1), ("B", b, _extent_b(segment, frame, b), self.tiling.cluster)
+        sides = [("A", a, frame.rows, 1), ("B", b, _extent_b(segment, frame, b), self.tiling.cluster)]
+        if gather := gather_of(segment.a):
+            tile = template("GatheredTile", TYPES[a.dtype], a.k_major, frame.rows, TYPES[gather.index.dtype])
+            types.append(f"using A = {tile};")
+            record.gather(gather)
+            sides = sides[1:]
         for name, side, extent, sharers in sides:
             types.append(
                 f"using {name} = {template('SwizzledTile', TYPES[side.dtype], side.k_major, extent, sharers)};"

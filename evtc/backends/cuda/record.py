@@ -10,7 +10,7 @@ from evtc.backends.cuda.access import dtype_of
 from evtc.backends.cuda.cpp import held_type
 from evtc.errors import EpilogueError
 from evtc.ir.node import Node, compute_dtype
-from evtc.ir.stage import Access, Buffer, Groups, Segment
+from evtc.ir.stage import Access, Buffer, Gather, Groups, Segment
 
 MAP_BYTES = 128
 MAX_BYTES = 32704  # within CUDA's limit on a kernel's parameters
@@ -59,7 +59,7 @@ class Scalar:
 
 @dataclass
 class Record:
-    """The layouts are those of `Problem` and `Access` in tile.cuh, `Offsets` in groups.cuh and `Mapped` in tma.cuh."""
+    """The layouts are those of `Problem` and `Access` in tile.cuh, and of `Offsets`, `Mapped` and `Gathered`."""
 
     size: int = 0
     tiles: int = 0  # the most that the launch has, where a cluster's count as one
@@ -116,6 +116,11 @@ class Record:
         assert access.buffer is not None
         self.pointers.append(Pointer(self.align(8), access.buffer, 0))
         return self.access(Access(None, access.offset, (*access.strides, *access.buffer.strides)), rank)
+
+    def gather(self, gather: Gather) -> None:
+        (table, index), position = gather, self.align(8)
+        self.pointers += Pointer(position, table, 0), Pointer(position + 8, index, 0)
+        self.add("3q2i", 0, 0, index.strides[0], table.strides[0] * table.dtype.itemsize, table.shape[0] - 1)
 
     def tensor_map(
         self,

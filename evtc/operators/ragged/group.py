@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from evtc.ir.schedule import View
 from evtc.ir.shapes import ROWS, Shape, Shapes, resized
 from evtc.ir.stage import Buffer, Product
 from evtc.ir.symbols import are_equal, example
+from evtc.lowering.lookups import gathered
 from evtc.lowering.ragged import SHARED, STACKED, Grouping, lower_ragged
 from evtc.operators.ragged.slicing import for_single_row
 from evtc.passes.autodiff import Names, primal
@@ -156,6 +157,21 @@ class GroupGraph:
         ]
 
 
+class Gathered(NamedTuple):
+    """In place of an operand's view: the table's rows that an index of one column names, or their transpose."""
+
+    table: View
+    index: View
+    is_turned: bool
+
+    @property
+    def buffer(self) -> Buffer:
+        return gathered(own_buffer(self.table), own_buffer(self.index), self.is_turned)
+
+    def permuted(self, dims: Sequence[int]) -> "Gathered":
+        return self._replace(is_turned=self.is_turned != dims[0])
+
+
 def add_group(
     builder: Builder,
     group: GroupGraph,
@@ -203,14 +219,15 @@ def add_group(
         dict(zip((*buffers.values(), *results), (*group.placements, *group.results), strict=True)),
         group.zeroed,
     )
-    views = [*map(inputs.__getitem__, operands), offs, *map(inputs.__getitem__, read)]
+    first = [view for x in map(inputs.__getitem__, operands) for view in (x[:2] if type(x) is Gathered else [x])]
+    views = [*first, offs, *map(inputs.__getitem__, read)]
     examples = [builder.example(view) for view in views]
     if target.settings.options.autotune:
-        examples[len(operands)] = _in_range(examples[len(operands)], offs.buffer, total)
+        examples[len(first)] = _in_range(examples[len(first)], offs.buffer, total)
     name, dtypes = "gemm" * group.is_plain, [node.dtype for node in graph.nodes()]
     program = target.build([lowering], results, examples, name=name, is_plain=group.is_plain, dtypes=dtypes)
     if group.checks and isinstance(program, Interpreted):
-        program = _Checked(program.programs, program.report, len(operands), offs.buffer, total)
+        program = _Checked(program.programs, program.report, len(first), offs.buffer, total)
     builder.launch(program, [*views, *written])
     return written
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from evtc.compiler.builder import Builder, contiguous
+from evtc.frontend import TensorSpec
 from evtc.ir import build, operators, products
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node, compute_dtype, walk
@@ -20,10 +21,10 @@ from evtc.ir.shapes import ROWS, Shape, Shapes
 from evtc.ir.text import from_text
 from evtc.lowering.ragged import SHARED, STACKED
 from evtc.operators.indexing.index_add import as_reduction
+from evtc.operators.indexing.steps import on_device
 from evtc.operators.ragged import rewrites
 from evtc.operators.ragged.calls import Call
-from evtc.operators.ragged.gathered import gathered
-from evtc.operators.ragged.group import GroupGraph, add_group, placement_of
+from evtc.operators.ragged.group import Gathered, GroupGraph, add_group, placement_of
 from evtc.passes.autodiff import Names, differentiable, reached
 from evtc.passes.backward import backward_graph, saved_outputs
 from evtc.passes.saving import Saving, choose_saving
@@ -75,10 +76,13 @@ class Ragged(Operator, kind="ragged"):
 
     def shapes(self, *args: Any) -> list[Shape]:
         whole, (groups,), total = self._split(args)
+        return [spec.shape for spec in self._specs(whole, groups, total)]
+
+    def _specs(self, whole: dict[Node, Shape], groups: int, total: int) -> list[TensorSpec]:
         for position in self.group.gathered:
             x = self._graph.inputs[position]
             whole[x] = (total, whole[x][1])[:: -1 if self.group.is_turned(position) else 1]
-        return [spec.shape for spec in self.group.specs(whole, groups, total)]
+        return self.group.specs(whole, groups, total)
 
     def depends(self, result: int) -> list[int]:
         return self._depends[result]
@@ -95,10 +99,10 @@ class Ragged(Operator, kind="ragged"):
     ) -> dict[int, View]:
         group, (inputs, offs, total), order = self.group, self._split(views), sorted(used)
         graph, total = group.graph, Shapes({}).value(total)
+        specs = self._specs({x: inputs[x].buffer.shape for x in graph.tensors}, offs.buffer.shape[0], total)
         for position, index in zip(group.gathered, views[len(inputs) + 2 :], strict=False):
-            rows = gathered(builder, inputs[graph.inputs[position]], index)
-            inputs[graph.inputs[position]] = rows.permuted((1, 0)) if group.is_turned(position) else rows
-        specs = group.specs({x: inputs[x].buffer.shape for x in graph.tensors}, offs.buffer.shape[0], total)
+            x = graph.inputs[position]
+            inputs[x] = Gathered(on_device(builder, inputs[x]), on_device(builder, index), group.is_turned(position))
         used = {i: place if {0, 1}.isdisjoint(place.overwrites) else Place() for i, place in used.items()}
         outputs = [used[i].to or contiguous("value", specs[i].dtype, specs[i].shape) for i in order]
         if group.is_plain and group.results[0] == STACKED:

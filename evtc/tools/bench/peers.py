@@ -16,12 +16,13 @@ from evtc.tools.bench.race import Call
 from evtc.tools.bench.training import step
 
 Peers = dict[str, Callable[[Any], Call]]
+PACKAGES = {"quack": "quack-kernels==0.6.5", "sonicmoe": "sonic-moe==0.1.2.post1"}  # by the name of rival and module
 # (tile_m, tile_n, pingpong) on Hopper. quack's own tuner would compile for minutes; the first is its default.
 _QUACK_TILES = [(128, 192, True), (128, 128, True), (256, 192, False), (128, 256, False)]
 
 
-def has_quack() -> bool:
-    return importlib.util.find_spec("quack") is not None
+def is_missing(rival: str) -> bool:
+    return rival in PACKAGES and importlib.util.find_spec(rival) is None
 
 
 def cublaslt(gelu: bool) -> Peers:
@@ -113,6 +114,31 @@ def quack_swiglu_mlp() -> Peers:
         return call
 
     return {"quack": make}
+
+
+def sonicmoe() -> Peers:
+    def make(case: Any) -> Call:
+        from sonicmoe import functional
+
+        for module in (functional.forward, functional.backward):  # it has no way to ask for quack's default config
+            for name in {"gemm", "gemm_gated", "gemm_dgated"} & vars(module).keys():
+                setattr(module, name, partial(getattr(module, name), tuned=False))
+
+        def forward(x: Tensor, router: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+            layers = w1.permute(1, 2, 0), None, w2.permute(1, 2, 0), None
+            stream = torch.cuda.current_stream().cuda_stream
+            return functional.moe_TC_softmax_topk_layer(x, router, *layers, case.top, stream)[0]
+
+        x, router, w1, w2 = case.leaves
+        leaves = [x, router, _interleaved(w1).requires_grad_(), w2]
+
+        def call() -> list[Tensor]:
+            *others, of_w1, of_w2 = step(forward, leaves, (), case.g)
+            return [*others, of_w1.unflatten(1, (-1, 2)).transpose(1, 2), of_w2]
+
+        return call
+
+    return {"sonicmoe": make}
 
 
 def quack_loss() -> Peers:

@@ -187,7 +187,7 @@ def _block(shape, qkv, target):
 
 def _mixture(shape, top, experts, target):
     title, make = f"MoE layer step, {top} of {experts} experts", partial(groups.Mixture, experts=experts, top=top)
-    return Workload(title, shape, make, (target, "bare"), _STOCK, memory="compile")
+    return Workload(title, shape, make, (target, "bare"), _STOCK, memory="compile", peers=peers.sonicmoe())
 
 
 def _shared(held):
