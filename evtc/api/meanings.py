@@ -99,8 +99,8 @@ def grouped_plan(plan: Any, a: Any, b: Any, /, *args: Any, **kwargs: Any) -> Any
 def moe(
     x: Any, w1: Any, w2: Any, experts: Any, weights: Any, fn: Any, /, *args: Any, then: Any = None, **kwargs: Any
 ) -> Any:
-    operands = [narrowed(each) for each in (x, *_parts(w1), w2)]
-    return experts_call([*operands, experts, weights], x, (fn, args, kwargs), then)
+    operands = [each if isinstance(each, Scaled) else narrowed(each) for each in (x, *_parts(w1), w2)]
+    return experts_call([*operands, experts, weights], _data(x), (fn, args, kwargs), then)
 
 
 def moe_plan(plan: Any, x: Any, w1: Any, w2: Any, experts: Any, weights: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from evtc.api import meanings
-from evtc.api.gemm import Weights, declare, joined, only
+from evtc.api.gemm import Operand, Weights, declare, joined, only
 from evtc.api.plan import Plan, Request
 from evtc.api.report import Compiled
+from evtc.api.scaled import taken_apart
 from evtc.compiler.operands import autocast
 from evtc.frontend.composer import Composer, Function, Result, check_keyword, kind
 from evtc.frontend.evaluator import MEANINGS
@@ -19,9 +20,9 @@ from evtc.operators.ragged.experts import Epilogue, mixture, operand_names
 
 
 @kind("moe")
-def _moe(call: Composer, dtype: str) -> Result:
+def _moe(call: Composer, dtype: str, *scaled: int) -> Result:
     """`dtype` names that of `x`, before any autocast."""
-    operands = declare(call, operand_names(len(call.operands) - 4))
+    operands = declare(call, operand_names(len(call.operands) - len(scaled) - 4), scaled)
     if call.functions[1][0] is not None:
         check_keyword(*call.functions[0][:2], "then", "the second layer's function")
 
@@ -37,7 +38,8 @@ def _moe(call: Composer, dtype: str) -> Result:
 def _request(x: Any, w1: Any, w2: Any, experts: Any, weights: Any, first: Function, then: Any) -> Request:
     multiplied = *joined(x, w1), w2
     dtype = dtype_label(x.dtype) if isinstance(x, Tensor) else "float32"
-    return (dtype,), [*[autocast(each) for each in multiplied], experts, weights], (first, (then, (), {})), None
+    operands, scaled = taken_apart([*[autocast(each) for each in multiplied], experts, weights])
+    return (dtype, *scaled), operands, (first, (then, (), {})), None
 
 
 class MoE(Plan):
@@ -47,9 +49,9 @@ class MoE(Plan):
 
     def __call__(
         self,
-        x: Tensor,
+        x: Operand,
         w1: Weights,
-        w2: Tensor,
+        w2: Operand,
         experts: Tensor,
         weights: Tensor,
         /,
@@ -61,9 +63,9 @@ class MoE(Plan):
 
     def compile(
         self,
-        x: Tensor,
+        x: Operand,
         w1: Weights,
-        w2: Tensor,
+        w2: Operand,
         experts: Tensor,
         weights: Tensor,
         /,
@@ -79,9 +81,9 @@ _default = MoE()._planner
 
 
 def moe(
-    x: Tensor,
+    x: Operand,
     w1: Weights,
-    w2: Tensor,
+    w2: Operand,
     experts: Tensor,
     weights: Tensor,
     fn: Any,
@@ -95,6 +97,7 @@ def moe(
     Its rows are those of `x (T, K)` that `experts (T, k)` sends it. Each token gets the sum of its results, times
     `weights (T, k)`, in `x`'s dtype. `w1` and `w2` are (E, N, K), and `w1` may be a tuple. The index E adds nothing.
     `evtc.per_group` marks an argument with an entry for each expert, and `evtc.per_row` one with a row for each token.
+    With `x`, `w1`, `w2` and `fn`'s result all from `evtc.scaled`, the result is float32, or what `then` gives.
     """
     return _default(*_request(x, w1, w2, experts, weights, (fn, args, kwargs), then))
 

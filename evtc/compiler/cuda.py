@@ -158,16 +158,20 @@ def drafting() -> contextlib.AbstractContextManager[Drafts]:
     return holding(_drafts, set())
 
 
+def compiled(written: Sequence[Generated], arch: str) -> list[Kernel]:
+    """Or only drafted."""
+    sources = [(each.name, each.source) for each in written]
+    if (drafts := _drafts.get()) is None:
+        return compile_kernels(sources, arch)
+    drafts.update((arch, source) for source in sources)
+    return [Kernel(*source, b"", 0, 0) for source in sources]
+
+
 def build(program: Program, target: CudaTarget, name: str, listed: bool = False) -> CudaProgram:
     """A program from `together` is `listed`."""
     program, notes = _expand(program)
     choices = _choose(program, target, name, listed)
-    sources = [(choice.generated.name, choice.generated.source) for choice in choices]
-    if (drafts := _drafts.get()) is None:
-        kernels = compile_kernels(sources, target.arch)
-    else:
-        drafts.update((target.arch, source) for source in sources)
-        kernels = [Kernel(*source, b"", 0, 0) for source in sources]
+    kernels = compiled([choice.generated for choice in choices], target.arch)
     built = [choice.without_spills(kernel) for choice, kernel in zip(choices, kernels, strict=True)]
     report = [f"{choice.generated.name}: {choice.tiling}" for choice in choices]
     return CudaProgram(program, built, report + notes)

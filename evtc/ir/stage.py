@@ -28,10 +28,10 @@ WARP_ROW = 1024  # one warp reduces a row up to this long, so a tile has enough 
 
 
 class Gather(NamedTuple):
-    """Row i is the table's row `index[i]`, or the nearest that it has."""
+    """Row i is the table's row `indices[i]`, or the nearest that it has."""
 
     table: "Buffer"
-    index: "Buffer"  # one dimension, int32 or int64
+    indices: "Buffer"  # one dimension, int32 or int64
 
 
 @dataclass(frozen=True, eq=False)

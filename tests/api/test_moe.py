@@ -3,6 +3,9 @@
 import functools
 import pickle
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,11 +17,14 @@ from evtc.compiler import cuda
 from evtc.epilogues import swiglu
 from evtc.frontend.spec import PerGroup, PerRow
 from evtc.runtime.cache import compile_kernels
+from evtc.tools.bench.functions import quantised_swiglu
+from tests.api.test_scaled import blocks, values
 from tests.gradients import check_against, frozen, saved_by
 from tests.op_cases import cases, plain
 from tests.support import assert_accurate, poisoned, randn, said
 
 T, K, HIDDEN, E, TOP = 75, 40, 24, 5, 3
+SCALED = (T, 272, 1), (E, 512, 272, 128), (E, 144, 256, 128)  # x, w1 and w2, each with the rows of its blocks
 
 
 def loop(x, w1, w2, experts, weights, fn, /, *args, then=None):
@@ -133,6 +139,45 @@ def test_functions_that_round_to_8_bits(device):
     assert_close(evtc.moe(x, w, w, experts, weights, None, then=rounded), want, rtol=1e-4, atol=1e-5)
 
 
+def scaled_layer(device):
+    x, w1, w2 = (blocks(*shape, rows=rows, device=device) for *shape, rows in SCALED)
+    return x, w1, w2, *layer(device, torch.float32)[3:]
+
+
+def assert_near(got, want):
+    """A few of the hidden layer's values lie so near a tie of fp8 that the accumulator's last bits decide."""
+    assert (got.double() - want).norm() < 0.01 * want.norm()
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_block_scales(is_nested, device):
+    def ours(x, w1, w2, experts, weights):
+        return evtc.moe(x, w1, w2, experts, weights, quantised_swiglu, then=lambda y: y.bfloat16())
+
+    *operands, experts, weights = scaled_layer(device)
+    exact = weights.double().requires_grad_()
+    want = loop(*map(values, operands), experts, exact, lambda y: quantised_swiglu(y).dequantize())
+    with poisoned():
+        got = (evtc.fuse(ours) if is_nested else ours)(*operands, experts, weights.requires_grad_())
+    assert got.dtype == torch.bfloat16
+    assert_near(got, want)
+    assert_near(*torch.autograd.grad([got, want], [weights, exact], [got.detach(), got.detach().double()]))
+
+
+def test_what_block_scales_do_not_go_with():
+    x, w1, w2, *routing = scaled_layer("cpu")
+    refused = {
+        "block scales were given for `w1`, `w2`": (x.dequantize(), w1, w2, quantised_swiglu),
+        r"given for `x`, `w1\[0\]`, `w1\[1\]`, `w2`": (x, (w1, w1), w2, quantised_swiglu),
+        "blocks of 128 tokens": (evtc.scaled(x.data, x.scales[:1]), w1, w2, quantised_swiglu),
+        "`w2` is torch.int8": (x, w1, evtc.scaled(w2.data.view(torch.int8), w2.scales), quantised_swiglu),
+        "must return evtc.scaled": (x, w1, w2, swiglu),
+    }
+    for reason, (*operands, fn) in refused.items():
+        with pytest.raises(evtc.EvtcError, match=said(reason)):
+            evtc.moe(*operands, *routing, fn)
+
+
 def test_an_adapter_for_each_expert():
     def adapted(y, x, a, b):
         return swiglu(y + (x @ a.T) @ b.T)
@@ -204,9 +249,9 @@ def test_a_step_has_six_products():
 
 def test_the_sort_compiles():
     inputs = [x.to("meta") for x in layer("cpu", tokens=700)]
-    with cuda.drafting():
-        kernels = evtc.MoE(swiglu, arch="sm_80").compile(*inputs).kernels
-    sources = [(kernel.name, kernel.source) for kernel in kernels if "sorting" in kernel.name]
+    with cuda.drafting() as drafts:
+        evtc.MoE(swiglu, arch="sm_80").compile(*inputs)
+    sources = [(name, source) for _, (name, source) in drafts if "sorting" in name]
     assert [kernel.spill_bytes for kernel in compile_kernels(sources, "sm_80")] == [0, 0]
 
 
@@ -291,6 +336,25 @@ def test_an_index_out_of_range(bad):
     experts[-1, -1] = bad
     with pytest.raises(IndexError, match=f"the index {bad}, which is out of range"):
         evtc.moe(x, w1, w2, experts, weights, swiglu)
+
+
+def route_badly(bad):
+    x, w1, w2, experts, weights = layer("cuda")
+    for _ in range(2):
+        evtc.moe(x, w1, w2, experts, weights, swiglu)
+        torch.cuda.synchronize()
+        print("finished", flush=True)
+        experts[-1, -1] = bad
+
+
+@pytest.mark.cuda
+def test_an_index_out_of_range_stops_the_gpu():
+    """In a process of its own, since its context is lost."""
+    code = "from tests.api.test_moe import route_badly; route_badly(2**32)"
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False
+    )
+    assert done.stdout.count("finished") == 1 and "an expert's index" in done.stdout + done.stderr, done.stderr
 
 
 def test_refusals():

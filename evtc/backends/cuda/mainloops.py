@@ -145,7 +145,7 @@ class Hopper(Stream):
         types = []
         sides = [("A", a, frame.rows, 1), ("B", b, _extent_b(segment, frame, b), self.tiling.cluster)]
         if gather := gather_of(segment.a):
-            tile = template("GatheredTile", TYPES[a.dtype], a.k_major, frame.rows, TYPES[gather.index.dtype])
+            tile = template("GatheredTile", TYPES[a.dtype], a.k_major, frame.rows, TYPES[gather.indices.dtype])
             types.append(f"using A = {tile};")
             record.gather(gather)
             sides = sides[1:]

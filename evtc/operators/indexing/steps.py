@@ -48,5 +48,5 @@ def launch(
         lines.append(f'extern "C" __global__ void __launch_bounds__({THREADS})')
         name, source = with_entry(lines, f"{kernel.function}(record)", kernel.function, "sorting")
         written.append(Generated(name, source, ((record, kernel.blocks),), THREADS, shared))
-    compiled = cuda.compile_kernels([(each.name, each.source) for each in written], builder.target.machine[0])
+    compiled = cuda.compiled(written, builder.target.machine[0])
     builder.launch(cuda.CudaProgram(program, [*zip(written, compiled, strict=True)], []), views)

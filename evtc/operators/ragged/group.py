@@ -161,12 +161,12 @@ class Gathered(NamedTuple):
     """In place of an operand's view: the table's rows that an index of one column names, or their transpose."""
 
     table: View
-    index: View
+    indices: View
     is_turned: bool
 
     @property
     def buffer(self) -> Buffer:
-        return gathered(own_buffer(self.table), own_buffer(self.index), self.is_turned)
+        return gathered(own_buffer(self.table), own_buffer(self.indices), self.is_turned)
 
     def permuted(self, dims: Sequence[int]) -> "Gathered":
         return self._replace(is_turned=self.is_turned != dims[0])

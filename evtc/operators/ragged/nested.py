@@ -14,6 +14,7 @@ from evtc.frontend.composer import Function
 from evtc.frontend.evaluator import Evaluator
 from evtc.frontend.parse import outputs_of
 from evtc.frontend.results import Pack
+from evtc.frontend.scaled import Scaled
 from evtc.frontend.spec import GroupSpec, PerGroup, PerRow
 from evtc.frontend.tracer import Tracer
 from evtc.frontend.values import Value
@@ -65,9 +66,10 @@ def _experts(evaluator: Evaluator, operands: Any, x: Any, first: Function, then:
     def layer(function: Function, accumulator: GroupSpec) -> Epilogue:
         return _epilogue(evaluator, function, accumulator, lambda attempt, spec: attempt(spec))[0]
 
-    with _inside(tracer, operands):
+    with _inside(tracer, [each.data if type(each) is Scaled else each for each in operands]):
+        nodes = [Scaled(each.data.node, each.scales.node) if type(each) is Scaled else each.node for each in operands]
         layers = (functools.partial(layer, function) for function in (first, second))
-        return tracer.value(mixture([each.node for each in operands], x.dtype, tracer.shapes, *layers))
+        return tracer.value(mixture(nodes, x.dtype, tracer.shapes, *layers))
 
 
 @contextmanager
