@@ -282,7 +282,8 @@ struct Hopper {
   CUTLASS_DEVICE void consume(typename Tree::Params const& params, Pipeline& pipe, Progress& now) {
     using Element = typename Tree::A::Element;
     using F = typename Tree::F;
-    constexpr bool kShortens = F::kBlocks > 1 && F::kRaggedRows;  // half of the groups leave a block empty
+    // Half of the groups leave a block empty. With two mainloops before an epilogue that loops, ptxas runs each MMA alone.
+    constexpr bool kShortens = F::kBlocks > 1 && F::kRaggedRows && Tree::kUnroll == F::kBlocks * F::kChunks;
     Tile<F> tile{params.problem, shared, warp, now.rings};
     Operands<Tree> operands(stage(0), group);
     for (; tile.template find<Cluster>(now.tiles.index); now.tiles.advance()) {

@@ -186,10 +186,8 @@ class _Scheduler:
         # On a CPU with AMX, PyTorch's bfloat16 product would read the padding.
         if self.classes and self.target.machine and buffer.shape[1:] == (self.classes,):
             buffer = replace(buffer, strides=(self.classes + -self.classes % _PITCH, 1))
-        # Eager rounds each 16-bit value, so no more is lost if they are approximate, however they are then stored.
         work = tensors_under([node], stop=lambda x: x is region.product or x in region.reads or x in self.written)
-        is_rough = all(x.dtype.itemsize <= 2 for x in work if x.op in PRIMITIVES and PRIMITIVES[x.op].fast)
-        return self.builder.allocate(replace(buffer, approximate=is_rough))
+        return self.builder.allocate(replace(buffer, approximate=is_rough(work)))
 
     def _plain_result(self, region: Region) -> View | None:
         """Where a region's product lies, if writing that is all that it does."""
@@ -318,6 +316,11 @@ class _Scheduler:
             operands = whole.a, *whole.b
             check_scales([f"`{x.name}`" for x in operands], operands, whole.scales, False)
         return whole, [*(view for views in products for view in views), *filter(None, scales)]
+
+
+def is_rough(work: Sequence[Node]) -> bool:
+    """Eager rounds each 16-bit value, so no more is lost if they are approximate, however they are then stored."""
+    return all(x.dtype.itemsize <= 2 for x in work if x.op in PRIMITIVES and PRIMITIVES[x.op].fast)
 
 
 def _is_direct(output: Node) -> bool:

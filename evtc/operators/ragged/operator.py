@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 from evtc.compiler.builder import Builder, contiguous
+from evtc.compiler.scheduler import is_rough
 from evtc.frontend import TensorSpec
 from evtc.ir import build, operators, products
 from evtc.ir.graph import Graph
-from evtc.ir.node import Node, compute_dtype, walk
+from evtc.ir.node import Node, compute_dtype, tensors_under, walk
 from evtc.ir.operators import Operator, Place
 from evtc.ir.products import as_multiplied
 from evtc.ir.schedule import View
 from evtc.ir.shapes import ROWS, Shape, Shapes
+from evtc.ir.stage import Buffer
 from evtc.ir.text import from_text
 from evtc.lowering.ragged import SHARED, STACKED
 from evtc.operators.indexing.index_add import as_reduction
@@ -104,7 +106,7 @@ class Ragged(Operator, kind="ragged"):
             x = graph.inputs[position]
             inputs[x] = Gathered(on_device(builder, inputs[x]), on_device(builder, index), group.is_turned(position))
         used = {i: place if {0, 1}.isdisjoint(place.overwrites) else Place() for i, place in used.items()}
-        outputs = [used[i].to or contiguous("value", specs[i].dtype, specs[i].shape) for i in order]
+        outputs = [used[i].to or _temporary(specs[i], graph.outputs[i]) for i in order]
         if group.is_plain and group.results[0] == STACKED:
             to = outputs[0] if isinstance(outputs[0], View) else builder.allocate(outputs[0])
             outputs, (a, b) = [to], graph.inputs
@@ -216,6 +218,10 @@ class Ragged(Operator, kind="ragged"):
             found |= compress(zip(operands, shares, strict=True), active)
         found |= {x: build.reshape(build.reduce("sum", found[x], [0]), known_sizes(inner[x])) for x in shared}
         return [*(build.convert(found[x], x.dtype) if x in found else None for x in args), None, None]
+
+
+def _temporary(spec: TensorSpec, value: Node) -> Buffer:
+    return replace(contiguous("value", spec.dtype, spec.shape), approximate=is_rough(tensors_under([value])))
 
 
 def _operand(x: Node, offs: Node, shapes: Shapes) -> Node:
