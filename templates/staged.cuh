@@ -127,6 +127,13 @@ struct StagedLoad : Node<F> {
   }
 };
 
+// No loop, since nvcc 13.0 can hang on one that steps a pointer. Indexing instead makes a misaligned GEMM 30% slower.
+template <int I, int Width, class T>
+CUTLASS_DEVICE void drain_rows(Slot<T> slot, int r, int c, int rows_left, T* to, int64_t step) {
+  write_if(I < rows_left, to, read<Bits<Vector<T, Width>>>(slot.at(r + I, c)));
+  if constexpr (I + Width < 16) drain_rows<I + Width, Width>(slot, r, c, rows_left, to + step, step);
+}
+
 // Writes a slot to contiguous rows: 16 bytes to a lane if `Wide`, and otherwise a row to an instruction.
 template <bool Wide, class T, class F>
 CUTLASS_DEVICE void drain(Slot<T> slot, Tile<F> const& tile, Spot at, typename F::Access const& access) {
@@ -135,9 +142,7 @@ CUTLASS_DEVICE void drain(Slot<T> slot, Tile<F> const& tile, Spot at, typename F
   int row = tile.warp_row(at.block) + r, col = tile.chunk_col(at.chunk) + c;
   int rows_left = tile.has_col(col) ? tile.rows() - row : 0;
   T* to = tile.template matrix<T>(access) + row * access.row + col;
-  CUTLASS_PRAGMA_UNROLL
-  for (int i = 0; i < 16; i += kWidth, to += kWidth * access.row)
-    write_if(i < rows_left, to, read<Bits<Vector<T, kWidth>>>(slot.at(r + i, c)));
+  drain_rows<0, kWidth>(slot, r, c, rows_left, to, kWidth * access.row);
 }
 
 template <class F, class T, int Offset, bool Wide>
