@@ -48,7 +48,8 @@ CUTLASS_DEVICE float root(float x) {
   return x == 0.f || x > kLargest ? x : refined;
 }
 
-CUTLASS_DEVICE float sigmoid(float x) { return divide(1.f, 1.f + expf(-x)); }
+// A quarter of any finite denominator has a normal reciprocal.
+CUTLASS_DEVICE float sigmoid(float x) { return __fmul_rn(0.25f, hardware::reciprocal(fmaf(expf(-x), 0.25f, 0.25f))); }
 
 // A polynomial fitted up to this square of x, below which the other form of tanh would cancel.
 constexpr float kNearSquare = 0.55f * 0.55f;

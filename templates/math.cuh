@@ -121,7 +121,7 @@ CUTLASS_DEVICE T relu(T x) { return maximum(x, T(0)); }
 
 CUTLASS_DEVICE float softplus(float x) { return relu(x) + log1pf(expf(-fabsf(x))); }
 
-CUTLASS_DEVICE float silu(float x) { return divide(x, 1.f + expf(-x)); }
+CUTLASS_DEVICE float silu(float x) { return x * sigmoid(x); }
 CUTLASS_DEVICE float silu_slope(float x) {
   float s = sigmoid(x);
   return s * fmaf(x, 1.f - s, 1.f);

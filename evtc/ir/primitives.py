@@ -264,14 +264,14 @@ _TABLE = [
     _math("erf", lambda g, y, x: g * _ERF_SLOPE * (-(x * x)).apply("exp")),
     _math("erfc", lambda g, y, x: g * -_ERF_SLOPE * (-(x * x)).apply("exp"), 45),
     _math("erfinv", lambda g, y, x: g * (1 / _ERF_SLOPE) * (y * y).apply("exp"), 30),
-    _math("sigmoid", lambda g, y, x: g * (1 - y) * y, 20, "sigmoid", "fast::sigmoid", 5),
+    _math("sigmoid", lambda g, y, x: g * (1 - y) * y, 11, "sigmoid", "fast::sigmoid", 5),
     Primitive("softplus", lambda x: -F.logsigmoid(-x), "softplus({0})", "fast::softplus({0})", cost=35, fast_cost=17,
               grad=lambda g, y, x: g * x.apply("sigmoid")),
     Primitive("relu", torch.relu, "relu({0})", takes="fi", grad=lambda g, y, x: where(y <= 0, 0, g)),
-    *_activation("silu", F.silu, _aten.silu_backward, _silu_curve, 21, 5),
+    *_activation("silu", F.silu, _aten.silu_backward, _silu_curve, 12, 5),
     *_activation("gelu", lambda x: x * _normal_cdf(x), _gelu_backward, _gelu_curve, 30, 9),
     *_activation("gelu_tanh", partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh"),
-                 _gelu_tanh_curve, 25, 6),
+                 _gelu_tanh_curve, 16, 6),
     # Choices. A clamp differs from `maximum` and `minimum` only in who gets the gradient at a tie: its first
     # operand or, if it is open, neither.
     Primitive("maximum", torch.maximum, "maximum({0}, {1})", takes="fib",
