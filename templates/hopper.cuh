@@ -15,7 +15,7 @@ namespace evtc {
 namespace gmma = cute::SM90::GMMA;
 using cutlass::arch::NamedBarrier;
 
-// Named barriers 0 and 1 order the ping-pong, and 4 and 5 are each warpgroup's own.
+// Named barriers 0 and 1 order the ping-pong, and 2 and 3 are for the threads that share a tile.
 template <int Threads>
 CUTLASS_DEVICE void sync_tile() { NamedBarrier::sync(Threads, 2 + threadIdx.x / Threads); }
 
@@ -163,7 +163,8 @@ struct Hopper {
     CUTLASS_DEVICE void multiply(T (&acc)[N], State state, int block, int slice, bool add, int col = 0) const {
       uint64_t stage = uint64_t(unsigned(state.index())) * (StageBytes / 16);
       wgmma<typename Tree::Mma>(a + stage + block * Tree::F::kBlockRows * 8 + slice * A::kSlice,
-                                b + stage + col * 8 + slice * B::kSlice, acc, add, cute::make_int_sequence<N>{});
+                                b + stage + col * 8 + slice * B::kSlice, acc, add,
+                                cute::make_int_sequence<N - Tree::F::kTrim / 2>{});
     }
   };
 
@@ -202,6 +203,7 @@ struct Hopper {
   CUTLASS_DEVICE void promoting_mainloop(float (&acc)[Blocks][N], Operands<Tree> operands, Pipeline& pipe, State& state,
                                          int steps) {
     using S = Scaling<Tree>;
+    static_assert(!S::kAny || Cluster == 1, "one thread would release a stage whose scales others still read");
     constexpr int kPiece = sizeof(typename Tree::Mma::CRegisters) / 4, kPieces = N / kPiece;
     constexpr int kRun = S::kRun, kRuns = kRun > 1 ? (2 * N + kRun - 1) / kRun : 1;
     Choose<same<typename Tree::A::Element, int8_t>, int, float> partial[kPiece] = {};
@@ -211,9 +213,6 @@ struct Hopper {
     for (int step = 0; step < steps; ++step) {
       State current = state;
       float const* scale = scales(current.index());
-      auto finish_reads = [&] {  // in a cluster one thread signals for all, and no MMA orders their reads of the scales
-        if (S::kAny && Cluster > 1) NamedBarrier::sync(128, uint32_t(4 + group));
-      };
       CUTLASS_PRAGMA_UNROLL
       for (int piece = 0; piece < Blocks * kPieces; ++piece) {
         int block = piece / kPieces, first = piece % kPieces * kPiece;
@@ -229,7 +228,6 @@ struct Hopper {
           float of_row = Tree::kScaledRows ? scale[block * Tree::F::kBlockRows + row + i % 2 * 8] : 1.f;
           factors[i % 2][i / 2] = Tree::kScaledCols > 1 ? of_row * scale[S::kRows + i / 2] : of_row;
         }
-        if (is_last && kRun > 1) finish_reads();
         if (is_last) {  // waiting here, under the MMAs, is worth a tenth of the time
           ++state;
           if (step + 1 < steps) pipe.consumer_wait(state);
@@ -244,7 +242,7 @@ struct Hopper {
           if constexpr (kRun == 1) factor *= scale[S::kRows + threadIdx.x % 4 * 2 + col];
           acc[block][i] += partial[i - first] * factor;
         }
-        if (is_last && kRun == 1) finish_reads(), pipe.consumer_release(current);
+        if (is_last && kRun == 1) pipe.consumer_release(current);
       }
     }
     if (PingPong) NamedBarrier::arrive(256, uint32_t(1 - group));

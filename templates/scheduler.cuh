@@ -73,14 +73,16 @@ struct Scheduler {
   CUTLASS_DEVICE void post() const {
     auto& barrier = ring.posted[turn % kSlots];
     unsigned& slot = ring.numbers[turn % kSlots];
+    if constexpr (Cluster == 1) {
+      slot = drawn - passed;
+      return barrier.arrive();
+    }
     CUTLASS_PRAGMA_UNROLL
-    for (int rank = 1; rank < Cluster; ++rank) {
+    for (int rank = 0; rank < Cluster; ++rank) {
       barrier.arrive_and_expect_tx(sizeof(slot), rank);
       cute::store_shared_remote(drawn - passed, cute::cast_smem_ptr_to_uint(&slot),
                                 cute::cast_smem_ptr_to_uint(&barrier), rank);
     }
-    slot = drawn - passed;
-    barrier.arrive();
   }
   CUTLASS_DEVICE unsigned receive() const {
     ring.posted[turn % kSlots].wait(turn / kSlots % 2);

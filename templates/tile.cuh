@@ -16,7 +16,9 @@ enum class Span { kDense, kRows, kCols, kDepth, kRest, kNone };
 
 // Lays fragments over a tile. `Lanes` threads share a row, and take turns at `Run` columns. Both `wgmma` and
 // `mma.sync` have 4 lanes and runs of 2. `Chunks` is 0 where a tile takes whole rows, however long.
-template <int Threads, int Lanes, int Run, int Blocks, int Chunks, int Batch, int Scratch, Span Axis = Span::kDense>
+// The last chunk lacks `Trim` columns.
+template <int Threads, int Lanes, int Run, int Blocks, int Chunks, int Batch, int Scratch, Span Axis = Span::kDense,
+          int Trim = 0>
 struct Frame {
   static constexpr int kThreads = Threads, kLanes = Lanes, kRun = Run, kBlocks = Blocks, kChunks = Chunks;
   static constexpr int kBatch = Batch, kScratch = Scratch;  // batch axes; bytes of shared memory for each warp
@@ -24,7 +26,7 @@ struct Frame {
   static constexpr bool kGrouped = Axis != Span::kDense, kRaggedRows = Axis == Span::kRows || Axis == Span::kRest;
   static constexpr int kWarps = Threads / 32, kWarpLanes = Lanes < 32 ? Lanes : 32, kHalfRows = 32 / kWarpLanes;
   static constexpr int kBlockRows = 2 * Threads / Lanes, kChunkCols = 8 * Lanes;
-  static constexpr int kRows = Blocks * kBlockRows, kCols = Chunks * kChunkCols;
+  static constexpr int kRows = Blocks * kBlockRows, kCols = Chunks * kChunkCols - Trim, kTrim = Trim;
 
   // How far a thread's column slot c lies from its first.
   static CUTLASS_DEVICE int slot_col(int c) { return c / Run * Lanes * Run + c % Run; }
@@ -133,7 +135,9 @@ struct Tile {
 
   // Where this tile's rows, columns and K end. A tensor's own extent is the problem's.
   CUTLASS_DEVICE int rows() const { return F::kRaggedRows ? span.end : problem.rows; }
-  CUTLASS_DEVICE int cols() const { return F::kSpan == Span::kCols ? span.end : problem.cols; }
+  CUTLASS_DEVICE int cols() const {
+    return F::kSpan == Span::kCols ? span.end : F::kTrim ? min(problem.cols, col + F::kCols) : problem.cols;
+  }
   CUTLASS_DEVICE int first_k() const { return F::kSpan == Span::kDepth ? span.begin : batch[0] * problem.split_depth; }
   // Every share of a split K takes the same number of steps, and none takes no step.
   template <int Depth>

@@ -42,15 +42,8 @@ def check(fn, x, weight, *args, config=None):
     assert_close(got, fn(accum, *(x.double() for x in args)) if fn else accum)
 
 
-def hopper(tile_m, tile_n, pingpong, cluster, splits=1):
-    return {
-        "kernel": "hopper",
-        "tile_m": tile_m,
-        "tile_n": tile_n,
-        "pingpong": pingpong,
-        "cluster": cluster,
-        "splits": splits,
-    }
+def hopper(tile_m, tile_n, pingpong, splits=1):
+    return {"kernel": "hopper", "tile_m": tile_m, "tile_n": tile_n, "pingpong": pingpong, "splits": splits}
 
 
 def biased(accum, bias):
@@ -59,10 +52,10 @@ def biased(accum, bias):
 
 CONFIGS = [
     None,
-    hopper(128, 256, False, 2),
-    hopper(256, 128, False, 1),
-    hopper(64, 192, True, 2),
-    hopper(128, 96, True, 1, splits=3),
+    hopper(128, 256, False),
+    hopper(256, 128, False),
+    hopper(64, 192, True),
+    hopper(128, 96, True, splits=3),
     {"kernel": "portable", "tile_m": 128, "tile_n": 64, "splits": 2},
     "portable",
 ]

@@ -62,7 +62,7 @@ def test_bands_are_low_while_the_weight_stays_in_l2_and_leave_no_sliver(facts):
 
 
 def test_operands_are_swapped_only_where_that_saves_padding(facts):
-    shapes = [(300, 14336, 4096), (2056, 1280, 5120), (2048, 8192, 2048), (300, 14336, 256), (16, 14336, 4096)]
+    shapes = [(300, 14336, 4096), (530, 4096, 14336), (2048, 8192, 2048), (300, 14336, 256), (16, 14336, 4096)]
     assert [rank_tilings(*facts(*shape))[0].swap for shape in shapes] == [True, True, False, False, False]
     assert not rank_tilings(*facts(*shapes[0], tile_m=128))[0].swap
     with pytest.raises(evtc.OperandError, match="no hopper kernel"):

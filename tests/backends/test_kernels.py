@@ -61,6 +61,35 @@ def test_swapped_operands(device, tile_n, pingpong, more, layout):
     check(elementwise, *operands(m, n, k, device, layout=layout), *args, via=plan(elementwise, config, device))
 
 
+def by_columns(accum, col, full):
+    y = torch.relu(accum + col) + full
+    return y, y.float() + evtc.rows(accum)
+
+
+@pytest.mark.parametrize(
+    ("m", "width", "pingpong", "cluster"), [(530, 136, False, 2), (283, 144, True, 1), (300, 152, True, 2)]
+)
+def test_a_swapped_tile_is_no_wider_than_the_rows_need(device, m, width, pingpong, cluster):
+    config = {"kernel": "hopper", "tile_m": 128, "tile_n": 160, "pingpong": pingpong, "cluster": cluster, "swap": True}
+    n, k = sizes(device)[1:]
+    args = *operands(m, n, k, device, layout="rc"), randn(n, device=device), randn(m, n, device=device)
+    check(by_columns, *args, via=plan(by_columns, config | {"splits": 1}, device))
+    (kernel,) = evtc.Gemm(by_columns, arch="sm_90a", config=config | {"splits": 1}).compile(*args).kernels
+    assert f"MMA_64x{width}x16" in kernel.source
+
+
+def logistic(accum, x):
+    return (accum + x).sigmoid(), F.silu(accum + x)
+
+
+def test_a_sigmoid_is_right_far_into_its_tails(device):
+    x = torch.cat([torch.linspace(-88, 30, 997), torch.tensor([-200, 0, 200])]).view(25, 40).to(device)
+    found = evtc.gemm(torch.zeros(25, 8, device=device), torch.zeros(8, 40, device=device), logistic, x)
+    for got, want in zip(found, logistic(0, x.double()), strict=True):
+        torch.testing.assert_close(got, want.float(), rtol=1e-6, atol=1e-44)
+    assert found[0][-1, -3:].tolist() == [0, 0.5, 1]
+
+
 def halves(accum, bias):
     gate, up = (accum + bias).chunk(2, -1)
     return F.silu(gate) * up

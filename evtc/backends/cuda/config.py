@@ -55,7 +55,7 @@ _OTHER_TILES = [
     (192, 96, True), (64, 192, True), (64, 128, True), (64, 96, True), (128, 96, True), (128, 64, True),
     (64, 32, True), (128, 32, True),
 ]  # fmt: skip
-# With swapped operands, for a deep product whose rows fill the others badly. The default takes only the first.
+# With swapped operands, for a deep product whose rows fill the others badly.
 _SWAPPED_TILES = [(128, 160, False), (128, 160, True), (256, 160, False)]
 _SWAPPED_ROWS, _SWAPPED_DEPTH = range(257, 4097), 2048
 _FEWER_POINTS = 0.96  # and only if it then multiplies at most this share of the points, padding included
@@ -106,9 +106,8 @@ def judge_tilings(segments: Sequence[Segment], machine: Machine, choices: Choice
     plain = [tiling for tiling in judged if not tiling.swap]
     if not plain or len(plain) == len(judged):
         return judged
-    turned = next(tiling for tiling in judged if tiling.swap)
-    points = [padded_points(x, as_tiled(work, x.swap), machine) for x in (turned, next(ranked(plain)))]
-    return [*plain, turned] if points[0] <= _FEWER_POINTS * points[1] else plain
+    most, turned = _FEWER_POINTS * padded_points(next(ranked(plain)), work, machine), as_tiled(work, True)
+    return plain + [x for x in judged if x.swap and x.splits == 1 and padded_points(x, turned, machine) <= most]
 
 
 def ranked(tilings: Iterable[Tiling]) -> Iterator[Tiling]:
@@ -247,6 +246,7 @@ def _can_run(tiling: Tiling, work: Work) -> bool:
     return (
         width >= (segment.sizes[-1] if work.whole_rows else 1)
         and 2 * tiling.tile_m % tiling.tile_threads == 0
+        and not (tiling.kernel == "hopper" and tiling.cluster > 1 and segment.scales)  # see `promoting_mainloop`
         and registers <= (192 if tiling.kernel == "hopper" else 128)
     )
 

@@ -90,7 +90,8 @@ def tile_count(tiling: Tiling, segment: Segment) -> int:
 def padded_points(tiling: Tiling, work: Sequence[Work], machine: Machine) -> float:
     """That the busiest SM multiplies."""
     tiles = sum(tile_count(tiling, each.segment) for each in work)
-    return ceil_div(tiles, machine.multiprocessors) * tiling.tile_m * tiling.tile_n / tiling.splits
+    width = tiling.tile_n - frame_of(work[0].segment, tiling).trim
+    return ceil_div(tiles, machine.multiprocessors) * tiling.tile_m * width / tiling.splits
 
 
 def operand_bytes(work: Work) -> tuple[int, int]:

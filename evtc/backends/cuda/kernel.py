@@ -196,7 +196,8 @@ class KernelWriter:
             len(segment.sizes) - 2,
             self.scratch,
         ]
-        span = [f"Span::k{segment.groups.axis.title()}"] if segment.groups else []
+        span: list[object] = [f"Span::k{segment.groups.axis.title()}"] if segment.groups else []
+        span = ["Span::kDense", frame.trim] if frame.trim else span
         record = Record()
         problem = record.problem(self._problem(segment, frame), segment.groups)
         types, fields = self.mainloop.operands(segment, frame, record, self.listed)

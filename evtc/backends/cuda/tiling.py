@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from evtc.backends.cuda import analysis
-from evtc.backends.cuda.access import dtype_of, has_wide_rows, ragged_axis
+from evtc.backends.cuda.access import dtype_of, has_wide_rows, is_promoted, ragged_axis, side_b
 from evtc.ir.stage import WARP_ROW, Access, Segment, Store
+from evtc.ir.variables import minimum
 
 MMA_WIDTHS = (32, 64, 96, 128, 192, 256)
 FILLING_WIDTH = 160  # only where a tile is so wide, since its MMA takes longer to compile
@@ -66,6 +67,7 @@ class Frame:
     run: int
     blocks: int
     chunks: int  # 0 for whole rows
+    trim: int = 0  # columns that the last chunk lacks
 
     @property
     def rows(self) -> int:
@@ -73,7 +75,7 @@ class Frame:
 
     @property
     def cols(self) -> int:
-        return self.chunks * 8 * self.lanes
+        return self.chunks * 8 * self.lanes - self.trim
 
     def tile(self, segment: Segment) -> tuple[int, int]:
         return self.rows, self.cols or segment.sizes[-1]
@@ -108,7 +110,18 @@ def frame_of(segment: Segment, tiling: Tiling) -> Frame:
     if segment.a is None:
         return _stream_frame(segment)
     width = part_width(tiling.tile_n, len(segment.b), segment.sizes[-1])
-    return Frame(tiling.tile_threads, 4, 2, 2 * tiling.tile_m // tiling.tile_threads, width // 32)
+    trim = _trim(segment) if tiling.swap and tiling.kernel == "hopper" and width == FILLING_WIDTH else 0
+    return Frame(tiling.tile_threads, 4, 2, 2 * tiling.tile_m // tiling.tile_threads, width // 32, trim)
+
+
+def _trim(segment: Segment) -> int:
+    """As much as takes no further tile. The epilogue's wide accesses along a row would need whole chunks."""
+    accesses = [*segment.reads, *(write.to for write in segment.writes if isinstance(write, Store))]
+    is_contiguous = any(each.buffer and each.strides[len(segment.sizes) - 1] == 1 for each in accesses)
+    if is_contiguous or is_promoted(segment) or not side_b(segment).k_major:
+        return 0
+    cols = segment.sizes[-1]
+    return minimum(FILLING_WIDTH - round_up(ceil_div(cols, ceil_div(cols, FILLING_WIDTH)), 8), 24)
 
 
 def tile_grid(segment: Segment, frame: Frame, tiling: Tiling) -> tuple[int, int]:
