@@ -28,6 +28,7 @@ _SHARED_BYTES = 226 << 10
 _HIDES_SPILLS = 2048  # of K: from here on, the other warpgroup's mainloop covers a few spilled registers
 _PORTABLE_MEMORY = 16  # bytes that memory gives an SM in a cycle
 _FULL = 0.93  # of the multiprocessors' time, on average over the waves of tiles
+FULL_TILE = 128, 256  # of a GEMM that runs at full speed
 MAX_UNROLLED = 2600  # instructions: past about 32 KiB of code, warps wait for the instruction cache
 
 
@@ -71,11 +72,17 @@ def outlasts_mainloop(segment: Segment, exact: frozenset[Node]) -> bool:
     return epilogue > len(segment.b) * segment.total_depth * side_a(segment).dtype.itemsize / 32
 
 
+def waves(m: int, n: int, multiprocessors: int) -> float:
+    """Of a product's full tiles. Few tiles split K."""
+    tiles = math.ceil(m / FULL_TILE[0]) * math.ceil(n / FULL_TILE[1])
+    return math.ceil(tiles / multiprocessors) if tiles > multiprocessors else tiles and 1 / (multiprocessors // tiles)
+
+
 def fills_hopper(m: int, n: int, multiprocessors: int) -> bool:
     """Whether a usual tiling keeps the whole card busy, for several waves."""
     tiles = ((math.ceil(m / 256) * 2 * math.ceil(n / width), width) for width in (128, 192))
-    waves = ((math.ceil(count / multiprocessors), width) for count, width in tiles)
-    return any(count > 1 and m * n >= _FULL * count * multiprocessors * 128 * width for count, width in waves)
+    rounds = ((math.ceil(count / multiprocessors), width) for count, width in tiles)
+    return any(count > 1 and m * n >= _FULL * count * multiprocessors * 128 * width for count, width in rounds)
 
 
 def tile_count(tiling: Tiling, segment: Segment) -> int:

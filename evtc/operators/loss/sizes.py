@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
+from evtc.backends.cuda.cost import FULL_TILE, waves
 from evtc.compiler.options import MULTIPROCESSORS
 from evtc.passes import chunking
 
 _ALIGNMENT = 256  # of chunks: a whole number of any kernel's tiles
-_TILE = 128, 256  # of a GEMM that runs at full speed
 _FEWEST_ROWS = 1024  # in a chunk: with fewer, reading and writing the weight's sum takes longer than its GEMM
 _LEAST_WORK = 2**35  # multiplications in a chunk's GEMM: with fewer, the host cannot keep up
 _SLACK = 4 * 2**20  # bytes: four large tensors live at once, and PyTorch may give each a block 1 MiB too large
@@ -27,11 +27,6 @@ class Problem(NamedTuple):
     def multiprocessors(self) -> int:
         return self.machine[1] if self.machine else MULTIPROCESSORS["sm_90a"]
 
-    def _waves(self, lines: int, features: int) -> float:
-        """Of the tiles that make so many lines of a gradient. Few tiles split K."""
-        tiles, most = math.ceil(lines / _TILE[0]) * math.ceil(features / _TILE[1]), self.multiprocessors
-        return math.ceil(tiles / most) if tiles > most else tiles and 1 / (most // tiles)
-
     def rows_with_gradients(self, held: float) -> int:
         """For a forward that makes the gradients, and holds so many bytes a logit. 0 if no worthwhile chunk fits.
 
@@ -42,12 +37,12 @@ class Problem(NamedTuple):
 
         def cost(height: int) -> float:
             count = math.ceil(m / height)
-            waves = (count - 1) * self._waves(height, of_rows) + self._waves(m - (count - 1) * height, of_rows)
-            return waves + count / 16
+            whole, final = (waves(each, of_rows, self.multiprocessors) for each in (height, m - (count - 1) * height))
+            return whole * (count - 1) + final + count / 16
 
         def held_by(height: int) -> float:
             """With the largest of what comes and goes: split-K's sums, scaled rows, and tiles' partial results."""
-            passing = self.multiprocessors * math.prod(_TILE) * 4, height * k * itemsize, height * n // 8
+            passing = self.multiprocessors * math.prod(FULL_TILE) * 4, height * k * itemsize, height * n // 8
             return height * (n + -n % 128) * held + max(passing)
 
         room = m * n * itemsize // 4 - 4 * (gradients + n) - 32 * m - _SLACK  # and eight numbers a row
@@ -84,8 +79,8 @@ class Problem(NamedTuple):
 
         def cost(width: int) -> tuple[float, ...]:
             """Slices; then the waves of tiles that make the weight's gradient, the last of each slice partly idle."""
-            count = math.ceil(n / width)
-            whole, final = (math.ceil(self._waves(each, of_weights or of_rows)) for each in (width, last(width)))
+            count, features = math.ceil(n / width), of_weights or of_rows
+            whole, final = (math.ceil(waves(each, features, self.multiprocessors)) for each in (width, last(width)))
             return count, whole * (count - 1) + final, width
 
         room = max((not are_stored) * _SHARE * n - summed, _LEAST_SHARE * n, chunking.SMALL // (m * itemsize))
