@@ -192,9 +192,7 @@ struct Hopper {
   CUTLASS_DEVICE void mainloop(T (&acc)[All][N], Operands<Tree> operands, Pipeline& pipe, State& state, int steps) {
     auto step = [&](bool add) {
       pipe.consumer_wait(state);
-#ifndef NOFENCE
       if constexpr (Gathers) cutlass::arch::fence_view_async_shared();  // `cp.async` and `wgmma` are in two proxies
-#endif
       CUTLASS_PRAGMA_UNROLL
       for (auto& block : acc) fence(block);
       cute::warpgroup_arrive();
@@ -280,7 +278,7 @@ struct Hopper {
   CUTLASS_DEVICE void consume(typename Tree::Params const& params, Pipeline& pipe, Progress& now) {
     using Element = typename Tree::A::Element;
     using F = typename Tree::F;
-    // Half of the groups leave a block empty. With two mainloops before an epilogue that loops, ptxas runs each MMA alone.
+    // Half of the groups leave a block empty. With two mainloops and an epilogue that loops, ptxas serialises MMAs.
     constexpr bool kShortens = F::kBlocks > 1 && F::kRaggedRows && Tree::kUnroll == F::kBlocks * F::kChunks;
     Tile<F> tile{params.problem, shared, warp, now.rings};
     Operands<Tree> operands(stage(0), group);

@@ -11,7 +11,7 @@ def can_swap(segment: Segment) -> bool:
     """Whether it has one part, and treats rows and columns alike."""
     return (
         len(segment.b) == 1
-        and (not segment.groups or segment.groups.axis == "depth")
+        and not segment.groups
         and not segment.scales
         and all(isinstance(write, Store) and all(write.to.strides[-2:]) for write in segment.writes)
         and all(node.op not in ("row_reduce", "lookup") for node in walk(write.value for write in segment.writes))

@@ -242,9 +242,34 @@ def test_a_step_has_six_products():
         compiled = evtc.MoE(swiglu, arch="sm_90a").compile(*inputs)
     assert [sum("hopper" in x.name for x in each) for each in (compiled.kernels, compiled.backward_kernels)] == [2, 4]
     (hidden,) = [step for step in compiled.backward_steps if f"bfloat16[{T * TOP}, {HIDDEN}]" in step]
-    assert not [line for line in (*compiled.choices, *compiled.backward_choices) if "copies" in line]
+    copies = [line for line in (*compiled.choices, *compiled.backward_choices) if "copies" in line]
+    assert copies == ["copies the gathered rows of x"]  # for the gradient of w1, whose B they are
     assert sum(f"bfloat16[{T * TOP}, {K}]" in step for step in (*compiled.steps, *compiled.backward_steps)) == 2
     assert "hopper" in hidden and f"bfloat16[{T * TOP}, {2 * HIDDEN}]" in hidden and f"[{T * TOP}, 1]" in hidden
+
+
+def wide_layer():
+    shapes = (8192, 4096), (8, 7168, 4096), (8, 4096, 3584), (8192, 2)
+    x, w1, w2, weights = (torch.empty(x, dtype=torch.bfloat16, device="meta", requires_grad=True) for x in shapes)
+    return x, w1, w2, weights.detach().long(), weights
+
+
+def test_wide_experts_share_one_copy_of_the_gradient():
+    with cuda.drafting() as drafts:
+        compiled = evtc.MoE(swiglu, arch="sm_90a").compile(*wide_layer())
+    assert not any("Gathered" in source for _, (_, source) in drafts)
+    assert sum("grad_output0" in step for step in compiled.backward_steps) == 1
+
+
+@pytest.mark.parametrize("precise", [False, True])
+def test_the_backward_epilogue_keeps_its_mmas_pipelined(precise):
+    """With exact arithmetic, it is too long to unroll."""
+    plan = evtc.MoE(swiglu, arch="sm_90a", precise=precise, config={"tile_m": 128, "tile_n": 128, "pingpong": True})
+    with cuda.drafting() as drafts:
+        plan.compile(*wide_layer())
+    sources = [(name, source) for _, (name, source) in drafts if "silu_slope" in source]
+    (kernel,) = compile_kernels(sources, "sm_90a")
+    assert "serialized" not in kernel.log and not kernel.spill_bytes
 
 
 def test_the_sort_compiles():

@@ -15,20 +15,20 @@ from evtc.backends.cuda.cost import (
     Work,
     as_tiled,
     cycles,
+    has_long_groups,
     may_spill,
     operand_bytes,
     padded_points,
     tile_count,
     work_of,
 )
-from evtc.backends.cuda.gathers import can_gather
 from evtc.backends.cuda.machine import Machine
 from evtc.backends.cuda.tiling import FILLING_WIDTH, MMA_WIDTHS, Tiling, ceil_div, frame_of, mma_width, part_width
 from evtc.errors import OperandError
 from evtc.ir.stage import Segment
 from evtc.ir.variables import guarded, maximum, minimum
 from evtc.lowering.split_k import GRAIN
-from evtc.lowering.swap import can_swap, swapped
+from evtc.lowering.swap import can_swap
 
 Choices = tuple[tuple[str, Any], ...]
 
@@ -94,7 +94,8 @@ def judge_tilings(segments: Sequence[Segment], machine: Machine, choices: Choice
     estimates = []
     for tiling in tilings:
         found = tiling.cycles
-        is_usual = (tiling.tile_m, tiling.tile_n, tiling.pingpong, tiling.cluster) in _USUAL and not tiling.swap
+        cluster = 3 - tiling.cluster if has_long_groups(work[0].segment) else tiling.cluster  # those go alone
+        is_usual = (tiling.tile_m, tiling.tile_n, tiling.pingpong, cluster) in _USUAL and not tiling.swap
         # fp8 holds each product twice, so other tiles suit it.
         if tiling.kernel == "hopper" and not is_usual and not is_promoted(work[0].segment):
             found += minimum(found * _UNUSUAL + _LEAST_GAIN, _AMPLE_GAIN)
@@ -152,8 +153,6 @@ def _estimates(
     """Each tiling with its cycles, in the order of preference, and the segments that they were judged by."""
     wanted = dict(choices)
     kernel = _kernel(segments, machine, wanted.pop("kernel", None))
-    if kernel == "hopper" and _is_light(segments, wanted) and can_gather(swapped(segments[0])):
-        wanted.setdefault("swap", not can_gather(segments[0]))  # only A is gathered in place
     work = [work_of(segment, exact) for segment in segments]
     tilings = [x for x in _tilings(kernel, wanted) if not x.swap and all(_can_run(x, each) for each in work)]
     turned = as_tiled(work, True) if _may_swap(segments, wanted) else []
@@ -177,21 +176,16 @@ def _estimates(
 
 
 def _may_swap(segments: Sequence[Segment], wanted: Mapping[str, Any]) -> bool:
+    """A config that gives a tile means that of the product as it is written, unless it says otherwise."""
     if "swap" in wanted:
         return wanted["swap"] and all(map(can_swap, segments))
-    first = segments[0]
-    if not _is_light(segments, wanted) or first.groups or first.total_depth < _SWAPPED_DEPTH:
-        return False
-    return _SWAPPED_ROWS.start <= first.sizes[-2] < _SWAPPED_ROWS.stop and first.sizes[-1] % 8 == 0
-
-
-def _is_light(segments: Sequence[Segment], wanted: Mapping[str, Any]) -> bool:
-    """Whether a swap is allowed, and costs little. A config's tile is that of the product as it is written."""
     first = segments[0]
     if len(segments) > 1 or "tile_m" in wanted or "tile_n" in wanted or not can_swap(first):
         return False
     # Only 16 bits leave quickly when they are transposed, and no tensor arrives so.
-    return side_a(first).dtype.itemsize == 2 and analysis.bytes_moved(first) == 2 and len(first.writes) == 1
+    is_light = side_a(first).dtype.itemsize == 2 and analysis.bytes_moved(first) == 2
+    is_light = is_light and len(first.writes) == 1 and first.total_depth >= _SWAPPED_DEPTH
+    return is_light and _SWAPPED_ROWS.start <= first.sizes[-2] < _SWAPPED_ROWS.stop and first.sizes[-1] % 8 == 0
 
 
 def _banded(tiling: Tiling, work: Sequence[Work]) -> Tiling:

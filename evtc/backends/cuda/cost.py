@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 
 from evtc.backends.cuda import analysis
-from evtc.backends.cuda.access import is_promoted, ragged_axis, side_a
+from evtc.backends.cuda.access import gather_of, is_promoted, ragged_axis, side_a
 from evtc.backends.cuda.machine import Machine
 from evtc.backends.cuda.tiling import Tiling, ceil_div, cluster_count, frame_of, mma_width
 from evtc.ir.node import Node
@@ -26,6 +26,8 @@ Exact = Literal["all", "wide", "none"]
 _STEP_BYTES = 128  # of K, in each line of a tile's operands
 _SHARED_BYTES = 226 << 10
 _HIDES_SPILLS = 2048  # of K: from here on, the other warpgroup's mainloop covers a few spilled registers
+_GATHERED_LINE = 1.5  # cycles that `cp.async` takes from the MMAs, as measured
+_LONG_GROUP = 384  # rows, on average
 _PORTABLE_MEMORY = 16  # bytes that memory gives an SM in a cycle
 _FULL = 0.93  # of the multiprocessors' time, on average over the waves of tiles
 FULL_TILE = 128, 256  # of a GEMM that runs at full speed
@@ -83,6 +85,11 @@ def fills_hopper(m: int, n: int, multiprocessors: int) -> bool:
     tiles = ((math.ceil(m / 256) * 2 * math.ceil(n / width), width) for width in (128, 192))
     rounds = ((math.ceil(count / multiprocessors), width) for count, width in tiles)
     return any(count > 1 and m * n >= _FULL * count * multiprocessors * 128 * width for count, width in rounds)
+
+
+def has_long_groups(segment: Segment) -> bool:
+    """Of ragged rows. A cluster then gains less by sharing their weights than it loses at each group's end."""
+    return ragged_axis(segment) == "rows" and segment.sizes[-2] >= _LONG_GROUP * segment.sizes[0]
 
 
 def tile_count(tiling: Tiling, segment: Segment) -> int:
@@ -152,6 +159,7 @@ def may_spill(tiling: Tiling, work: Work, is_alone: bool) -> bool:
     """Hopper's kernel has more registers for the epilogue if it has only one segment."""
     share = tiling.tile_m * frame_of(work.segment, tiling).cols // tiling.tile_threads
     registers, weight = (36, 28) if is_alone else (24, MAX_UNROLLED // share)
+    is_alone = is_alone and ragged_axis(work.segment) != "rows"  # whose stores have a second form
     if is_alone and tiling.pingpong and work.dtype.itemsize == 2 and work.segment.total_depth >= _HIDES_SPILLS:
         registers, weight = 64, 32
     is_heavy = work.registers > registers or work.weight > weight
@@ -165,7 +173,7 @@ def _hopper_tile(tiling: Tiling, work: Work, rounds: int, machine: Machine) -> t
     n, a_lines = cols * len(segment.b), minimum(m, rows)
     # Few tiles share a group's weights, so these come from memory, and a cluster that shares them waits less.
     ragged = ragged_axis(segment) == "rows"
-    b_lines = n * (1.6 if tiling.cluster == 1 else 0.7) if ragged else n
+    b_lines = n * (1.6 if tiling.cluster == 1 else 0.7) if ragged and not has_long_groups(segment) else n
     weight, moved = (0, 0) if tiling.splits > 1 else (work.weight, work.moved)
     instructions = weight + costs.transposed * moved * tiling.swap
 
@@ -173,6 +181,7 @@ def _hopper_tile(tiling: Tiling, work: Work, rounds: int, machine: Machine) -> t
     if ragged and blocks > 1:  # a group's last tile often skips a block
         tiles_down = tile_count(tiling, segment) / ceil_div(segment.sizes[-1], cols)
         multiply *= 1 - 0.3 * minimum(segment.sizes[0] / tiles_down, 1) / blocks
+    multiply += _GATHERED_LINE * m * bool(gather_of(segment.a))
     if is_promoted(segment):  # adding up a block's products takes time, which only the other warpgroup's MMAs can fill
         multiply = maximum(
             multiply * 1.7 if tiling.pingpong else multiply,

@@ -236,7 +236,7 @@ class Chooser:
     def _has_whole_columns(self, tensor: Accessed) -> bool:
         """Whether a product's 16-bit result lies transposed, each column in a whole number of aligned units."""
         *batch, row, col = tensor.access.strides
-        is_plain = self.kernel == "hopper" and ragged_axis(self.segment) != "rows" and tensor.itemsize == 2
+        is_plain = self.kernel == "hopper" and not self.segment.groups and dtype_of(tensor.access).itemsize == 2
         if not is_plain or row != 1 or not col or len(tensor.values) > 1 or self.segment.sizes[-2] % 8:
             return False
         return starts_on(tensor.access, (*batch, col), 8) and self._has_room(_SLOT_POINTS * 2, 128)

@@ -93,14 +93,14 @@ def test_each_tile_gives_the_same_bits_every_time(tile):
         assert all(map(torch.equal, plan(*given), first))
 
 
-def test_only_hopper_gathers_in_place_and_only_wide_rows_of_16_bits():
-    assert copies(*inputs("cpu"), arch="sm_90a") == 0
+def test_only_hopper_gathers_in_place_and_only_an_aligned_a_of_16_bits():
+    assert copies(*inputs("cpu"), arch="sm_90a") == 1
     assert copies(*inputs("cpu"), arch="sm_80") == 3
     assert copies(*inputs("cpu", "narrow"), arch="sm_90a") == 3
     assert copies(*inputs("cpu", dtype=torch.float32), arch="sm_90a") == 3
 
 
-def test_new_sizes():
+def test_new_sizes(device):
     plan = evtc.fuse(products)
     for rows in (20, 31, 47, 64):
-        check_values(plan, *inputs("cpu", sizes=(3, 0, rows)))
+        check_values(plan, *inputs(device, sizes=(3, 0, rows)))
