@@ -37,7 +37,7 @@ struct GatheredTile : SwizzledTile<T, KMajor, Extent, 1> {
   // Copies a tile's steps. `fill(copy)` waits for the next stage, calls `copy` with it, and signals.
   template <class F, class Fill>
   static CUTLASS_DEVICE void gather(From const& from, Tile<F> const& tile, unsigned thread, Fill fill) {
-    int steps = tile.template steps<64>(), k = tile.template first_step<64>();
+    int steps = tile.template steps<64>(), k = tile.first_step(steps * 64);
     int line = thread / 8, col = thread % 8 * 8;
     auto copy = [&](char* stage, int pass, char const* source, int row, bool exists) {
       char* to = stage + line * 128 + ((thread ^ line ^ pass * kPass) % 8 * 16) + pass * kPass * 128;

@@ -81,7 +81,7 @@ struct Hopper {
     void const *a = A::map(params.a, rows, 0), *b[kOperands];
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kOperands; ++i) b[i] = B::map(params.b[i], cols, rank());
-    int k = tile.template first_step<A::kDepth>();
+    int k = tile.first_step(steps * A::kDepth);
     CUTLASS_PRAGMA_NO_UNROLL
     for (int step = 0; step < steps; ++step, ++state, k += A::kDepth) {
       pipe.producer_acquire(state);

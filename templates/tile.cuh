@@ -148,11 +148,8 @@ struct Tile {
     return max((depth + Depth - 1) / Depth, 1u);
   }
   CUTLASS_DEVICE int end_k() const { return F::kSpan == Span::kDepth ? span.end : problem.depth; }
-  // Where Hopper's kernel starts along K. A group's steps end with it, so it is the first that has to be clipped.
-  template <int Depth>
-  CUTLASS_DEVICE int first_step() const {
-    return F::kSpan == Span::kDepth ? end_k() - steps<Depth>() * Depth : first_k();
-  }
+  // Where Hopper's steps start, if they are `depth` in all. A group's end with it, so only the first is clipped.
+  CUTLASS_DEVICE int first_step(int depth) const { return F::kSpan == Span::kDepth ? end_k() - depth : first_k(); }
 
   static CUTLASS_DEVICE int thread() { return threadIdx.x % F::kThreads; }
   static CUTLASS_DEVICE int lane() { return threadIdx.x % 32; }
