@@ -175,7 +175,7 @@ def _with_results(graph: Graph, results: Mapping[Node, Node]) -> Graph:
 
 
 def gather_operands(graph: Graph, shapes: Shapes) -> Graph:
-    """A call gets the table and the index in place of rows that only ragged products read, if few columns meet them."""
+    """A call gets the table and the index in place of rows that only narrow ragged products read."""
     calls, users = {node: call for node, call in _calls(graph).items() if call.group.product}, graph.users()
 
     def is_operand(x: Node) -> bool:
@@ -184,11 +184,13 @@ def gather_operands(graph: Graph, shapes: Shapes) -> Graph:
             for user in users[x]
         )
 
-    def width(x: Node, user: Node) -> int:
-        """The rows or columns that it meets."""
-        if user not in calls:
-            return sum(width(user, each) for each in users[user])
-        return shapes[user.args[1]][-1] if user.args[0] is x else shapes[user.args[0]][0]
+    def widths(x: Node) -> Iterator[int]:
+        """The rows or columns that it meets in each product."""
+        for user in filter(None, users[x]):
+            if user not in calls:
+                yield from widths(user)
+            else:
+                yield shapes[user.args[1]][-1] if user.args[0] is x else shapes[user.args[0]][0]
 
     changed = {}
     for node, call in calls.items():
@@ -197,7 +199,7 @@ def gather_operands(graph: Graph, shapes: Shapes) -> Graph:
             rows = x if not is_turned else x.args[0] if x.op == "permute" and x.attrs == (1, 0) else None
             if rows and rows.op == "take" and rows.args[0].rank == 2 == rows.args[1].rank and is_operand(rows):
                 table, index = rows.args
-                if shapes[index][1] == 1 and sum(width(rows, user) for user in users[rows]) <= _GATHERED_WIDTH:
+                if shapes[index][1] == 1 and sum(widths(rows)) <= _GATHERED_WIDTH:
                     group = replace(call.group, gathered=[position, *call.group.gathered])
                     call = changed[node] = Call(group, {**call.args, own: table}, [*call.cut[:2], index, *call.cut[2:]])
     return _with_bodies(graph, changed) if changed else graph
