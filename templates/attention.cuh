@@ -9,6 +9,7 @@
 // Its MMAs may be asynchronous: `issue` starts a batch, and `settle<N>` waits for all but the last N.
 #pragma once
 #include "attention_nodes.cuh"
+#include "attention_steps.cuh"
 
 namespace evtc {
 
@@ -25,10 +26,28 @@ struct SweepShape {
   template <int I> static constexpr bool kSums = !same<Sum<I>, void>;
 };
 
-// A tile's steps: `steps` from column `col` on, for each of `heads` query heads from `head` on. There is always one.
-struct Course { int col, steps, head, heads; };
+// A tile's steps, for each of `heads` query heads from `head` on: those of its list, or else from `first` on.
+template <class Tree>
+struct Course {
+  int first, steps, head, heads;
+  int const* list;
+  int entries;  // a lane's share of the next 32
 
-// Calls `run(course)` for each of this thread block's tiles. Under a causal mask, long and short tiles go in pairs:
+  CUTLASS_DEVICE int col(int number) const {
+    return Tree::kListed ? list[1 + number] & ~3 : first + number * Tree::F::kCols;
+  }
+  // By a whole warp. Moves to a step, starts its loads, and says whether it is plain.
+  CUTLASS_DEVICE bool enter(Tree& tree, Tile<typename Tree::F>& tile, int number) {
+    if (Tree::kListed && number % 32 == 0) entries = list[min(1 + number + tile.lane(), steps)];
+    int entry = Tree::kListed ? shuffle(entries, number) : 0;
+    bool is_plain = entry >> tile.warp / 4 & 1;
+    tile.col = Tree::kListed ? entry & ~3 : col(number);
+    with_pass<Tree>(is_plain, [&](auto pass) { tree.each(pass, [&](auto& node) { begin_step(node, tile); }); });
+    return is_plain;
+  }
+};
+
+// Calls `run(course)` for each of this thread block's tiles. Under a mask, long and short tiles go in pairs:
 // a head then has only `tiles_n` places for its `tiles_m` tiles.
 template <class Tree, bool Producer, class Tiles, class Run>
 CUTLASS_DEVICE void each_tile(typename Tree::Params const& params, Tile<typename Tree::F>& tile, Tiles& tiles,
@@ -46,10 +65,14 @@ CUTLASS_DEVICE void each_tile(typename Tree::Params const& params, Tile<typename
       outer /= problem.fold_and_batch[1 + axis];
     }
     tile.batch[0] = outer, tile.row = (second ? partner : place) * F::kRows;
-    int first = kKeys ? min(max(tile.row - params.shift, 0), problem.cols - 1) / F::kCols * F::kCols : 0;
-    int end = kKeys ? problem.cols : min(min(tile.row + F::kRows, problem.rows) + params.shift, problem.cols);
+    Reach reach(kKeys, tile.row, min(tile.row + F::kRows, problem.rows), problem.cols, params.shift, F::kCols);
     int heads = kKeys ? problem.fold_and_batch[0] : 1;
-    run(Course{first, (max(end - first, 1) + F::kCols - 1) / F::kCols, tile.batch[F::kBatch - 1] * heads, heads});
+    Course<Tree> course{reach.col, reach.steps, tile.batch[F::kBatch - 1] * heads, heads};
+    if constexpr (Tree::kListed) {
+      course.list = tile.template matrix<int>(params.lists) + (second ? partner : place) * params.lists.row;
+      course.steps = Producer ? *course.list : shuffle(*course.list, 0);
+    }
+    run(course);
     second = !second && partner >= problem.tiles_n;
     if (!second) tiles.template advance<Producer>(Producer);
   }
@@ -165,7 +188,7 @@ struct Softmax {
 // A step's softmax runs under the MMAs that apply the weights of the step before.
 template <class Tree, class Engine>
 CUTLASS_DEVICE void forward(Engine& engine, typename Tree::Params const& params, Tile<typename Tree::F>& tile,
-                            Course course) {
+                            Course<Tree> course) {
   constexpr int kCols = Tree::F::kCols;
   Tree tree{params};
   Softmax softmax;
@@ -177,8 +200,7 @@ CUTLASS_DEVICE void forward(Engine& engine, typename Tree::Params const& params,
     engine.issue([&] { engine.template accumulate<1>(sum, weights.words); }, sum);
   };
   auto step = [&](int number, auto later) {
-    tile.col = course.col + number * kCols;
-    tree.each([&](auto& node) { begin_step(node, tile); });
+    bool is_plain = course.enter(tree, tile, number);
     typename Tree::Product product;
     engine.template wait<0>();
     engine.take_turn();
@@ -190,9 +212,11 @@ CUTLASS_DEVICE void forward(Engine& engine, typename Tree::Params const& params,
     if (number == course.steps - 1) engine.release_resident();
 
     float scores[kCols / 2];
-    visit_step(tree, tile, product, [&](int chunk) {
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 16; ++i) scores[Tree::Product::place(chunk, i)] = tree.handed1()[i];
+    with_pass<Tree>(is_plain, [&](auto pass) {
+      visit_step(tree, pass, tile, product, [&](int chunk) {
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < 16; ++i) scores[Tree::Product::place(chunk, i)] = tree.handed1()[i];
+      });
     });
     if (!Visible<Tree>::is_all(tile, params.shift)) {
       Visible<Tree> visible(tile, params.shift);
@@ -235,7 +259,7 @@ CUTLASS_DEVICE void forward(Engine& engine, typename Tree::Params const& params,
 
 template <class Tree, class Engine>
 CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params, Tile<typename Tree::F>& tile,
-                             Course course) {
+                             Course<Tree> course) {
   using F = typename Tree::F;
   using Shape = typename Tree::Shape;
   constexpr bool kFirst = Shape::template kSums<0>, kSecond = Shape::template kSums<1>;
@@ -249,11 +273,10 @@ CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params
     head = course.head + course.heads - heads_left;
     Tree tree{params};
     tree.each([&](auto& node) { begin_rows(node, tile); });
-    tile.col = course.col;
     __builtin_assume(course.steps > 0);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int steps_left = course.steps; steps_left > 0; --steps_left, tile.col += F::kCols) {
-      tree.each([&](auto& node) { begin_step(node, tile); });
+    for (int number = 0; number < course.steps; ++number) {
+      bool is_plain = course.enter(tree, tile, number);
       typename Tree::Product product;
       engine.template wait<0>();
       engine.template wait<1>();
@@ -266,12 +289,14 @@ CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params
       engine.template settle<0>(product.registers[0]);
       if constexpr (!kFirst) engine.template release<0>();
       if constexpr (!kSecond) engine.template release<1>();
-      if (heads_left == 1 && steps_left == 1) engine.release_resident();
+      if (heads_left == 1 && number == course.steps - 1) engine.release_resident();
 
       Weights<Tree> weights[2] = {};
-      visit_step(tree, tile, product, [&](int chunk) {
-        if constexpr (kFirst) weights[0].set(chunk, tree.handed0());
-        if constexpr (kSecond) weights[1].set(chunk, tree.handed1());
+      with_pass<Tree>(is_plain, [&](auto pass) {
+        visit_step(tree, pass, tile, product, [&](int chunk) {
+          if constexpr (kFirst) weights[0].set(chunk, tree.handed0());
+          if constexpr (kSecond) weights[1].set(chunk, tree.handed1());
+        });
       });
       if constexpr (kFirst || kSecond) {
         if (!Visible<Tree>::is_all(tile, params.shift)) {
@@ -297,7 +322,7 @@ CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params
 
 template <class Tree, class Engine>
 CUTLASS_DEVICE void sweep(Engine& engine, typename Tree::Params const& params, Tile<typename Tree::F>& tile) {
-  each_tile<Tree, false>(params, tile, engine.tiles, [&](Course course) {
+  each_tile<Tree, false>(params, tile, engine.tiles, [&](Course<Tree> course) {
     if constexpr (Tree::Shape::kKind == Kind::kForward) forward<Tree>(engine, params, tile, course);
     else backward<Tree>(engine, params, tile, course);
   });

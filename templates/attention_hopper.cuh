@@ -110,14 +110,15 @@ struct HopperEngine {
   }
   CUTLASS_DEVICE void produce(typename Tree::Params const& params) {
     Tile<F> tile{params.problem};
-    each_tile<Tree, true>(params, tile, tiles, [&](Course course) {
+    each_tile<Tree, true>(params, tile, tiles, [&](Course<Tree> course) {
       CUTLASS_PRAGMA_NO_UNROLL
       for (int i = 0; i < course.heads; ++i) {
         CUTLASS_PRAGMA_NO_UNROLL
         for (int step = 0; step < course.steps; ++step) {
-          fetch<0>(params, tile, course.head + i, course.col + step * F::kCols);
+          int col = course.col(step);
+          fetch<0>(params, tile, course.head + i, col);
           if (i == 0 && step == 0) fetch_resident(params, tile, course.head);  // its memory is free later
-          fetch<1>(params, tile, course.head + i, course.col + step * F::kCols);
+          fetch<1>(params, tile, course.head + i, col);
         }
       }
     });
@@ -127,7 +128,7 @@ struct HopperEngine {
 
   // The consumers
 
-  CUTLASS_DEVICE void begin(Tile<F> const&, Course) { residents.wait(); }
+  CUTLASS_DEVICE void begin(Tile<F> const&, Course<Tree>) { residents.wait(); }
   CUTLASS_DEVICE void release_resident() { residents.release(); }
   template <int I> CUTLASS_DEVICE void wait() { rings[I].wait(); }
   template <int I> CUTLASS_DEVICE void release() { rings[I].release(); }

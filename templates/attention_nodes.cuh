@@ -93,16 +93,24 @@ CUTLASS_DEVICE void end_rows(RowTotal<F>& node, Tile<F> const& tile) {
 }
 
 // Calls `take(chunk)` once the tree has visited each chunk of a step.
-template <class Tree, class Take>
-CUTLASS_DEVICE void visit_step(Tree& tree, Tile<typename Tree::F>& tile, typename Tree::Product const& product,
-                               Take take) {
-  tree.each([&](auto& node) { node.begin_pass(tile); });
+template <class Tree, int P, class Take>
+CUTLASS_DEVICE void visit_step(Tree& tree, Pass<P> pass, Tile<typename Tree::F>& tile,
+                               typename Tree::Product const& product, Take take) {
+  tree.each(pass, [&](auto& node) { node.begin_pass(tile); });
   CUTLASS_PRAGMA_UNROLL
   for (int chunk = 0; chunk < Tree::F::kChunks; ++chunk) {
-    tree.visit(Pass<0>{}, tile, Spot{chunk, 0}, product.parts(chunk));
+    tree.visit(pass, tile, Spot{chunk, 0}, product.parts(chunk));
     take(chunk);
   }
-  tree.each([&](auto& node) { node.end_pass(tile); });
+  tree.each(pass, [&](auto& node) { node.end_pass(tile); });
+}
+
+// Calls `run(pass)`. Under a mask, a tree has a second pass, which does without it, for a step that is plain.
+template <class Tree, class Run>
+CUTLASS_DEVICE void with_pass(bool is_plain, Run run) {
+  if constexpr (Tree::kListed)
+    if (is_plain) return run(Pass<1>{});
+  run(Pass<0>{});
 }
 
 }  // namespace evtc

@@ -23,7 +23,7 @@ struct PortableEngine {
 
   typename Tree::Params const& params;
   Tile<F> const& tile;
-  Course course;
+  Course<Tree> course;
   int fetched[2], newest;  // how many steps of each operand have been asked for, and which operand was last
   struct OneTile {
     unsigned index = blockIdx.x;
@@ -49,7 +49,7 @@ struct PortableEngine {
   }
   template <int I>
   CUTLASS_DEVICE void fetch() {
-    int head = fetched[I] / course.steps, col = course.col + fetched[I] % course.steps * F::kCols;
+    int head = fetched[I] / course.steps, col = course.col(fetched[I] % course.steps);
     auto place = at_head(tile, course.head + head, params.groups[2 + I]);
     if (head < course.heads) fill<I>(Streamed<I>{streamed<I>()}, params.streamed[I], place, col, tile.cols());
     cute::cp_async_fence();
@@ -57,7 +57,7 @@ struct PortableEngine {
   }
 
   // The last tile's final `release` has already waited for every warp.
-  CUTLASS_DEVICE void begin(Tile<F> const&, Course next) {
+  CUTLASS_DEVICE void begin(Tile<F> const&, Course<Tree> next) {
     course = next, fetched[0] = fetched[1] = 0;
     fetch_resident<0>();
     if constexpr (Shape::kParts > 1) fetch_resident<1>();

@@ -34,7 +34,7 @@ def _attention(call: Composer, is_causal: bool, return_lse: bool, has_offset: bo
     check_modifier(parsed.graph, parsed.shapes)
     own = {node.attrs[0]: number for node, number in call.read(1, TensorSpec((), torch.float32))[1].items()}
     setting, seed = Setting(function_name(fn), is_causal, return_lse, rows_first), {parsed.graph.seed: call.seed}
-    out, *lse = attend(operands, parsed.graph, inputs | seed, own.get("scale"), own["q_offset"], setting)
+    out, *lse = attend(operands, parsed.graph, parsed.shapes, inputs | seed, own.get("scale"), own["q_offset"], setting)
     return Result([turned_node(out, rows_first[0]), *lse], ("out", "lse")[: 1 + return_lse], tuple)
 
 

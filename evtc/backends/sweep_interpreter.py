@@ -14,7 +14,7 @@ from evtc.ir.graph import Graph
 from evtc.ir.node import Node, compute_dtype
 from evtc.ir.numbers import evaluator
 from evtc.ir.stage import Access, Buffer, Program, Stage, Store
-from evtc.ir.sweep import Sweep
+from evtc.ir.sweep import CELL, HIDDEN, IS_PLAIN, PLAIN, Sweep
 
 _BLOCK_POINTS = 2**22
 
@@ -34,9 +34,12 @@ def run(sweep: Sweep, tensors: Sequence[Tensor], numbers: Mapping[str, Any]) -> 
         for start in range(0, rows, step):
             block = slice(start, min(start + step, rows))
             parts = [a[..., block, :] @ b.mT for a, b in zip(resident, streamed, strict=False)]
-            handed = _visit(sweep, start, parts, memory, numbers)
-            lead = torch.arange(cols, device=device) - torch.arange(start, block.stop, device=device)[:, None]
-            hidden = (-lead if sweep.kind == "keys" else lead) > shift
+            row, col = torch.arange(start, block.stop, device=device)[:, None], torch.arange(cols, device=device)
+            hidden, plain = (row - col if sweep.kind == "keys" else col - row) > shift, []
+            if sweep.cells:
+                states = memory[sweep.cells][..., row // CELL, col // CELL]
+                hidden, plain = hidden | (states & HIDDEN).bool(), [(states & PLAIN).bool().expand_as(parts[0])]
+            handed = _visit(sweep, start, [*parts, *(x.contiguous() for x in plain)], memory, numbers)
             factors: list[Any] = [scale, 1]
             if sweep.kind == "forward":
                 handed[0], factors[1], statistics = _softmax(handed[0].masked_fill(hidden, -math.inf))
@@ -63,7 +66,10 @@ def _softmax(scores: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
 def _visit(
     sweep: Sweep, start: int, parts: Sequence[Tensor], memory: Mapping[Buffer, Tensor], numbers: Mapping[str, Any]
 ) -> list[Tensor]:
-    """Runs the body on the rows from `start` whose products are `parts`, and gives what it hands over."""
+    """Runs the body on the rows from `start`, and gives what it hands over.
+
+    `parts` are their products, and then perhaps which of their points are plain.
+    """
     memory = dict(memory)
 
     def held_in(tensor: Tensor) -> Access:
@@ -72,7 +78,8 @@ def _visit(
         return Access(buffer, 0, tuple(stride or 1 for stride in tensor.stride()))
 
     def as_load(node: Node) -> Node:
-        return Node("load", (), (len(segment.reads) + node.attrs[0],), node.dtype) if node.op == "part" else node
+        number = len(parts) - 1 if node is IS_PLAIN else node.attrs[0] if node.op == "part" else None
+        return node if number is None else Node("load", (), (len(segment.reads) + number,), node.dtype)
 
     segment = with_accesses(sweep.segment, lambda x: replace(x, offset=x.offset + start * x.strides[-2]))
     values = Graph((), tuple(write.value for write in segment.writes)).rewrite(as_load).outputs

@@ -13,12 +13,18 @@ weights are a value that the body hands over.
 
 from dataclasses import dataclass
 
+import torch
+
 from evtc.ir.node import Node
 from evtc.ir.stage import Buffer, PartialReduce, Segment, Store
 
 # Of a length, and of the row offset: a kernel adds them up, and the shift that masks nothing, in an int32.
 MAX_LENGTH = 2**28
 UNMASKED = 2**30
+# A cell is a square of points. Its byte has the first bit if all are surely masked, and the second if none is.
+CELL, HIDDEN, PLAIN = 64, 1, 2
+# A body's leaf, which may hold only in a plain cell. It is a `where`'s condition, which then does without the mask.
+IS_PLAIN = Node("plain", (), (), torch.bool)
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Sweep:
 
     A `Store` with no buffer hands its value over, one for each of the sums, in order. A `PartialReduce` adds up whole
     rows. Key j is visible to query i if `j <= i + shift`: elsewhere the weights are 0, and the other writes must be 0
-    too, since a kernel may skip those points.
+    too, since a kernel may skip those points. The same holds in a hidden cell.
     """
 
     kind: str
@@ -47,6 +53,7 @@ class Sweep:
     # perhaps its logsumexp.
     statistics: tuple[Buffer, ...] = ()
     residual: Buffer | None = None  # takes what rounding took from a forward's output
+    cells: Buffer | None = None  # (*batch, heads, rows, cols) in cells, with 1 where they are shared
 
     @property
     def widths(self) -> list[int]:

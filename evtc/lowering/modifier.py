@@ -12,9 +12,10 @@ from evtc.ir.graph import Graph
 from evtc.ir.node import PRODUCTS, VIEWS, Node, compute_dtype, walk
 from evtc.ir.shapes import Shape, Shapes
 from evtc.ir.stage import Access, Buffer
-from evtc.ir.sweep import MAX_LENGTH
+from evtc.ir.sweep import IS_PLAIN, MAX_LENGTH
 from evtc.ir.terms import Term
 from evtc.lowering import axes
+from evtc.lowering.masks import Mask, find_mask
 from evtc.lowering.nests import convert, temporary
 from evtc.lowering.problem import Problem
 from evtc.lowering.pull import Materialized, Pull
@@ -44,8 +45,9 @@ def check_modifier(graph: Graph, shapes: Shapes) -> None:
         if node.op in PRODUCTS and touched.intersection(node.args):
             advice = f"{_POINTWISE} For `scores @ w`, pass `w.mT @ k` as the keys."
             raise EpilogueError("a score modifier cannot multiply the scores by a matrix", origin, advice)
-        if node.op in ("reduce", "cat", "take") and (node in own or touched.intersection(node.args)):
-            action = {"reduce": "reduce", "cat": "join tensors", "take": "index by a tensor"}[node.op]
+        is_pointwise = node.op not in ("reduce", "cat") or node not in own
+        if not is_pointwise or (node.op in ("reduce", "cat", "take") and touched.intersection(node.args)):
+            action = {"reduce": "reduce", "cat": "join tensors", "take": "use the scores in a lookup"}[node.op]
             advice = _POINTWISE if touched.intersection(node.args) else "Do that before the call, and pass the result."
             raise EpilogueError(f"a score modifier cannot {action}", origin, advice)
         if node.is_host or touched.isdisjoint(node.args):
@@ -73,14 +75,26 @@ class Modifier:
     reads: tuple[Access, ...]
     arguments: tuple[Buffer, ...]  # the graph's tensor inputs after the accumulator, then the seed
     origins: Mapping[Node, Origin]
+    mask: Mask | None
 
     def loads_of(self, argument: Buffer) -> list[Node]:
-        return [n for n in walk([self.value]) if n.op == "load" and self.reads[n.attrs[0]].buffer is argument]
+        """Its lookups too."""
+        loads = (node for node in walk([self.value]) if node.op in ("load", "lookup"))
+        return [node for node in loads if self.reads[node.attrs[0]].buffer is argument]
+
+    def placed(self, arguments: Sequence[Buffer], first_row: int = 0) -> list[Access]:
+        """Its reads, of these buffers in its arguments' place, for the queries from `first_row` on."""
+        given, reads = dict(zip(self.arguments, arguments, strict=True)), []
+        for read in self.reads:
+            placed = place(read, self.sizes, given[read.buffer]) if read.buffer in given else read
+            assert placed is not None
+            reads.append(replace(placed, offset=placed.offset + first_row * placed.strides[-2]))
+        return reads
 
     def gradients(self, weight: Node, delta: Node, leaves: Collection[Node]) -> dict[Node, Node]:
         """Of the scores or of loads, at a point whose softmax is `weight`. `delta` is its row's sum of `do * o`."""
         inputs = {leaf: build.tensor(str(number), leaf.dtype, 0) for number, leaf in enumerate(leaves)}
-        graph = Graph((), (self.value,)).rewrite(lambda node: inputs.get(node, node))
+        graph = Graph((), (self.value,)).transform(lambda old, node, new: inputs.get(old, node))
         g = Term(weight) * (Term(part(1, weight.dtype)) - Term(delta))
         given = convert(g.node, self.value.dtype)
         shapes = Shapes({node: () for node in walk([*graph.outputs, given]) if not node.is_host})
@@ -93,9 +107,19 @@ class Modifier:
         """Values as a kernel computes them, from the product of q and k."""
         dtype = compute_dtype(self.scores.dtype)
         scaled = build.pointwise("mul", part(0, dtype), build.scalar(SCALE, dtype))
-        graph = Graph((), tuple(values), origins=self.origins)
-        graph = simplify(graph.rewrite(lambda node: convert(scaled, node.dtype) if node is self.scores else node))
+        usual = self.mask.usual if self.mask else {}
+
+        def rule(old: Node, node: Node, new: Mapping[Node, Node]) -> Node:
+            if old in usual:
+                return build.pointwise("where", IS_PLAIN, usual[old], node)
+            return convert(scaled, node.dtype) if node is self.scores else node
+
+        graph = simplify(Graph((), tuple(values), origins=self.origins).transform(rule))
         return graph.rewrite(_one_factor).rewrite(_ShortIndices(self.sizes, reads))
+
+    def alone(self, values: Sequence[Node], reads: Sequence[Access]) -> Graph:
+        """As `finish`, for a kernel that has no scores."""
+        return simplify(Graph((), tuple(values), origins=self.origins)).rewrite(_ShortIndices(self.sizes, reads))
 
 
 def modifier_inputs(graph: Graph) -> list[Node]:
@@ -137,7 +161,9 @@ def lower_modifier(graph: Graph, shapes: Sequence[Shape], sizes: Shape) -> Modif
 
     leaf = build.tensor("(scores)", scores.dtype, 0)
     body = Graph((), (nest.value,), origins=nest.origins).rewrite(restore)
-    return Modifier(sizes, body.outputs[0], leaf, nest.reads, tuple(buffers[node] for node in inputs), body.origins)
+    (value,), arguments = body.outputs, tuple(buffers[node] for node in inputs)
+    mask = find_mask(value, nest.reads)
+    return Modifier(sizes, value, leaf, nest.reads, arguments, body.origins, mask)
 
 
 def part(number: int, dtype: torch.dtype) -> Node:

@@ -12,7 +12,7 @@ from evtc.ir.node import Node, compute_dtype
 from evtc.ir.stage import Access, Buffer, PartialReduce, Segment, Store
 from evtc.ir.sweep import UNMASKED, Sweep
 from evtc.ir.terms import Term, where
-from evtc.lowering.modifier import ROW_OFFSET, SCALE, Modifier, part, place
+from evtc.lowering.modifier import ROW_OFFSET, SCALE, Modifier, part
 from evtc.lowering.nests import convert
 
 # Stands among the loads whose gradients are wanted, for each row's sum of `do * o` with `o` not rounded.
@@ -29,6 +29,7 @@ class Sweeper:
     precise: bool
     lse: bool  # whether the forward returns the logsumexp, which is a float32 output
     first_row: int = 0
+    cells: Buffer | None = None  # if the modifier has a mask; they lie as the sweep's points do
 
     def forward(self, operands: Sequence[Buffer], outputs: Sequence[Buffer], statistics: Sequence[Buffer]) -> Sweep:
         """`outputs` is the output, and perhaps its residual."""
@@ -36,9 +37,9 @@ class Sweeper:
         value = convert(self.modifier.value, compute_dtype(q.dtype))
         segment, score = self._segment(q, self._reads(), [Store(value, self._handed())])
         exact = segment.writes if self.precise or self.lse else ()
-        buffers = (*operands, *outputs, *statistics, *self.arguments)
+        buffers = (*operands, *outputs, *statistics, *self._last())
         sweep = partial(Sweep, "forward", segment, exact, score, bool(exact), buffers, (q,), (k, v), (None, out))
-        return sweep(self._shift(), SCALE, self.causal, statistics=tuple(statistics), residual=residual)
+        return sweep(self._shift(), SCALE, self.causal, 1, tuple(statistics), residual, self.cells)
 
     def backward(
         self,
@@ -83,7 +84,7 @@ class Sweeper:
             turned = tuple(replace(read, strides=(*read.strides[:-2], *read.strides[:-3:-1])) for read in segment.reads)
             segment = replace(segment, sizes=sizes, reads=turned)
         resident, streamed = ((k, v), (q, do)) if keys else ((q, do), (k, v))
-        buffers = (*operands, *statistics, *filter(None, sums), *shares.values(), *self.arguments)
+        buffers = (*operands, *statistics, *filter(None, sums), *shares.values(), *self._last())
         return Sweep(
             kind,
             segment,
@@ -98,7 +99,11 @@ class Sweeper:
             SCALE,
             self.causal,
             fold,
+            cells=self.cells,
         )
+
+    def _last(self) -> list[Buffer]:
+        return [*self.arguments, *filter(None, [self.cells])]
 
     def _shift(self) -> Node:
         # The name keeps it apart from a size that happens to be equal, which would make another kernel.
@@ -109,13 +114,7 @@ class Sweeper:
         return Access(None, 0, (*[0] * (len(self.modifier.sizes) - 1), 1))
 
     def _reads(self) -> list[Access]:
-        modifier, reads = self.modifier, []
-        given = dict(zip(modifier.arguments, self.arguments, strict=True))
-        for read in modifier.reads:
-            placed = place(read, modifier.sizes, given[read.buffer]) if read.buffer in given else read
-            assert placed is not None
-            reads.append(replace(placed, offset=placed.offset + self.first_row * placed.strides[-2]))
-        return reads
+        return self.modifier.placed(self.arguments, self.first_row)
 
     def _segment(
         self, q: Buffer, reads: Sequence[Access], writes: Sequence[Store | PartialReduce]

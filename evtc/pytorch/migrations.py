@@ -159,7 +159,7 @@ def _attention(call: _Stored, body: Any) -> Upgraded:
     own = {name: build.number(name, int if name == "q_offset" else float) for name in call.numbers[1]}
     numbers = call.add_reading(1, SimpleNamespace(tensors=()), Graph(tuple(own.values()), ()), ()).inputs
     scale, q_offset = numbers[own["scale"]] if "scale" in own else None, numbers[own["q_offset"]]
-    out, *lse = attend(operands, graph, {**inputs, graph.seed: call.seed}, scale, q_offset, setting)
+    out, *lse = attend(operands, graph, call.shapes, {**inputs, graph.seed: call.seed}, scale, q_offset, setting)
     return [turned_node(out, setting.rows_first[0]), *lse], layer, False
 
 

@@ -11,9 +11,9 @@ from evtc.backends.cuda import analysis
 from evtc.backends.cuda.nodes import Visitors
 from evtc.backends.cuda.record import Record
 from evtc.backends.cuda.tree import TreeWriter
-from evtc.ir.node import Node, compute_dtype
+from evtc.ir.node import Node, compute_dtype, walk
 from evtc.ir.stage import Access, Store
-from evtc.ir.sweep import Sweep
+from evtc.ir.sweep import IS_PLAIN, Sweep
 
 
 def exact_in(sweep: Sweep) -> frozenset[Node]:
@@ -38,11 +38,14 @@ def _value(node: Node) -> Node:
 
 
 class ScoreWriter(TreeWriter):
-    """Spells out which of the score's products are fused with a sum, which a compiler decides by their other uses."""
+    """Spells out which of the score's products are fused with a sum, which a compiler decides by their other uses.
+
+    Under a mask, pass 1 is pass 0 for a plain step: the same arithmetic, without what only the mask needs.
+    """
 
     def __init__(self, sweep: Sweep, visitors: Visitors, record: Record) -> None:
         super().__init__(sweep.segment, visitors, exact_in(sweep), record)
-        self.score = sweep.score
+        self.score, self.has_mask, self.is_plain = sweep.score, bool(sweep.cells), False
         nodes = [node for node in analysis.pass_nodes([sweep.score]) if _value(node) is node and node.op != "scalar"]
         uses = Counter(_value(arg) for node in nodes for arg in node.args)
         arithmetic = [node for node in nodes if node.op in ("add", "sub", "mul") and node.dtype.is_floating_point]
@@ -53,7 +56,20 @@ class ScoreWriter(TreeWriter):
                 if node.op != "mul" and x.op == "mul" and uses[x] == 1:
                     self.fused.setdefault(node, side)
 
+    def write(self, unroll: int) -> list[str]:
+        lines, self.is_plain = super().write(unroll), True
+        return [*lines, "", *self._pass("Pass<1>", self.visitors.sinks)] if self.has_mask else lines
+
+    def _needed(self, values: list[Node]) -> list[Node]:
+        if not self.is_plain:
+            return super()._needed(values)
+        nodes = list(walk(values, stop=lambda node: node.op == "scalar" or IS_PLAIN in node.args))
+        return list(dict.fromkeys([*(node.args[1] for node in nodes if IS_PLAIN in node.args), *nodes]))
+
     def _compute(self, node: Node, lines: list[str]) -> None:
+        if node is IS_PLAIN or IS_PLAIN in node.args:
+            self.text[node] = self.text[node.args[1 if self.is_plain else 2]] if node.args else ""
+            return None
         if (side := self.fused.get(node)) is None:
             return super()._compute(node, lines)
         a, b, other = (self.text[x] for x in (*_value(node.args[side]).args, node.args[1 - side]))

@@ -5,20 +5,22 @@ from collections.abc import Sequence
 
 import torch
 
-from evtc.backends.cuda.cpp import TYPES, indent, template
+from evtc.backends.cuda.cpp import TYPES, boolean, indent, template
 from evtc.backends.cuda.kernel import Generated, with_entry
 from evtc.backends.cuda.machine import Machine
 from evtc.backends.cuda.mainloops import MMA_ATOMS, WGMMA_TYPES, shared_limit
 from evtc.backends.cuda.nodes import Accessed, Chooser, Visitor
-from evtc.backends.cuda.record import Record
+from evtc.backends.cuda.record import Pointer, Record
 from evtc.backends.cuda.scores import ScoreWriter
 from evtc.backends.cuda.tiling import MMA_WIDTHS, Frame, Tiling, ceil_div, round_up
 from evtc.ir.node import Node
 from evtc.ir.stage import Access, Buffer, PartialReduce
 from evtc.ir.sweep import Sweep
+from evtc.lowering.nests import temporary
 
 _BARRIER_BYTES = 384
 _MOST_STAGES = 4
+_LISTING_WARPS = 4
 
 
 class _Chooser(Chooser):
@@ -41,6 +43,15 @@ class _Chooser(Chooser):
 
 def padded_widths(sweep: Sweep) -> list[int]:
     return [next(padded for padded in MMA_WIDTHS if padded >= width) for width in sweep.widths]
+
+
+def step_lists(sweep: Sweep, tilings: Sequence[Tiling]) -> Buffer | None:
+    """A temporary for the steps of each tile, if there is a mask. These tilings differ only in a step's length."""
+    if not sweep.cells:
+        return None
+    rows, cols = sweep.segment.sizes[-2:]
+    steps = ceil_div(cols, min(tiling.tile_n for tiling in tilings))
+    return temporary("steps", torch.int32, (*sweep.cells.shape[:-2], ceil_div(rows, tilings[0].tile_m), 1 + steps))
 
 
 class SweepWriter:
@@ -66,9 +77,32 @@ class SweepWriter:
         self.fits = self.stages >= least
         self.shared_bytes = fixed + self.warps * self.scratch + self.stages * stage
 
-    def write(self, name: str) -> Generated:
+    def write(self, name: str, lists: Buffer | None) -> list[Generated]:
+        """Its kernel comes last. `lists` is from `step_lists`."""
+        return [*([self._listing(lists)] if lists else []), self._kernel(name, lists)]
+
+    def _listing(self, lists: Buffer) -> Generated:
+        """The record is `Listing` in attention_steps.cuh."""
+        sweep, frame, record, cells = self.sweep, self.frame, Record(), self.sweep.cells
+        assert cells is not None
+        (*batch, _, _), (rows, cols) = cells.shape, sweep.segment.sizes[-2:]
+        down = ceil_div(rows, frame.rows)
+        tiles = math.prod(batch) * down
+        record.pointers += [Pointer(0, cells, 0), Pointer(8, lists, 0)]
+        record.add("5q", 0, 0, *cells.strides[-3:])
+        record.add("8i", tiles, down, lists.shape[-1], rows, cols, frame.rows, frame.cols, sweep.kind == "keys")
+        record.scalar(sweep.shift, torch.int32)
+        lines = ['#include "attention_steps.cuh"', "using namespace evtc;", "", "using Record = Listing;"]
+        lines += [f"static_assert(sizeof(Record) == {record.align(8)});", "", 'extern "C" __global__ void']
+        entry, source = with_entry(lines, "list_steps(record)", "mask", "steps")
+        return Generated(entry, source, ((record, ceil_div(tiles, _LISTING_WARPS)),), 32 * _LISTING_WARPS, 0)
+
+    def _kernel(self, name: str, lists: Buffer | None) -> Generated:
         sweep, frame, record = self.sweep, self.frame, Record()
         tiles, fields = self._problem(record), self._fields(record)
+        if lists:
+            strides = (stride if n > 1 else 0 for n, stride in zip(lists.shape[:-1], lists.strides, strict=False))
+            fields.append(f"{record.access(Access(lists, 0, (*strides, 1)), len(lists.shape))} lists;")
         writer = ScoreWriter(sweep, self.visitors, record)
         tree = writer.write(frame.chunks)
         maps = record.place_maps()
@@ -81,6 +115,7 @@ class SweepWriter:
             f"static_assert(sizeof(Params) == {record.size});",
             "",
             "Params const& params;",
+            f"static constexpr bool kListed = {boolean(bool(lists))};",
             *tree,
             *(
                 f"CUTLASS_DEVICE auto const& handed{pair}() const {{ return {writer.members[visitor]}.values; }}"
@@ -127,7 +162,7 @@ class SweepWriter:
         sweep = self.sweep
         *batch, heads, rows, cols = sweep.segment.sizes
         batch, down = [*batch, heads // sweep.fold], ceil_div(rows, self.frame.rows)
-        is_paired = sweep.causal and math.prod(batch) * down > self.machine.multiprocessors
+        is_paired = (sweep.causal or sweep.cells) and math.prod(batch) * down > self.machine.multiprocessors
         places = ceil_div(down, 2) if is_paired else down
         tiles = math.prod(batch) * places
         record.problem([rows, cols, 0, 0, tiles, down, places, 0, sweep.fold, *batch], None)

@@ -55,9 +55,12 @@ class TreeWriter:
         calls = "".join(f" f({self.members[visitor]});" for visitor in visitors)
         return f"template <class Fn> CUTLASS_DEVICE void each({tag}Fn f) {{{calls} }}"
 
+    def _needed(self, values: list[Node]) -> list[Node]:
+        return analysis.pass_nodes(values)
+
     def _pass(self, tag: str, sinks: list[Visitor]) -> list[str]:
         taken = {sink: [_uncast(value, sink) for value in sink.values] for sink in sinks}
-        nodes = analysis.pass_nodes([value for values in taken.values() for value in values])
+        nodes = self._needed([value for values in taken.values() for value in values])
         used = {self.sources[node] for node in nodes if node in self.sources}
         sources = [visitor for visitor in self.visitors.sources if visitor in used]
         before, loop = self._evaluate(nodes, sources)

@@ -75,8 +75,9 @@ def attention(
 
     origins = ChainMap(made, tracer.origins)
     modifier, inputs = outline([modified.node], stand_in, tracer.seed, is_earlier, {stand_in: "scores"}, origins)
-    check_modifier(modifier, Shapes({node: tracer.shapes[inputs[node]] for node in modifier.tensors}))
-    results = [*map(tracer.value, attend(operands, modifier, inputs, *own, setting))]
+    shapes = Shapes({node: tracer.shapes[inputs[node]] for node in modifier.tensors})
+    check_modifier(modifier, shapes)
+    results = [*map(tracer.value, attend(operands, modifier, shapes, inputs, *own, setting))]
     return tuple(results) if setting.lse else results[0]
 
 

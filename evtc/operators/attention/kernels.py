@@ -14,7 +14,7 @@ from evtc.backends.cuda.cost import MAX_UNROLLED
 from evtc.backends.cuda.kernel import Generated
 from evtc.backends.cuda.machine import Machine
 from evtc.backends.cuda.scores import exact_in
-from evtc.backends.cuda.sweep import SweepWriter, padded_widths
+from evtc.backends.cuda.sweep import SweepWriter, padded_widths, step_lists
 from evtc.backends.cuda.tiling import MMA_WIDTHS, Tiling
 from evtc.compiler import cuda
 from evtc.compiler.options import Options
@@ -23,8 +23,8 @@ from evtc.compiler.tuning import Candidate, Card, Config, Search, bucket, tune
 from evtc.compiler.tuning.card import Call
 from evtc.errors import OperandError
 from evtc.ir.checks import unchecked_sweep
-from evtc.ir.stage import Program
-from evtc.ir.sweep import Sweep
+from evtc.ir.stage import Buffer, Program
+from evtc.ir.sweep import PLAIN, Sweep
 from evtc.lowering.modifier import ROW_OFFSET
 from evtc.runtime import toolchain
 from evtc.runtime.cache import Kernel, compile_kernel
@@ -33,6 +33,7 @@ from evtc.runtime.launch import Launcher
 _CHOICES = ("kernel", "tile_n", "pingpong", "stages")
 _STEPS = {"hopper": (128, 96, 64, 32), "portable": (64, 32)}  # columns
 _SMALL_SPILL = 64  # bytes, which cost less than a shorter step would
+_Compiled = list[tuple[Generated, Kernel]]  # the sweep's own is last
 
 
 def check_config(config: Any) -> None:
@@ -45,17 +46,23 @@ def build(
 ) -> cuda.CudaProgram:
     """`examples` are for tuning. A config that is also for other products may have choices that are passed over."""
     _check(sweep)
-    machine, program = Machine(*gpu, tf32=False), Program(sweep.buffers, (), ())
+    machine = Machine(*gpu, tf32=False)
     choices = {key: value for key, value in cuda.check_config(options.config) if key in _CHOICES}
-    tiling, generated, kernel = _default(sweep, machine, choices, name)
+    writers = _writers(sweep, machine, choices)
+    lists = step_lists(sweep, [writer.tiling for writer in writers])
+    program = Program(sweep.buffers, (lists,) if lists else (), ())
+    tiling, compiled = _default(writers, name, lists)
     card, tuned = Card.find(device, machine.arch) if options.autotune else None, None
     if options.autotune:
-        tuned = tune(_search(sweep, machine, choices, tiling, name, Scratch(program, examples, card)), card)
+        given = [*examples]
+        if sweep.cells and card:  # the mask is not known yet
+            given[-1] = torch.full((sweep.cells.span,), PLAIN, dtype=sweep.cells.dtype, device=card.device)
+        tuned = tune(_search(sweep, machine, choices, tiling, name, Scratch(program, given, card)), card)
         if tuned.config:
             tiling = replace(tiling, **tuned.config)
-            generated, kernel = _compile(SweepWriter(sweep, tiling, machine), name)
-    line = f"{kernel.name}: {tiling.kernel}, {tiling.tile_m} rows by {tiling.tile_n} columns a step"
-    built = cuda.CudaProgram(program, [(generated, kernel)], [line, tuned.note] if tuned else [line])
+            compiled = _compile(SweepWriter(sweep, tiling, machine), name, lists)
+    line = f"{compiled[-1][1].name}: {tiling.kernel}, {tiling.tile_m} rows by {tiling.tile_n} columns a step"
+    built = cuda.CudaProgram(program, compiled, [line, tuned.note] if tuned else [line])
     if tuned and tuned.postponed and card:
         inputs = [tensor is not None for tensor in examples]
         built.run = Postponed(built.run, card, inputs, functools.partial(build, sweep, options, gpu, name))
@@ -87,21 +94,21 @@ def _writers(sweep: Sweep, machine: Machine, choices: Mapping[str, Any]) -> list
     return writers
 
 
-def _default(sweep: Sweep, machine: Machine, choices: Mapping[str, Any], name: str) -> tuple[Tiling, Generated, Kernel]:
+def _default(writers: Sequence[SweepWriter], name: str, lists: Buffer | None) -> tuple[Tiling, _Compiled]:
     """The longest step whose code fits the instruction cache and does not spill."""
-    writers = _writers(sweep, machine, choices)
+    sweep = writers[0].sweep
     weight = analysis.weight(sweep.segment, exact_in(sweep))
     built = []
     for writer in [each for each in writers if each.tiling.tile_n // 2 * weight <= MAX_UNROLLED] or writers[-1:]:
-        built.append((writer.tiling, *_compile(writer, name)))
-        if built[-1][2].spill_bytes <= _SMALL_SPILL:
+        compiled = _compile(writer, name, lists)
+        built.append((compiled[-1][1].spill_bytes, writer.tiling, compiled))
+        if built[-1][0] <= _SMALL_SPILL:
             break
-    return min(built, key=lambda each: each[2].spill_bytes)
+    return min(built, key=lambda each: each[0])[1:]
 
 
-def _compile(writer: SweepWriter, name: str) -> tuple[Generated, Kernel]:
-    generated = writer.write(name)
-    return generated, compile_kernel(generated.name, generated.source, writer.machine.arch)
+def _compile(writer: SweepWriter, name: str, lists: Buffer | None) -> _Compiled:
+    return [(each, compile_kernel(each.name, each.source, writer.machine.arch)) for each in writer.write(name, lists)]
 
 
 def _search(
@@ -115,18 +122,22 @@ def _search(
     def candidate(config: Config) -> Candidate:
         if config not in configs:
             raise OperandError(f"attention cannot run with the config {config}")
-        generated = SweepWriter(unchecked_sweep(sweep), replace(default, **config), machine).write(name)
-        return Candidate([(generated.name, generated.source)], functools.partial(bind, generated))
+        writer = SweepWriter(unchecked_sweep(sweep), replace(default, **config), machine)
+        generated = writer.write(name, next(iter(scratch.program.temporaries), None))
+        return Candidate([(each.name, each.source) for each in generated], functools.partial(bind, generated))
 
-    def bind(generated: Generated, kernels: Sequence[Kernel]) -> Call:
-        # The modifier's numbers change no kernel's time, and are left at 0. The queries are taken to be the last.
+    def with_shift_alone(generated: Generated) -> Generated:
         ((record, blocks),) = generated.launches
         record = replace(record, scalars=[x for x in record.scalars if x.source is sweep.shift])
-        launcher = Launcher(scratch.program, [(replace(generated, launches=((record, blocks),)), kernels[0])])
+        return replace(generated, launches=((record, blocks),))
+
+    def bind(generated: Sequence[Generated], kernels: Sequence[Kernel]) -> Call:
+        # The modifier's numbers change no kernel's time, and are left at 0. The queries are taken to be the last.
+        launcher = Launcher(scratch.program, [*zip(map(with_shift_alone, generated), kernels, strict=True)])
         ahead = (rows - cols if sweep.kind == "keys" else cols - rows) if sweep.causal else 0
         return functools.partial(launcher.run, scratch.sets[0], {ROW_OFFSET.attrs[0]: max(ahead, 0)})
 
     *batch, rows, cols = sweep.segment.sizes
     sizes = [bucket(n) for n in (math.prod(batch), rows, cols)]
-    key = repr((candidate({}).sources[0][0], sizes, sweep.causal, sorted(choices.items()), toolchain.headers_digest()))
+    key = repr((candidate({}).sources[-1][0], sizes, sweep.causal, sorted(choices.items()), toolchain.headers_digest()))
     return Search(f"{name} attention, {sweep.kind} {rows}×{cols}", key, lambda: configs, candidate)

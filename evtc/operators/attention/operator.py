@@ -15,11 +15,12 @@ from evtc.compiler.training import needed_gradients
 from evtc.errors import Origin
 from evtc.ir import build
 from evtc.ir.graph import Graph
-from evtc.ir.node import PRODUCTS, Node, compute_dtype
+from evtc.ir.node import Node, compute_dtype
 from evtc.ir.operators import Operator, call, result
-from evtc.ir.products import as_multiplied
+from evtc.ir.products import as_multiplied, view_chain
 from evtc.ir.schedule import View
 from evtc.ir.shapes import Shape, Shapes
+from evtc.ir.symbols import is_one
 from evtc.ir.terms import Term
 from evtc.ir.text import from_text, to_text
 from evtc.lowering.modifier import ROW_OFFSET, SCALE, modifier_inputs
@@ -30,12 +31,14 @@ from evtc.passes.simplify import simplify
 from evtc.passes.unslice import zeros
 
 OUT, LSE, STATISTICS, RESIDUAL = range(4)
+_DIVISIONS = ("floordiv", "truncdiv", "remainder", "fmod")
 _origins: Memo[Mapping[Node, Origin]] = Memo(1024)  # by a modifier's text, which has no names or lines of the user's
 
 
 def attend(
     operands: Sequence[Node],
     modifier: Graph,
+    shapes: Shapes,
     inputs: Mapping[Any, Node],
     scale: Node | None,
     q_offset: Node,
@@ -43,8 +46,8 @@ def attend(
 ) -> list[Node]:
     """The output and perhaps the logsumexp. `inputs` has a node for each input of the modifier but the scores."""
     q, modifier = operands[0], simplify(modifier)
-    if any(node.op in PRODUCTS for node in modifier.nodes()):
-        modifier, inputs = _without_products(modifier, operands, inputs, q_offset)
+    if earlier := _done_earlier(modifier, shapes):
+        modifier, inputs = _without(earlier, modifier, operands, inputs, q_offset)
     if scale is None:
         width = build.host("max", int, build.size(q, q.rank - 1), build.const(1))
         scale = build.host("reciprocal", float, build.host("math.sqrt", float, width))
@@ -54,8 +57,25 @@ def attend(
     return [turned_node(result(node, OUT), setting.rows_first[0]), *[result(node, LSE)] * setting.lse]
 
 
-def _without_products(
-    modifier: Graph, operands: Sequence[Node], inputs: Mapping[Any, Node], q_offset: Node
+def _done_earlier(modifier: Graph, shapes: Shapes) -> set[Node]:
+    """What is better read from memory: products, computed tables, and lookups and quotients along one side alone."""
+
+    def is_one_sided(shape: Shape) -> bool:
+        return len(shape) < 2 or any(map(is_one, shape[-2:]))
+
+    found, scored = set(), {modifier.accumulator}
+    for node in (node for node in modifier.nodes() if not node.is_host):
+        if not scored.isdisjoint(node.args):
+            scored.add(node)
+        elif node.op in ("matmul", "result") or (node.op in _DIVISIONS and node.rank and is_one_sided(shapes[node])):
+            found.add(node)
+        elif node.op == "take":
+            found.add(node if is_one_sided(shapes[node.args[1]][:-1]) else view_chain(node.args[0])[0])
+    return {node for node in found if node.op != "input"}
+
+
+def _without(
+    earlier: Collection[Node], modifier: Graph, operands: Sequence[Node], inputs: Mapping[Any, Node], q_offset: Node
 ) -> tuple[Graph, dict[Node, Node]]:
     """Each becomes an argument, which the outer graph computes. None needs more of the scores than their shape."""
     q, k, _ = operands
@@ -65,7 +85,7 @@ def _without_products(
         modifier.outputs,
         modifier.accumulator,
         modifier.seed,
-        lambda x: x.op in ("matmul", "result"),
+        earlier.__contains__,
         {},
         modifier.origins,
     )

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,16 +17,18 @@ from evtc.ir import build
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node, compute_dtype
 from evtc.ir.numbers import evaluator
-from evtc.ir.schedule import Launch
+from evtc.ir.schedule import Launch, View
 from evtc.ir.stage import Buffer
-from evtc.ir.sweep import MAX_LENGTH, Sweep
+from evtc.ir.sweep import CELL, MAX_LENGTH, Sweep
+from evtc.lowering.cells import cells_shape, lower_cells
 from evtc.lowering.modifier import ROW_OFFSET, lower_modifier, place
 from evtc.lowering.sweeps import DELTA, Sweeper
-from evtc.operators.attention.arguments import ArgumentGradients
+from evtc.operators.attention.arguments import ArgumentGradients, Lowering
 from evtc.operators.attention.operands import UNIT, check_offset, check_shapes, padded_width, turned
 
 _WIDEST_SUMS = 256  # the head sizes of dk and dv together, for both to stay in registers
 _ENOUGH_TILES = 256  # to fill a GPU
+_MOST_CELLS = 2**30  # bytes; past them, a mask skips nothing
 _OFFSET = ROW_OFFSET.attrs[0]
 _V, _DELTA = 2, 6  # among a backward sweep's buffers
 
@@ -58,6 +61,7 @@ class Steps:
             with private.no_dispatch_modes():
                 self.modifier = lower_modifier(graph, [tuple(x.shape) for x in tensors[3:]], sizes)
             self.arguments = [*map(self._readable, tensors[3:], self.modifier.arguments)]
+            self.cells = self._cells()
 
     def forward(self, has_residual: bool) -> list[Any]:
         """The output, the logsumexp, the statistics and the residual."""
@@ -100,7 +104,8 @@ class Steps:
             self.by_query[2] = self.by_query[2] - self.of_lse
 
         wanted = {i: self.modifier.arguments[i - 3] for i in needs if i >= 3}
-        of_arguments, fold = ArgumentGradients(self.modifier, [*wanted.values()], statistics), _fold(*self.operands[:3])
+        of_arguments = ArgumentGradients(self.modifier, [*wanted.values()], statistics, self.recording, self._alone)
+        fold = 1 if self.cells is not None and self.cells.shape[-3] > 1 else _fold(*self.operands[:3])
         shape = tensors[0].shape
         heads = [shape[:-2], *[(*shape[:-3], *(n // fold for n in shape[-3:-2]))] * 2]
         totals = {i: _Total(tensors[i], tensors[i].shape, rows_first[i], heads[i]) for i in range(3) if i in needs}
@@ -151,7 +156,7 @@ class Steps:
         names = "q", "k", "v", "grad_out", "peak", "log_factor", "delta"
         own = [*zip(names, (q[..., rows, :], k, v, g[..., rows, :], *by_query), strict=True)]
         own += [("result", to) for to in (*sums, *shares.values()) if to is not None]
-        self._launch(own, make, rows.start, None if self.of_lse is None else self.of_lse[..., rows])
+        self._launch(own, make, rows.start, None if self.of_lse is None else self.of_lse[..., rows], kind == "keys")
 
     def _launch(
         self,
@@ -159,16 +164,19 @@ class Steps:
         make: Callable[[Sweeper, Sequence[Buffer]], Sweep],
         first_row: int = 0,
         of_lse: Tensor | None = None,
+        of_keys: bool = False,
     ) -> None:
         """`make` is given a buffer for each of `own`."""
-        builder, setting = self.recording.builder, self.setting
-        target, names = builder.target, (each.name for each in self.modifier.arguments)
-        views = [self.recording.view(x, name) for name, x in (*own, *zip(names, self.arguments, strict=True))]
+        builder, setting, arguments = self.recording.builder, self.setting, self._argument_views()
+        views, cells = [*(self.recording.view(x, name) for name, x in own), *arguments], None
+        if self.cells is not None:
+            views.append(self.recording.view(self.cells.mT if of_keys else self.cells[..., first_row // CELL :, :]))
+            cells = views[-1].buffer
+        target = builder.target
         buffers, options = [view.buffer for view in views], target.settings.options
         with private.no_dispatch_modes():
-            sweeper = Sweeper(
-                self.modifier, buffers[len(own) :], setting.causal, options.precise, setting.lse, first_row
-            )
+            read = [view.buffer for view in arguments]
+            sweeper = Sweeper(self.modifier, read, setting.causal, options.precise, setting.lse, first_row, cells)
             sweep, built = make(sweeper, buffers[: len(own)]), None
             if target.machine and not self.has_float64:
                 from evtc.operators.attention import kernels  # with it come the driver and NVRTC
@@ -180,6 +188,34 @@ class Steps:
         )
         builder.launch(program, views if of_lse is None else [*views, self.recording.view(of_lse)], self.numbers)
 
+    def _cells(self) -> Tensor | None:
+        """Which are hidden and which plain, if the modifier has a mask."""
+        modifier, mask = self.modifier, self.modifier.mask
+        if mask is None:
+            return None
+        shape = cells_shape([mask.hidden, mask.plain], modifier.reads, modifier.sizes)
+        if math.prod(shape) > _MOST_CELLS:
+            self.modifier = replace(modifier, mask=None)
+            return None
+        cells = self.tensors[0].new_empty(shape, dtype=torch.uint8)
+        self._alone("mask", [mask.hidden, mask.plain], functools.partial(lower_cells, modifier.sizes), cells)
+        return cells
+
+    def _alone(self, name: str, values: Sequence[Node], lower: Lowering, result: Tensor, first_row: int = 0) -> None:
+        """Fills `result` by a program that `lower` makes of some of the modifier's values, which need no scores."""
+        builder, views = self.recording.builder, [*self._argument_views(), self.recording.view(result, name)]
+        buffers, dtypes = [view.buffer for view in views], [torch.float64] * self.has_float64
+        with private.no_dispatch_modes():
+            reads = self.modifier.placed(buffers[:-1], first_row)
+            lowering = functools.partial(lower, self.modifier.alone(values, reads), reads, buffers)
+            program = builder.target.build([lowering], buffers[-1:], name=name, is_plain=True, dtypes=dtypes)
+        builder.launch(program, views, self.numbers)
+
+    def _argument_views(self) -> list[View]:
+        return [
+            self.recording.view(x, each.name) for x, each in zip(self.arguments, self.modifier.arguments, strict=True)
+        ]
+
     def _operands(self) -> list[tuple[str, Tensor]]:
         return [(name, self._lifted(self._loadable(x))) for name, x in zip("qkv", self.tensors, strict=False)]
 
@@ -188,6 +224,8 @@ class Steps:
         return x[self._missing]
 
     def _readable(self, x: Tensor, stand_in: Buffer) -> Tensor:
+        if any(load.op == "lookup" for load in self.modifier.loads_of(stand_in)):
+            return x.contiguous()
         reads = () if x.is_contiguous() else [read for read in self.modifier.reads if read.buffer is stand_in]
         buffer = self.recording.view(x).buffer
         return x if all(place(read, self.modifier.sizes, buffer) for read in reads) else x.contiguous()

@@ -8,7 +8,8 @@ from evtc.tools.bench.results import Results, Row, against_fastest_rival, ratio
 from evtc.tools.bench.tables import LABELS
 
 _MARKS = {"eager": ("o", "#9aa1aa"), "compile": ("s", "#5b9bd5"), "max-autotune": ("s", "#24548a"),
-          "cublaslt": ("v", "#8e6fc0"), "quack": ("^", "#e39a1c"), "evtc": ("D", "#1c8a54")}  # fmt: skip
+          "cublaslt": ("v", "#8e6fc0"), "quack": ("^", "#e39a1c"), "flash_attn": ("X", "#b0487f"),
+          "evtc": ("D", "#1c8a54")}  # fmt: skip
 _STYLE = {
     "svg.fonttype": "none",  # text, not outlines
     "svg.hashsalt": "evtc",  # or else ids are random

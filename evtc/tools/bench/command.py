@@ -137,12 +137,12 @@ def _row(workload: Workload, device: str, field: rows.Field, failed: Mapping[str
 def _rivals(text: str | None, device: str) -> list[str]:
     if text is None:
         usual = rows.RIVALS if device == "cuda" else ("bare", "eager")
-        return [name for name in usual if name != "quack" or peers.has_quack()]
+        return [name for name in usual if not peers.is_missing(name)]
     names = [name for name in text.split(",") if name]
     if unknown := [name for name in names if name not in rows.RIVALS]:
         raise EvtcError(f"there is no rival {unknown[0]}", advice=f"Choose from {','.join(rows.RIVALS)}.")
-    if "quack" in names and not peers.has_quack():
-        raise EvtcError("quack is not installed", advice='Install it: pip install "quack-kernels==0.6.5"')
+    for name in filter(peers.is_missing, names):
+        raise EvtcError(f"{name} is not installed", advice=f'Install it: pip install "{peers.PACKAGES[name]}"')
     return names
 
 

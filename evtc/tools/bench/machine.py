@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-_PACKAGES = ("evtc", "triton", "quack-kernels", "nvidia-cutlass")
+_PACKAGES = ("evtc", "triton", "quack-kernels", "flash-attn-4", "nvidia-cutlass")
 # By compute capability, an SM's dense FLOPs a cycle: on tensor cores in 16 bits, and in float32 without them.
 _FLOPS = {(8, 0): (2048, 128), (8, 6): (1024, 256), (8, 9): (1024, 256), (9, 0): (4096, 256), (10, 0): (8192, 256),
           (12, 0): (1024, 256)}  # fmt: skip

@@ -16,12 +16,15 @@ from evtc.tools.bench.race import Call
 from evtc.tools.bench.training import step
 
 Peers = dict[str, Callable[[Any], Call]]
+PACKAGES = {"quack": "quack-kernels==0.6.5", "flash_attn": "flash-attn-4==4.0.0b43"}  # by the name of rival and module
 # (tile_m, tile_n, pingpong) on Hopper. quack's own tuner would compile for minutes; the first is its default.
 _QUACK_TILES = [(128, 192, True), (128, 128, True), (256, 192, False), (128, 256, False)]
 
 
-def has_quack() -> bool:
-    return importlib.util.find_spec("quack") is not None
+def is_missing(rival: str) -> bool:
+    """FlashAttention 2 has the same name as 4, but not its subpackage."""
+    modules = [rival, *["flash_attn.cute"] * (rival == "flash_attn")]
+    return rival in PACKAGES and not all(map(importlib.util.find_spec, modules))
 
 
 def cublaslt(gelu: bool) -> Peers:

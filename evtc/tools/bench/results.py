@@ -16,7 +16,7 @@ from evtc.errors import EvtcError
 FORMAT = 1
 Results = dict[str, Any]
 Row = Mapping[str, Any]
-_RIVALS = ("eager", "compile", "max-autotune", "cublaslt", "quack")  # which compute what evtc does, unlike bare
+_RIVALS = ("eager", "compile", "max-autotune", "cublaslt", "quack", "flash_attn")  # which compute what evtc does
 _SECTIONS = ("rows", "sweep", "costs", "models")
 
 

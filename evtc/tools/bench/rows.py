@@ -16,7 +16,7 @@ from evtc.tools.bench.machine import floor_microseconds
 from evtc.tools.bench.oracle import assert_accurate, relative_error
 from evtc.tools.bench.workloads import Problem, Workload
 
-RIVALS = ("bare", "eager", "compile", "max-autotune", "cublaslt", "quack", "autotune", "alone")
+RIVALS = ("bare", "eager", "compile", "max-autotune", "cublaslt", "quack", "flash_attn", "autotune", "alone")
 _RIVAL_ERROR = 0.02  # and four times eager's: a rival is held to no promise, only to computing the same thing
 
 

@@ -8,7 +8,8 @@ from evtc.errors import EvtcError
 from evtc.tools.bench.results import Results, Row, against_fastest_rival, fastest, geometric_mean, ratio
 
 LABELS = {"eager": "eager", "compile": "compile", "max-autotune": "max-autotune", "cublaslt": "cuBLASLt",
-          "quack": "quack", "evtc": "evtc", "autotune": "autotuned", "alone": "evtc alone"}  # fmt: skip
+          "quack": "quack", "flash_attn": "FlashAttention-4", "evtc": "evtc", "autotune": "autotuned",
+          "alone": "evtc alone"}  # fmt: skip
 _IMPORT_SECONDS, _COLD_SECONDS, _WARM_SECONDS, _TUNING_SECONDS = 0.2, 2.0, 0.1, 20.0
 _SWEEP_MEAN, _SWEEP_WORST = 1.03, 1.10  # of the default config's time over the autotuned one's
 _MARKED = re.compile(r"(<!-- bench: (\S+) -->\n).*?(<!-- /bench -->)", re.DOTALL)

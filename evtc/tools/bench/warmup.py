@@ -26,7 +26,7 @@ from evtc.tools.bench import race, rows
 from evtc.tools.bench.workloads import Selection, select
 
 Job = tuple[str, str]  # a row's id and an entrant
-_SLOWEST = ("max-autotune", "evtc", "autotune", "quack", "compile")  # the order in which they start
+_SLOWEST = ("max-autotune", "evtc", "autotune", "quack", "flash_attn", "compile")  # the order in which they start
 _BYTES_A_WORKER = 8 * 2**30  # of the GPU's memory
 _INDUCTOR_THREADS = 4  # for max-autotune, which compiles dozens of kernels for each GEMM
 

@@ -139,7 +139,13 @@ def swept(p):
 
 
 def _softcap(title, shape, target=(1.0, "compile"), **options):
-    return Workload(title, shape, partial(attention.Softcapped, **options), target, ("bare", "compile"))
+    make = partial(attention.Attending, **{"cap": 30.0, **options})
+    return Workload(title, shape, make, target, ("bare", "compile"))
+
+
+def _masked(title, target, peers=attention.FLASH, **options):
+    make = partial(attention.Attending, backward=True, **{"is_causal": True, **options})
+    return Workload(title, (262144, 8192, 128), make, target, ("bare", "compile"), peers=peers)
 
 
 _ATTENTION, _SHORT = (262144, 4096, 128), {"heads": 4, "cap": 0.8, "scale": 0.123, "return_lse": True}
@@ -265,6 +271,10 @@ WORKLOADS = {
     "A2-causal": _softcap("A2, causal", _ATTENTION, backward=True, is_causal=True),
     "A1-lse": _softcap("A1, cap 0.8, with the logsumexp", (12288, 1024, 128), **_SHORT),
     "A2-lse": _softcap("A2, cap 0.8, with the logsumexp", (12288, 1024, 128), backward=True, **_SHORT),
+    "A3": _masked("causal attention step", (1.15, "flash_attn")),
+    "A3-window": _masked("A3, a window of 1,024 (bare: causal)", (1.20, "flash_attn"), window=1024),
+    "A3-documents": _masked("A3, documents of 700 (bare: causal)", (0.80, "compile"), {}, document=700),
+    "A3-softcap": _masked("A3, a softcap and not causal", (0.70, "flash_attn"), cap=30.0, is_causal=False),
     "lora": Workload(
         "64 pairs up to this size, step", (512, 64, 4096), groups.Adapters, (0.45, "eager"), _UNCOMPILED, graphs=False
     ),
