@@ -33,6 +33,7 @@ from evtc.runtime.launch import Launcher
 _CHOICES = ("kernel", "tile_n", "pingpong", "stages")
 _STEPS = {"hopper": (128, 96, 64, 32), "portable": (64, 32)}  # columns
 _SMALL_SPILL = 64  # bytes, which cost less than a shorter step would
+_MASKED_SPILL = 400  # the same under a mask, where most are outside a plain step
 _Compiled = list[tuple[Generated, Kernel]]  # the sweep's own is last
 
 
@@ -102,7 +103,7 @@ def _default(writers: Sequence[SweepWriter], name: str, lists: Buffer | None) ->
     for writer in [each for each in writers if each.tiling.tile_n // 2 * weight <= MAX_UNROLLED] or writers[-1:]:
         compiled = _compile(writer, name, lists)
         built.append((compiled[-1][1].spill_bytes, writer.tiling, compiled))
-        if built[-1][0] <= _SMALL_SPILL:
+        if built[-1][0] <= (_MASKED_SPILL if sweep.cells else _SMALL_SPILL):
             break
     return min(built, key=lambda each: each[0])[1:]
 

@@ -16,7 +16,6 @@ from evtc.tools.bench.functions import softcap
 from evtc.tools.bench.race import Call
 from evtc.tools.bench.training import step
 
-
 FLASH = {"flash_attn": lambda case: case.flash(False), "flash_attn deterministic": lambda case: case.flash(True)}
 
 
@@ -50,8 +49,8 @@ class Attending(Case):
         self.cap, self.options, self.g = cap, options, g if backward else None
         self.causal, self.scale = options.get("is_causal", False), options.get("scale", p.k**-0.5)
         self.window, self.ids = window, torch.arange(p.n, device=p.device) // document if document else None
-        modifiers = [(softcap, cap)] * bool(cap) + [(sliding_window, window)] * bool(window)
-        self.fn, *self.args = (same_document, self.ids) if document else modifiers[0] if modifiers else (None,)
+        self.fn: Any = same_document if document else sliding_window if window else softcap if cap else None
+        self.args = [self.ids if document else window or cap] if self.fn else []
         for leaf in self.leaves:
             leaf.requires_grad_(backward)
 
