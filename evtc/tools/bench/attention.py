@@ -12,19 +12,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import evtc
 from evtc.tools.bench.cases import Case, as_rival
-from evtc.tools.bench.functions import softcap
+from evtc.tools.bench.functions import same_document, sliding_window, softcap
 from evtc.tools.bench.race import Call
 from evtc.tools.bench.training import step
 
 FLASH = {"flash_attn": lambda case: case.flash(False), "flash_attn deterministic": lambda case: case.flash(True)}
-
-
-def sliding_window(scores: Tensor, size: int) -> Tensor:
-    return scores.masked_fill(evtc.rows(scores) - evtc.cols(scores) >= size, -math.inf)
-
-
-def same_document(scores: Tensor, ids: Tensor) -> Tensor:
-    return scores.masked_fill(ids[evtc.rows(scores)] != ids[evtc.cols(scores)], -math.inf)
 
 
 class Attending(Case):

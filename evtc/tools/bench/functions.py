@@ -138,3 +138,11 @@ def swiglu_backward(accum, saved, factor):
 def logp_and_entropy(logits, target, temperature):
     logp = (logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature).log_softmax(-1)
     return logp.gather(-1, target[:, None])[:, 0], -(logp.exp() * logp).sum(-1)
+
+
+def sliding_window(scores, size):
+    return scores.masked_fill(evtc.rows(scores) - evtc.cols(scores) >= size, -torch.inf)
+
+
+def same_document(scores, ids):
+    return scores.masked_fill(ids[evtc.rows(scores)] != ids[evtc.cols(scores)], -torch.inf)
