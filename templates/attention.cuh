@@ -27,18 +27,20 @@ struct SweepShape {
 };
 
 // A tile's steps, for each of `heads` query heads from `head` on: those of its list, or else from `first` on.
+// With dq, they are taken backwards: under a causal mask or a window, a tile then reaches none before the tile before it.
 template <class Tree>
 struct Course {
   int first, steps, head, heads;
   int const* list;
   int entries;  // a lane's share of the next 32
 
+  CUTLASS_DEVICE int place(int number) const { return Tree::kHasDq ? steps - 1 - number : number; }
   CUTLASS_DEVICE int col(int number) const {
-    return Tree::kListed ? list[1 + number] & ~3 : first + number * Tree::F::kCols;
+    return Tree::kListed ? list[1 + place(number)] & ~3 : first + place(number) * Tree::F::kCols;
   }
   // By a whole warp. Moves to a step, starts its loads, and says whether it is plain.
   CUTLASS_DEVICE bool enter(Tree& tree, Tile<typename Tree::F>& tile, int number) {
-    if (Tree::kListed && number % 32 == 0) entries = list[min(1 + number + tile.lane(), steps)];
+    if (Tree::kListed && number % 32 == 0) entries = list[1 + place(min(number + tile.lane(), steps - 1))];
     int entry = Tree::kListed ? shuffle(entries, number) : 0;
     bool is_plain = entry >> tile.warp / 4 & 1;
     tile.col = Tree::kListed ? entry & ~3 : col(number);
@@ -48,7 +50,8 @@ struct Course {
 };
 
 // Calls `run(course)` for each of this thread block's tiles. Under a mask, long and short tiles go in pairs:
-// a head then has only `tiles_n` places for its `tiles_m` tiles.
+// a head then has only `tiles_n` places for its `tiles_m` tiles. With dq, a `band` of heads take turns instead, so that
+// each tile starts a little after the one that it has to follow.
 template <class Tree, bool Producer, class Tiles, class Run>
 CUTLASS_DEVICE void each_tile(typename Tree::Params const& params, Tile<typename Tree::F>& tile, Tiles& tiles,
                               Run run) {
@@ -58,6 +61,11 @@ CUTLASS_DEVICE void each_tile(typename Tree::Params const& params, Tile<typename
   CUTLASS_PRAGMA_NO_UNROLL
   for (unsigned second = 0; tiles.index < problem.tiles;) {
     unsigned outer = tiles.index / problem.tiles_n, place = tiles.index - outer * problem.tiles_n;
+    if constexpr (Tree::kHasDq) {
+      unsigned start = outer - outer % problem.band, rest = tiles.index - start * problem.tiles_n;
+      unsigned height = min(problem.band, problem.tiles / problem.tiles_n - start);
+      place = rest / height, tile.number = outer = start + rest - place * height;
+    }
     unsigned partner = problem.tiles_m - 1 - place;
     CUTLASS_PRAGMA_UNROLL
     for (int axis = F::kBatch - 1; axis > 0; --axis) {
@@ -73,7 +81,7 @@ CUTLASS_DEVICE void each_tile(typename Tree::Params const& params, Tile<typename
       course.steps = Producer ? *course.list : shuffle(*course.list, 0);
     }
     run(course);
-    second = !second && partner >= problem.tiles_n;
+    second = !Tree::kHasDq && !second && partner >= problem.tiles_n;
     if (!second) tiles.template advance<Producer>(Producer);
   }
 }
@@ -95,6 +103,7 @@ struct Visible {
   // The same throughout a warp.
   static CUTLASS_DEVICE bool is_all(Tile<F> const& tile, int shift) {
     int row = tile.warp_row(0), end = tile.col + F::kCols;
+    if (Tree::kHasDq && !tile.has_row(row + 15)) return false;
     return end <= tile.cols() && (kKeys ? row + 15 - shift <= tile.col : end - 1 <= row + shift);
   }
   CUTLASS_DEVICE Visible(Tile<F> const& tile, int shift) {
@@ -103,6 +112,7 @@ struct Visible {
       int row = tile.row_of(0, h), first = tile.col_of(0, 0);
       low[h] = kKeys ? row - shift - first : 0;
       high[h] = (kKeys ? tile.cols() : min(row + shift + 1, tile.cols())) - first;
+      if (Tree::kHasDq && !tile.has_row(row)) high[h] = 0;
     }
   }
   // Of an MMA's register i.
@@ -257,6 +267,22 @@ CUTLASS_DEVICE void forward(Engine& engine, typename Tree::Params const& params,
     store_sum<1, Tree, Engine, true>(params, tile, sum, factors);
 }
 
+// A backward step's weights, for the first sum and the second.
+template <bool First, bool Second, class Tree>
+CUTLASS_DEVICE void weigh(Tree& tree, Tile<typename Tree::F>& tile, typename Tree::Product const& product,
+                          bool is_plain, Weights<Tree> (&weights)[2]) {
+  with_pass<Tree>(is_plain, [&](auto pass) {
+    visit_step(tree, pass, tile, product, [&](int chunk) {
+      if constexpr (First) weights[0].set(chunk, tree.handed0());
+      if constexpr (Second) weights[1].set(chunk, tree.handed1());
+    });
+  });
+  if ((First || Second) && !Visible<Tree>::is_all(tile, tree.params.shift)) {
+    Visible<Tree> visible(tile, tree.params.shift);
+    weights[0].keep(visible), weights[1].keep(visible);
+  }
+}
+
 template <class Tree, class Engine>
 CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params, Tile<typename Tree::F>& tile,
                              Course<Tree> course) {
@@ -292,17 +318,8 @@ CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params
       if (heads_left == 1 && number == course.steps - 1) engine.release_resident();
 
       Weights<Tree> weights[2] = {};
-      with_pass<Tree>(is_plain, [&](auto pass) {
-        visit_step(tree, pass, tile, product, [&](int chunk) {
-          if constexpr (kFirst) weights[0].set(chunk, tree.handed0());
-          if constexpr (kSecond) weights[1].set(chunk, tree.handed1());
-        });
-      });
+      weigh<kFirst, kSecond>(tree, tile, product, is_plain, weights);
       if constexpr (kFirst || kSecond) {
-        if (!Visible<Tree>::is_all(tile, params.shift)) {
-          Visible<Tree> visible(tile, params.shift);
-          weights[0].keep(visible), weights[1].keep(visible);
-        }
         auto accumulate = [&] {
           if constexpr (kFirst) engine.template accumulate<0>(first, weights[0].words);
           if constexpr (kSecond) engine.template accumulate<1>(second, weights[1].words);

@@ -1,4 +1,5 @@
 // Attention's engine for Hopper: persistent, with one thread feeding TMA and two warpgroups of 64 rows on `wgmma`.
+#pragma once
 #include "attention.cuh"
 #include "hopper.cuh"
 
@@ -108,9 +109,15 @@ struct HopperEngine {
       resident<1>().load(params.resident[1], at_head(tile, head, params.groups[1]), tile.row, full);
     ++residents.state;
   }
-  CUTLASS_DEVICE void produce(typename Tree::Params const& params) {
+  CUTLASS_DEVICE void initialise(typename Tree::Params const& params) {
+    residents.initialise(), rings[0].initialise(), rings[1].initialise();
+    cutlass::arch::fence_barrier_init();
+    params.streamed[0].prefetch(), params.resident[0].prefetch(), params.streamed[1].prefetch();
+  }
+  template <class Tiles>
+  CUTLASS_DEVICE void produce(typename Tree::Params const& params, Tiles& order) {
     Tile<F> tile{params.problem};
-    each_tile<Tree, true>(params, tile, tiles, [&](Course<Tree> course) {
+    each_tile<Tree, true>(params, tile, order, [&](Course<Tree> course) {
       CUTLASS_PRAGMA_NO_UNROLL
       for (int i = 0; i < course.heads; ++i) {
         CUTLASS_PRAGMA_NO_UNROLL
@@ -122,8 +129,6 @@ struct HopperEngine {
         }
       }
     });
-    tiles.leave_segment(params.problem.tiles);
-    tiles.finish();
   }
 
   // The consumers
@@ -140,12 +145,15 @@ struct HopperEngine {
     if (Turns) NamedBarrier::arrive(256, uint32_t(1 - group));
   }
 
+  // 0, but not provably. Descriptors that are the same in each step would otherwise all be kept in registers.
+  CUTLASS_DEVICE int afresh() const { return Tree::kListed || Tree::kHasDq ? rings[0].state.index() & 64 : 0; }
   template <int I>
   CUTLASS_DEVICE void multiply(float* product) const {
     constexpr int kRegisters = F::kCols / 2;
+    auto rows = resident<I>(64 * group + afresh());
     CUTLASS_PRAGMA_UNROLL
     for (int slice = 0; slice < Shape::template kWidth<I> / 16; ++slice)
-      wgmma<typename Tree::Multiply>(resident<I>(64 * group).columns(slice), streamed<I>().columns(slice),
+      wgmma<typename Tree::Multiply>(rows.columns(slice), streamed<I>().columns(slice),
                                      *reinterpret_cast<float(*)[kRegisters]>(product), slice > 0,
                                      cute::make_int_sequence<kRegisters>{});
   }
@@ -186,18 +194,17 @@ template <class Tree, int Stages, bool Turns>
 CUTLASS_DEVICE void run_sweep(unsigned counter, typename Tree::Params const& params) {
   HopperEngine<Tree, Stages, Turns> engine{counter};
   bool is_producer = engine.warp == 8 && cute::elect_one_sync();
-  if (is_producer) {
-    engine.tiles.initialise();
-    engine.residents.initialise(), engine.rings[0].initialise(), engine.rings[1].initialise();
-    cutlass::arch::fence_barrier_init();
-    params.streamed[0].prefetch(), params.resident[0].prefetch(), params.streamed[1].prefetch();
-  }
+  if (is_producer) engine.tiles.initialise(), engine.initialise(params);
   __syncthreads();
   engine.tiles.begin(is_producer);
 
   if (engine.group == 2) {
     cutlass::arch::warpgroup_reg_dealloc<24>();
-    if (engine.warp == 8 && cute::elect_one_sync()) engine.produce(params);
+    if (engine.warp == 8 && cute::elect_one_sync()) {
+      engine.produce(params, engine.tiles);
+      engine.tiles.leave_segment(params.problem.tiles);
+      engine.tiles.finish();
+    }
   } else {
     cutlass::arch::warpgroup_reg_alloc<240>();
     Tile<typename Tree::F> tile{params.problem, engine.shared + engine.kPanelBytes, engine.warp};

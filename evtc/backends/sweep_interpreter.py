@@ -31,6 +31,7 @@ def run(sweep: Sweep, tensors: Sequence[Tensor], numbers: Mapping[str, Any]) -> 
             for side in (sweep.resident, sweep.streamed)
         )
         step = max(_BLOCK_POINTS // math.prod([*batch, heads, cols]), 1)
+        dq = torch.zeros_like(streamed[0])
         for start in range(0, rows, step):
             block = slice(start, min(start + step, rows))
             parts = [a[..., block, :] @ b.mT for a, b in zip(resident, streamed, strict=False)]
@@ -50,8 +51,12 @@ def run(sweep: Sweep, tensors: Sequence[Tensor], numbers: Mapping[str, Any]) -> 
                     weights = handed.pop(0).masked_fill(hidden, 0).to(dtype).to(operand.dtype)
                     total = (weights @ operand * factor).unflatten(-3, (-1, sweep.fold)).sum(-3)
                     memory[to][..., block, :] = total
+                    if sweep.dq and operand is streamed[0]:
+                        dq += weights.mT @ resident[0][..., block, :]
                     if sweep.residual:
                         memory[sweep.residual][..., block, :] = total - total.to(dtype)
+        if sweep.dq:
+            memory[sweep.dq].copy_(dq * scale)
 
 
 def _softmax(scores: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:

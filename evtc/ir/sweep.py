@@ -54,6 +54,7 @@ class Sweep:
     statistics: tuple[Buffer, ...] = ()
     residual: Buffer | None = None  # takes what rounding took from a forward's output
     cells: Buffer | None = None  # (*batch, heads, rows, cols) in cells, with 1 where they are shared
+    dq: Buffer | None = None  # a sweep over keys may also give it, as `weights.mT @ resident[0]`
 
     @property
     def widths(self) -> list[int]:

@@ -49,6 +49,7 @@ class Sweeper:
         sums: Sequence[Buffer | None],
         shares: Mapping[Node, Buffer],
         fold: int = 1,
+        dq: Buffer | None = None,
     ) -> Sweep:
         """`operands` are q, k, v and do. `statistics` are the forward's first two, and each row's sum of `do * o`.
 
@@ -84,7 +85,7 @@ class Sweeper:
             turned = tuple(replace(read, strides=(*read.strides[:-2], *read.strides[:-3:-1])) for read in segment.reads)
             segment = replace(segment, sizes=sizes, reads=turned)
         resident, streamed = ((k, v), (q, do)) if keys else ((q, do), (k, v))
-        buffers = (*operands, *statistics, *filter(None, sums), *shares.values(), *self._last())
+        buffers = (*operands, *statistics, *filter(None, (*sums, dq)), *shares.values(), *self._last())
         return Sweep(
             kind,
             segment,
@@ -100,6 +101,7 @@ class Sweeper:
             self.causal,
             fold,
             cells=self.cells,
+            dq=dq,
         )
 
     def _last(self) -> list[Buffer]:

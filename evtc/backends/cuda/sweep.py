@@ -12,15 +12,16 @@ from evtc.backends.cuda.mainloops import MMA_ATOMS, WGMMA_TYPES, shared_limit
 from evtc.backends.cuda.nodes import Accessed, Chooser, Visitor
 from evtc.backends.cuda.record import Pointer, Record
 from evtc.backends.cuda.scores import ScoreWriter
+from evtc.backends.cuda.sweep_helpers import PIECE, Workspace, kernels_around
 from evtc.backends.cuda.tiling import MMA_WIDTHS, Frame, Tiling, ceil_div, round_up
 from evtc.ir.node import Node
 from evtc.ir.stage import Access, Buffer, PartialReduce
 from evtc.ir.sweep import Sweep
-from evtc.lowering.nests import temporary
 
 _BARRIER_BYTES = 384
 _MOST_STAGES = 4
-_LISTING_WARPS = 4
+_VARIANT = 0
+_LEAD = 2  # steps that a tile should start after the one whose dq it adds to
 
 
 class _Chooser(Chooser):
@@ -45,15 +46,6 @@ def padded_widths(sweep: Sweep) -> list[int]:
     return [next(padded for padded in MMA_WIDTHS if padded >= width) for width in sweep.widths]
 
 
-def step_lists(sweep: Sweep, tilings: Sequence[Tiling]) -> Buffer | None:
-    """A temporary for the steps of each tile, if there is a mask. These tilings differ only in a step's length."""
-    if not sweep.cells:
-        return None
-    rows, cols = sweep.segment.sizes[-2:]
-    steps = ceil_div(cols, min(tiling.tile_n for tiling in tilings))
-    return temporary("steps", torch.int32, (*sweep.cells.shape[:-2], ceil_div(rows, tilings[0].tile_m), 1 + steps))
-
-
 class SweepWriter:
     """The tiling's `tile_n` is the columns of one step, and its `pingpong` has Hopper's warpgroups take turns."""
 
@@ -63,6 +55,7 @@ class SweepWriter:
         self.widths, self.warps = padded_widths(sweep), tiling.tile_m // 16
         lines = [2 * (round_up(width, 64) if self.hopper else width) for width in self.widths]
         fixed = tiling.tile_m * sum(lines[: len(sweep.resident)]) + _BARRIER_BYTES * self.hopper
+        fixed += 2 * 2 * tiling.tile_m * tiling.tile_n + 3 * 4 * PIECE if sweep.dq else 0  # as in `DqEngine`
         stage, room, least = tiling.tile_n * sum(lines), shared_limit(machine.arch) - fixed, 1 + self.hopper
 
         # On Hopper, a step's part of a full tensor comes by `cp.async`, as in the portable GEMM, and sums leave through
@@ -74,35 +67,25 @@ class SweepWriter:
         self.scratch = max([self.visitors.scratch, *slots])
         most = min(tiling.stages or _MOST_STAGES, _MOST_STAGES) if self.hopper else 1
         self.stages = min((room - self.warps * self.scratch) // stage, most)
-        self.fits = self.stages >= least
+        has_pieces = self.hopper and tiling.pingpong and tiling.tile_n * lines[0] == 4 * PIECE
+        self.fits = self.stages >= least and (has_pieces or not sweep.dq)
         self.shared_bytes = fixed + self.warps * self.scratch + self.stages * stage
 
-    def write(self, name: str, lists: Buffer | None) -> list[Generated]:
-        """Its kernel comes last. `lists` is from `step_lists`."""
-        return [*([self._listing(lists)] if lists else []), self._kernel(name, lists)]
+    def write(self, name: str, space: Workspace) -> list[Generated]:
+        before, after = kernels_around(self.sweep, self.frame, space)
+        return [*before, self._kernel(name, space), *after]
 
-    def _listing(self, lists: Buffer) -> Generated:
-        """The record is `Listing` in attention_steps.cuh."""
-        sweep, frame, record, cells = self.sweep, self.frame, Record(), self.sweep.cells
-        assert cells is not None
-        (*batch, _, _), (rows, cols) = cells.shape, sweep.segment.sizes[-2:]
-        down = ceil_div(rows, frame.rows)
-        tiles = math.prod(batch) * down
-        record.pointers += [Pointer(0, cells, 0), Pointer(8, lists, 0)]
-        record.add("5q", 0, 0, *cells.strides[-3:])
-        record.add("8i", tiles, down, lists.shape[-1], rows, cols, frame.rows, frame.cols, sweep.kind == "keys")
-        record.scalar(sweep.shift, torch.int32)
-        lines = ['#include "attention_steps.cuh"', "using namespace evtc;", "", "using Record = Listing;"]
-        lines += [f"static_assert(sizeof(Record) == {record.align(8)});", "", 'extern "C" __global__ void']
-        entry, source = with_entry(lines, "list_steps(record)", "mask", "steps")
-        return Generated(entry, source, ((record, ceil_div(tiles, _LISTING_WARPS)),), 32 * _LISTING_WARPS, 0)
-
-    def _kernel(self, name: str, lists: Buffer | None) -> Generated:
+    def _kernel(self, name: str, space: Workspace) -> Generated:
         sweep, frame, record = self.sweep, self.frame, Record()
         tiles, fields = self._problem(record), self._fields(record)
-        if lists:
+        if lists := space.lists:
             strides = (stride if n > 1 else 0 for n, stride in zip(lists.shape[:-1], lists.strides, strict=False))
             fields.append(f"{record.access(Access(lists, 0, (*strides, 1)), len(lists.shape))} lists;")
+        for kind, member, buffer in (("unsigned", "counts", space.counts), ("float", "pieces", space.pieces)):
+            if buffer:
+                record.pointers.append(Pointer(record.align(8), buffer, 0))
+                record.add("q", 0)
+                fields.append(f"{kind}* {member};")
         writer = ScoreWriter(sweep, self.visitors, record)
         tree = writer.write(frame.chunks)
         maps = record.place_maps()
@@ -115,7 +98,7 @@ class SweepWriter:
             f"static_assert(sizeof(Params) == {record.size});",
             "",
             "Params const& params;",
-            f"static constexpr bool kListed = {boolean(bool(lists))};",
+            f"static constexpr bool kListed = {boolean(bool(lists))}, kHasDq = {boolean(bool(sweep.dq))};",
             *tree,
             *(
                 f"CUTLASS_DEVICE auto const& handed{pair}() const {{ return {writer.members[visitor]}.values; }}"
@@ -124,7 +107,8 @@ class SweepWriter:
         ]
         threads, kernel = frame.threads + 128 * self.hopper, self.tiling.kernel
         lines = [
-            f'#include "attention_{kernel}.cuh"',
+            *[f"#define VARIANT {_VARIANT}"] * bool(sweep.dq and _VARIANT),
+            f'#include "attention_{"dq" if sweep.dq else kernel}.cuh"',
             "using namespace evtc;",
             "",
             "struct Tree {",
@@ -133,6 +117,7 @@ class SweepWriter:
         ]
         lines += ["using Record = Tree::Params;", "", f'extern "C" __global__ void __launch_bounds__({threads}, 1)']
         run = template("run_sweep", "Tree", *([self.stages, self.tiling.pingpong] if self.hopper else []))
+        run = template("run_sweep_with_dq", "Tree", self.stages) if sweep.dq else run
         call = f"{run}({'counter, ' * self.hopper}record)"
         entry, source = with_entry(lines, call, name, f"attention_{sweep.kind}_{kernel}")
         record.tiles = tiles
@@ -153,6 +138,8 @@ class SweepWriter:
             atom = f"gmma::MMA_64x{{}}x16_F32{WGMMA_TYPES[dtype] * 2}_{{}}<gmma::Major::K, gmma::Major::{{}}>"
             types["Multiply"] = atom.format(frame.cols, "SS", "K")
             types |= {f"Accumulate{i}": atom.format(width, "RS", "MN") for i, width in enumerate(self.widths)}
+            if sweep.dq:
+                types["Transposed"] = atom.format(64, "SS", "MN").replace("Major::K", "Major::MN")
         else:
             types["Atom"] = f"cute::{MMA_ATOMS[dtype]}"
         return [f"using {alias} = {kind};" for alias, kind in types.items()]
@@ -162,10 +149,13 @@ class SweepWriter:
         sweep = self.sweep
         *batch, heads, rows, cols = sweep.segment.sizes
         batch, down = [*batch, heads // sweep.fold], ceil_div(rows, self.frame.rows)
-        is_paired = (sweep.causal or sweep.cells) and math.prod(batch) * down > self.machine.multiprocessors
+        is_masked, multiprocessors = sweep.causal or bool(sweep.cells), self.machine.multiprocessors
+        steps = ceil_div(cols, self.frame.cols * (1 + is_masked)) * sweep.fold
+        band = ceil_div(int(_LEAD * multiprocessors), steps) if sweep.dq else 0
+        is_paired = is_masked and not sweep.dq and math.prod(batch) * down > multiprocessors
         places = ceil_div(down, 2) if is_paired else down
         tiles = math.prod(batch) * places
-        record.problem([rows, cols, 0, 0, tiles, down, places, 0, sweep.fold, *batch], None)
+        record.problem([rows, cols, 0, 0, tiles, down, places, band, sweep.fold, *batch], None)
         return tiles
 
     def _fields(self, record: Record) -> list[str]:

@@ -14,7 +14,8 @@ from evtc.backends.cuda.cost import MAX_UNROLLED
 from evtc.backends.cuda.kernel import Generated
 from evtc.backends.cuda.machine import Machine
 from evtc.backends.cuda.scores import exact_in
-from evtc.backends.cuda.sweep import SweepWriter, padded_widths, step_lists
+from evtc.backends.cuda.sweep import SweepWriter, padded_widths
+from evtc.backends.cuda.sweep_helpers import Workspace, workspace
 from evtc.backends.cuda.tiling import MMA_WIDTHS, Tiling
 from evtc.compiler import cuda
 from evtc.compiler.options import Options
@@ -23,7 +24,7 @@ from evtc.compiler.tuning import Candidate, Card, Config, Search, bucket, tune
 from evtc.compiler.tuning.card import Call
 from evtc.errors import OperandError
 from evtc.ir.checks import unchecked_sweep
-from evtc.ir.stage import Buffer, Program
+from evtc.ir.stage import Program
 from evtc.ir.sweep import PLAIN, Sweep
 from evtc.lowering.modifier import ROW_OFFSET
 from evtc.runtime import toolchain
@@ -33,8 +34,9 @@ from evtc.runtime.launch import Launcher
 _CHOICES = ("kernel", "tile_n", "pingpong", "stages")
 _STEPS = {"hopper": (128, 96, 64, 32), "portable": (64, 32)}  # columns
 _SMALL_SPILL = 64  # bytes, which cost less than a shorter step would
-_MASKED_SPILL = 400  # the same under a mask, where most are outside a plain step
-_Compiled = list[tuple[Generated, Kernel]]  # the sweep's own is last
+_MASKED_SPILL = 400  # the same under a mask, where most are outside a plain step, and with dq, which saves a sweep
+_SMALL_SUMS = 2**24  # elements
+_Compiled = list[tuple[Generated, Kernel]]
 
 
 def check_config(config: Any) -> None:
@@ -44,25 +46,35 @@ def check_config(config: Any) -> None:
 
 def build(
     sweep: Sweep, options: Options, gpu: tuple[str, int], name: str, examples: Given, device: torch.device
-) -> cuda.CudaProgram:
-    """`examples` are for tuning. A config that is also for other products may have choices that are passed over."""
+) -> cuda.CudaProgram | None:
+    """`examples` are for tuning. A config that is also for other products may have choices that are passed over.
+
+    None, if the sweep is to give dq too, and no kernel does that well.
+    """
     _check(sweep)
     machine = Machine(*gpu, tf32=False)
     choices = {key: value for key, value in cuda.check_config(options.config) if key in _CHOICES}
     writers = _writers(sweep, machine, choices)
-    lists = step_lists(sweep, [writer.tiling for writer in writers])
-    program = Program(sweep.buffers, (lists,) if lists else (), ())
-    tiling, compiled = _default(writers, name, lists)
+    if sweep.dq and not any(map(_fits_cache, writers)):
+        return None
+    space = workspace(sweep, [writer.tiling for writer in writers])
+    if sweep.dq and space.pieces and space.pieces.span > 4 * math.prod(sweep.dq.shape) + _SMALL_SUMS:
+        return None  # a few queries, or a narrow head, would be padded to whole pieces
+    program = Program(sweep.buffers, tuple(filter(None, space)), ())
+    tiling, compiled = _default(writers, name, space)
+    if sweep.dq and _own(compiled).spill_bytes > _MASKED_SPILL:
+        return None
     card, tuned = Card.find(device, machine.arch) if options.autotune else None, None
-    if options.autotune:
+    if options.autotune and not sweep.dq:
         given = [*examples]
         if sweep.cells and card:  # the mask is not known yet
             given[-1] = torch.full((sweep.cells.span,), PLAIN, dtype=sweep.cells.dtype, device=card.device)
-        tuned = tune(_search(sweep, machine, choices, tiling, name, Scratch(program, given, card)), card)
+        tuned = tune(_search(sweep, machine, choices, tiling, name, space, Scratch(program, given, card)), card)
         if tuned.config:
             tiling = replace(tiling, **tuned.config)
-            compiled = _compile(SweepWriter(sweep, tiling, machine), name, lists)
-    line = f"{compiled[-1][1].name}: {tiling.kernel}, {tiling.tile_m} rows by {tiling.tile_n} columns a step"
+            compiled = _compile(SweepWriter(sweep, tiling, machine), name, space)
+    line = f"{_own(compiled).name}: {tiling.kernel}, {tiling.tile_m} rows by {tiling.tile_n} columns a step"
+    line += ", with dq" * bool(sweep.dq)
     built = cuda.CudaProgram(program, compiled, [line, tuned.note] if tuned else [line])
     if tuned and tuned.postponed and card:
         inputs = [tensor is not None for tensor in examples]
@@ -90,30 +102,42 @@ def _writers(sweep: Sweep, machine: Machine, choices: Mapping[str, Any]) -> list
     rows, pingpong = 128 if kernel == "hopper" else 64, choices.get("pingpong", True)
     tilings = [Tiling(kernel, rows, n, pingpong, stages=choices.get("stages", 0)) for n in steps]
     writers = [writer for tiling in tilings if (writer := SweepWriter(sweep, tiling, machine)).fits]
-    if not writers:
+    if not writers and not sweep.dq:
         raise OperandError(f"no {kernel} kernel has the shared memory for these head sizes on {machine.arch}")
     return writers
 
 
-def _default(writers: Sequence[SweepWriter], name: str, lists: Buffer | None) -> tuple[Tiling, _Compiled]:
+def _default(writers: Sequence[SweepWriter], name: str, space: Workspace) -> tuple[Tiling, _Compiled]:
     """The longest step whose code fits the instruction cache and does not spill."""
-    sweep = writers[0].sweep
-    weight = analysis.weight(sweep.segment, exact_in(sweep))
     built = []
-    for writer in [each for each in writers if each.tiling.tile_n // 2 * weight <= MAX_UNROLLED] or writers[-1:]:
-        compiled = _compile(writer, name, lists)
-        built.append((compiled[-1][1].spill_bytes, writer.tiling, compiled))
-        if built[-1][0] <= (_MASKED_SPILL if sweep.cells else _SMALL_SPILL):
+    for writer in [*filter(_fits_cache, writers)] or writers[-1:]:
+        compiled = _compile(writer, name, space)
+        built.append((_own(compiled).spill_bytes, writer.tiling, compiled))
+        if built[-1][0] <= (_MASKED_SPILL if writer.sweep.cells else _SMALL_SPILL):
             break
     return min(built, key=lambda each: each[0])[1:]
 
 
-def _compile(writer: SweepWriter, name: str, lists: Buffer | None) -> _Compiled:
-    return [(each, compile_kernel(each.name, each.source, writer.machine.arch)) for each in writer.write(name, lists)]
+def _fits_cache(writer: SweepWriter) -> bool:
+    return writer.tiling.tile_n // 2 * analysis.weight(writer.sweep.segment, exact_in(writer.sweep)) <= MAX_UNROLLED
+
+
+def _own(compiled: _Compiled) -> Kernel:
+    return next(kernel for generated, kernel in compiled if generated.shared_bytes)
+
+
+def _compile(writer: SweepWriter, name: str, space: Workspace) -> _Compiled:
+    return [(each, compile_kernel(each.name, each.source, writer.machine.arch)) for each in writer.write(name, space)]
 
 
 def _search(
-    sweep: Sweep, machine: Machine, choices: Mapping[str, Any], default: Tiling, name: str, scratch: Scratch
+    sweep: Sweep,
+    machine: Machine,
+    choices: Mapping[str, Any],
+    default: Tiling,
+    name: str,
+    space: Workspace,
+    scratch: Scratch,
 ) -> Search:
     steps = [writer.tiling.tile_n for writer in _writers(sweep, machine, choices)]
     turns = [True, False] if default.kernel == "hopper" and "pingpong" not in choices else [default.pingpong]
@@ -124,7 +148,7 @@ def _search(
         if config not in configs:
             raise OperandError(f"attention cannot run with the config {config}")
         writer = SweepWriter(unchecked_sweep(sweep), replace(default, **config), machine)
-        generated = writer.write(name, next(iter(scratch.program.temporaries), None))
+        generated = writer.write(name, space)
         return Candidate([(each.name, each.source) for each in generated], functools.partial(bind, generated))
 
     def with_shift_alone(generated: Generated) -> Generated:

@@ -29,6 +29,7 @@ from evtc.operators.attention.operands import UNIT, check_offset, check_shapes, 
 _WIDEST_SUMS = 256  # the head sizes of dk and dv together, for both to stay in registers
 _ENOUGH_TILES = 256  # to fill a GPU
 _MOST_CELLS = 2**30  # bytes; past them, a mask skips nothing
+_MAY_SHARE = True
 _OFFSET = ROW_OFFSET.attrs[0]
 _V, _DELTA = 2, 6  # among a backward sweep's buffers
 
@@ -112,17 +113,18 @@ class Steps:
         for i, total in totals.items():
             self.recording.view(total.result, f"grad_{'qkv'[i]}")
         dq, dk, dv = (self._lifted(totals[i].tensor) if i in totals else None for i in range(3))
-        if dq is not None or of_arguments.by_query or of_arguments.in_full:
-            for rows in of_arguments.windows():
+        by_key, by_query = of_arguments.of_keys(), of_arguments.by_query or of_arguments.in_full
+        apart = dk is not None and sum(x.shape[-1] for x in self.operands[1:3]) > _WIDEST_SUMS
+        at_once = len(totals) == 3 and not (apart or by_query) and _MAY_SHARE
+        if not (at_once and self._sweep("keys", (dk, dv), by_key, fold=fold, dq=dq)):
+            for rows in of_arguments.windows() if dq is not None or by_query else ():
                 shares = of_arguments.of_queries(rows.stop - rows.start)
                 self._sweep("queries", (None if dq is None else dq[..., rows, :], None), shares, rows)
                 of_arguments.add(shares, rows.start)
-        shares = of_arguments.of_keys()
-        apart = dk is not None and sum(x.shape[-1] for x in self.operands[1:3]) > _WIDEST_SUMS
-        for sums, each in [((dk, None), shares), ((None, dv), {})] if apart else [((dk, dv), shares)]:
-            if each or any(to is not None for to in sums):
-                self._sweep("keys", sums, each, fold=fold)
-        of_arguments.add(shares)
+            for sums, each in [((dk, None), by_key), ((None, dv), {})] if apart else [((dk, dv), by_key)]:
+                if each or any(to is not None for to in sums):
+                    self._sweep("keys", sums, each, fold=fold)
+        of_arguments.add(by_key)
         found = {i: total.finish() for i, total in totals.items()}
         return found | {i: of_arguments.totals[buffer].to(buffer.dtype) for i, buffer in wanted.items()}
 
@@ -142,21 +144,25 @@ class Steps:
         shares: Mapping[Node, Tensor],
         rows: slice = slice(0, None),
         fold: int = 1,
-    ) -> None:
-        """One of the backward's, over these queries."""
+        dq: Tensor | None = None,
+    ) -> bool:
+        """One of the backward's, over these queries. It is left out if no kernel can give `dq` with the sums."""
 
         def make(sweeper: Sweeper, buffers: Sequence[Buffer]) -> Sweep:
             rest = iter(buffers[7:])
-            totals = [None if to is None else next(rest) for to in sums]
-            return sweeper.backward(kind, buffers[:4], buffers[4:7], totals, dict(zip(shares, rest, strict=True)), fold)
+            *totals, last = (None if to is None else next(rest) for to in (*sums, dq))
+            loads = dict(zip(shares, rest, strict=True))
+            return sweeper.backward(kind, buffers[:4], buffers[4:7], totals, loads, fold, last)
 
         q, k, v, g = self.operands
         # The sweep that finds `delta` reads none, and is given its own result in that place.
         by_query = [x[..., rows] for x in [*self.by_query, *shares.values()][:3]]
         names = "q", "k", "v", "grad_out", "peak", "log_factor", "delta"
         own = [*zip(names, (q[..., rows, :], k, v, g[..., rows, :], *by_query), strict=True)]
-        own += [("result", to) for to in (*sums, *shares.values()) if to is not None]
-        self._launch(own, make, rows.start, None if self.of_lse is None else self.of_lse[..., rows], kind == "keys")
+        own += [("result", to) for to in (*sums, dq, *shares.values()) if to is not None]
+        return self._launch(
+            own, make, rows.start, None if self.of_lse is None else self.of_lse[..., rows], kind == "keys"
+        )
 
     def _launch(
         self,
@@ -165,7 +171,7 @@ class Steps:
         first_row: int = 0,
         of_lse: Tensor | None = None,
         of_keys: bool = False,
-    ) -> None:
+    ) -> bool:
         """`make` is given a buffer for each of `own`."""
         builder, setting, arguments = self.recording.builder, self.setting, self._argument_views()
         views, cells = [*(self.recording.view(x, name) for name, x in own), *arguments], None
@@ -183,10 +189,13 @@ class Steps:
 
                 examples = [*map(builder.example, views)]
                 built = kernels.build(sweep, options, target.machine, setting.name, examples, target.device)
+                if built is None:
+                    return False
         program = _SweepProgram(
             sweep, built, "float64 runs" if target.machine else "CPU tensors run", self.modifier.sizes
         )
         builder.launch(program, views if of_lse is None else [*views, self.recording.view(of_lse)], self.numbers)
+        return True
 
     def _cells(self) -> Tensor | None:
         """Which are hidden and which plain, if the modifier has a mask."""

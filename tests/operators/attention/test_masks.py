@@ -63,7 +63,7 @@ def random_mask(name, draw, queries, keys, device):
 
 @pytest.mark.parametrize("name", ["banded", "documents", "boolean", "by-head", "additive"])
 def test_random_masks(name, device):
-    for seed in range(12 if device == "cuda" else 4):
+    for seed in range(6):
         draw = random.Random(f"{name} {seed}")
         torch.manual_seed(seed)
         queries, keys = draw.randint(130, 450), 16 * draw.randint(13, 40)

@@ -111,7 +111,7 @@ def test_a_sequence_of_65536_takes_linear_memory():
     before = torch.cuda.memory_allocated()
     out = evtc.attention(q, k, v, softcap, 3.0, is_causal=True)
     dq, dk, dv = torch.autograd.grad(out, (q, k, v), g)
-    assert torch.cuda.max_memory_allocated() - before < 5.1 * q.nbytes
+    assert torch.cuda.max_memory_allocated() - before < 7.1 * q.nbytes  # dq is summed in float32
 
     def last_rows(dtype):
         leaves = leaves_like([q[:, :, rows], k, v], dtype)
