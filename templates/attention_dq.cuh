@@ -38,13 +38,14 @@ struct DqEngine : HopperEngine<Tree, Stages, true> {
   using F = typename Tree::F;
   using Scores = Panel<F::kRows, F::kCols>;
   using Piece = float[kPieceSize / 128];
-  static constexpr int kAdders = 3, kPieceBytes = 4 * kPieceSize, kOwnBytes = 2 * Scores::kBytes + kAdders * kPieceBytes;
+  static constexpr int kAdders = 3, kPieceBytes = 4 * kPieceSize;
+  static constexpr int kOwnBytes = 2 * Scores::kBytes + kAdders * kPieceBytes;
   struct Barriers { cutlass::arch::ClusterBarrier full[kAdders], empty[kAdders]; };
 
   static_assert(sizeof(typename Base::Barriers) + sizeof(Barriers) <= 384);
 
   Tickets tiles;
-  unsigned count = 0;  // this thread block's steps so far, modulo 6. Step c's pieces are 2c, from warpgroup 1, and 2c + 1
+  unsigned count = 0;  // the steps so far, modulo 6. Step c's pieces are 2c, from warpgroup 1, and then 2c + 1
 
   CUTLASS_DEVICE DqEngine(unsigned* next) : Base{0, shared_memory() + kOwnBytes}, tiles{this->barriers.tiles, next} {}
   CUTLASS_DEVICE Barriers& pieces() const { return *reinterpret_cast<Barriers*>(&this->barriers + 1); }
@@ -126,18 +127,14 @@ struct DqEngine : HopperEngine<Tree, Stages, true> {
   }
   // `tma_store_wait` waits only until the source has been read.
   static CUTLASS_DEVICE void set_count(unsigned* count, unsigned value) {
-    asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global; st.release.gpu.global.u32 [%0], %1;" ::"l"(count),
-                 "r"(value) : "memory");
+    asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
+    asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(count), "r"(value) : "memory");
   }
 };
 
-#ifndef VARIANT
-#define VARIANT 0
-#endif
-
-// The warpgroups take turns, so that one's arithmetic hides behind the other's products, and the turns also order
-// their use of each other's weights. Warpgroup 0 goes first, so its piece is that of the step before. It holds the turn
-// between tiles.
+// A warpgroup's turn has a step's last three products and the next step's first two, and hides the other's arithmetic.
+// The turns also order their use of each other's weights. Warpgroup 0 goes first, so its piece is that of the step
+// before, which in a tile's first step it drops. It holds the turn between tiles.
 template <class Tree, class Engine>
 CUTLASS_DEVICE void backward_with_dq(Engine& engine, typename Tree::Params const& params, Tile<typename Tree::F>& tile,
                                      Course<Tree> course) {
@@ -147,7 +144,7 @@ CUTLASS_DEVICE void backward_with_dq(Engine& engine, typename Tree::Params const
   int stored_head = head;
   bool has_piece = engine.group == 1;
   engine.begin(tile, course);
-  if (VARIANT == 1 && engine.group == 1) engine.take_turn();
+  if (engine.group == 1) engine.take_turn();
   CUTLASS_PRAGMA_NO_UNROLL
   for (int heads_left = course.heads; heads_left > 0; --heads_left) {
     head = course.head + course.heads - heads_left;
@@ -162,46 +159,32 @@ CUTLASS_DEVICE void backward_with_dq(Engine& engine, typename Tree::Params const
       engine.issue([&] { engine.template multiply<0>(product.registers[0]); });
       engine.template wait<1>();
       engine.issue([&] { engine.template multiply<1>(product.registers[0] + F::kCols / 2); });
-      if (VARIANT == 1) engine.pass_turn();
+      engine.pass_turn();
       engine.template settle<0>(product.registers[0]);
 
       Weights<Tree> weights[2];
       weigh<true, true>(tree, tile, product, is_plain, weights);
-      if (VARIANT != 2 && engine.group == 0) sync_tile<128>();  // its own last piece read what it overwrites
+      if (engine.group == 0) sync_tile<128>();  // its own last piece read what it overwrites
       engine.share(weights[0]);
 
       typename Engine::Piece piece = {};
-#if VARIANT == 2
-      engine.issue([&] { engine.template accumulate<1>(second, weights[1].words); }, second);
-      NamedBarrier::sync(256, 2u);
-      engine.issue([&] { engine.multiply_piece(piece, engine.count); }, piece);
-      engine.issue([&] { engine.template accumulate<0>(first, weights[0].words); }, first);
-      engine.template settle<2>(second);
-      engine.template release<1>();
-      engine.template settle<1>(piece);
-      engine.send(piece, engine.count);
-      engine.template settle<0>(first);
-      engine.template release<0>();
-#else
       unsigned step = engine.count + (engine.group ? 0 : 5);
-      if (VARIANT == 1 || has_piece) engine.take_turn();
+      engine.take_turn();
       engine.issue([&] { engine.multiply_piece(piece, step); }, piece);
       engine.issue([&] { engine.template accumulate<0>(first, weights[0].words); }, first);
       engine.issue([&] { engine.template accumulate<1>(second, weights[1].words); }, second);
       engine.template settle<2>(piece);
-      if (VARIANT == 0) engine.pass_turn();
       if (has_piece) engine.send(piece, step);
       engine.template settle<1>(first);
       engine.template release<0>();
       engine.template settle<0>(second);
       engine.template release<1>();
-#endif
       engine.next_step(), has_piece = true;
     }
     tree.each([&](auto& node) { end_rows(node, tile); });
   }
-  if (VARIANT == 1) engine.pass_turn();
-  if (VARIANT != 2 && engine.group == 0) {
+  engine.pass_turn();
+  if (engine.group == 0) {
     typename Engine::Piece piece = {};
     engine.take_turn();
     engine.issue([&] { engine.multiply_piece(piece, engine.count + 5); }, piece);

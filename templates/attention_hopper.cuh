@@ -21,6 +21,12 @@ struct Panel {
       });
     }
   }
+  template <class F>
+  static CUTLASS_DEVICE void prefetch(Mapped const& from, Tile<F> const& tile) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int col = 0; col < Width; col += 64)
+      from.locate(tile, col, tile.row, [&](auto... at) { cute::SM90_TMA_LOAD::PREFETCH::copy(from.map(), at...); });
+  }
   // For 16 of its columns, or of its rows.
   CUTLASS_DEVICE uint64_t columns(int slice) const {
     return advanced(swizzled_descriptor(memory, 16, 128), slice / 4 * kBoxBytes + slice % 4 * 32);
@@ -118,6 +124,10 @@ struct HopperEngine {
   CUTLASS_DEVICE void produce(typename Tree::Params const& params, Tiles& order) {
     Tile<F> tile{params.problem};
     each_tile<Tree, true>(params, tile, order, [&](Course<Tree> course) {
+      if constexpr (Tree::kHasDq) {  // K is in use until the last tile's very end
+        Resident<0>::prefetch(params.resident[0], at_head(tile, course.head, params.groups[0]));
+        Resident<1>::prefetch(params.resident[1], at_head(tile, course.head, params.groups[1]));
+      }
       CUTLASS_PRAGMA_NO_UNROLL
       for (int i = 0; i < course.heads; ++i) {
         CUTLASS_PRAGMA_NO_UNROLL
@@ -146,7 +156,9 @@ struct HopperEngine {
   }
 
   // 0, but not provably. Descriptors that are the same in each step would otherwise all be kept in registers.
-  CUTLASS_DEVICE int afresh() const { return Tree::kListed || Tree::kHasDq ? rings[0].state.index() & 64 : 0; }
+  CUTLASS_DEVICE int afresh() const {
+    return Tree::kListed || Shape::kKind == Kind::kKeys ? rings[0].state.index() & 64 : 0;
+  }
   template <int I>
   CUTLASS_DEVICE void multiply(float* product) const {
     constexpr int kRegisters = F::kCols / 2;

@@ -20,8 +20,7 @@ from evtc.ir.sweep import Sweep
 
 _BARRIER_BYTES = 384
 _MOST_STAGES = 4
-_VARIANT = 0
-_LEAD = 2  # steps that a tile should start after the one whose dq it adds to
+_LEAD = 4  # steps that a tile should start after the one whose dq it adds to
 
 
 class _Chooser(Chooser):
@@ -107,7 +106,6 @@ class SweepWriter:
         ]
         threads, kernel = frame.threads + 128 * self.hopper, self.tiling.kernel
         lines = [
-            *[f"#define VARIANT {_VARIANT}"] * bool(sweep.dq and _VARIANT),
             f'#include "attention_{"dq" if sweep.dq else kernel}.cuh"',
             "using namespace evtc;",
             "",
@@ -151,7 +149,7 @@ class SweepWriter:
         batch, down = [*batch, heads // sweep.fold], ceil_div(rows, self.frame.rows)
         is_masked, multiprocessors = sweep.causal or bool(sweep.cells), self.machine.multiprocessors
         steps = ceil_div(cols, self.frame.cols * (1 + is_masked)) * sweep.fold
-        band = ceil_div(int(_LEAD * multiprocessors), steps) if sweep.dq else 0
+        band = ceil_div(_LEAD * multiprocessors, steps) if sweep.dq else 0
         is_paired = is_masked and not sweep.dq and math.prod(batch) * down > multiprocessors
         places = ceil_div(down, 2) if is_paired else down
         tiles = math.prod(batch) * places

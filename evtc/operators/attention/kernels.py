@@ -34,7 +34,7 @@ from evtc.runtime.launch import Launcher
 _CHOICES = ("kernel", "tile_n", "pingpong", "stages")
 _STEPS = {"hopper": (128, 96, 64, 32), "portable": (64, 32)}  # columns
 _SMALL_SPILL = 64  # bytes, which cost less than a shorter step would
-_MASKED_SPILL = 400  # the same under a mask, where most are outside a plain step, and with dq, which saves a sweep
+_MASKED_SPILL = 400  # the same under a mask, where a plain step has few; and with dq, which saves a sweep
 _SMALL_SUMS = 2**24  # elements
 _Compiled = list[tuple[Generated, Kernel]]
 

@@ -29,7 +29,6 @@ from evtc.operators.attention.operands import UNIT, check_offset, check_shapes, 
 _WIDEST_SUMS = 256  # the head sizes of dk and dv together, for both to stay in registers
 _ENOUGH_TILES = 256  # to fill a GPU
 _MOST_CELLS = 2**30  # bytes; past them, a mask skips nothing
-_MAY_SHARE = True
 _OFFSET = ROW_OFFSET.attrs[0]
 _V, _DELTA = 2, 6  # among a backward sweep's buffers
 
@@ -115,7 +114,7 @@ class Steps:
         dq, dk, dv = (self._lifted(totals[i].tensor) if i in totals else None for i in range(3))
         by_key, by_query = of_arguments.of_keys(), of_arguments.by_query or of_arguments.in_full
         apart = dk is not None and sum(x.shape[-1] for x in self.operands[1:3]) > _WIDEST_SUMS
-        at_once = len(totals) == 3 and not (apart or by_query) and _MAY_SHARE
+        at_once = len(totals) == 3 and not (apart or by_query)
         if not (at_once and self._sweep("keys", (dk, dv), by_key, fold=fold, dq=dq)):
             for rows in of_arguments.windows() if dq is not None or by_query else ():
                 shares = of_arguments.of_queries(rows.stop - rows.start)

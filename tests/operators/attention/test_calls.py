@@ -113,10 +113,11 @@ def test_the_kernels_compile_without_spills_and_serve_other_lengths_and_numbers(
 
     def kernels(queries, keys, cap, **options):
         built = plan.compile(*leaves_like(qkv("meta", queries, keys, widths=(128, 128))), cap, **options)
-        return [each for each in (*built.kernels, *built.backward_kernels) if "stream" not in each.name]
+        return [each for each in (*built.kernels, *built.backward_kernels) if "attention" in each.name]
 
     first = kernels(4096, 4096, 30.0)
-    assert [each.name.split("_")[3:5] for each in first] == [[kind, kernel] for kind in ("forward", "queries", "keys")]
+    kinds = ("forward", "keys") if kernel == "hopper" else ("forward", "queries", "keys")
+    assert [each.name.split("_")[3:5] for each in first] == [[kind, kernel] for kind in kinds]
     assert all(re.search(r"__fsub_rn\(\w+, peak", each.source) for each in first[1:])
     assert not any(each.spill_bytes or "Performance Loss" in each.log for each in first)
     assert [each.name for each in kernels(778, 1026, 0.8, scale=0.3)] == [each.name for each in first]

@@ -103,6 +103,20 @@ def test_several_tiles_for_each_thread_block(config, is_causal):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("width", [64, 128])
+def test_dq_has_the_same_bits_on_each_run_and_beside_another_stream(width):
+    leaves = leaves_like(qkv("cuda", 2100, 2200, counts=(8, 4, 4), widths=(width, width)))
+    g, found = torch.randn_like(leaves[0]), []
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 10:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            own = leaves_like(leaves)
+            found.append(torch.autograd.grad(evtc.attention(*own, softcap, 3.0), own, g))
+    torch.cuda.synchronize()
+    assert all(torch.equal(x, y) for gradients in found for x, y in zip(gradients, found[0], strict=True))
+
+
+@pytest.mark.cuda
 def test_a_sequence_of_65536_takes_linear_memory():
     q, k, v = leaves_like([heads((1,), 2, 65536, 128, "cuda") for _ in range(3)])
     g, rows = torch.zeros_like(q), slice(65536 - 200, None)
