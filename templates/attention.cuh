@@ -9,6 +9,7 @@
 // Its MMAs may be asynchronous: `issue` starts a batch, and `settle<N>` waits for all but the last N.
 #pragma once
 #include "attention_nodes.cuh"
+#include "attention_steps.cuh"
 
 namespace evtc {
 
@@ -25,11 +26,32 @@ struct SweepShape {
   template <int I> static constexpr bool kSums = !same<Sum<I>, void>;
 };
 
-// A tile's steps: `steps` from column `col` on, for each of `heads` query heads from `head` on. There is always one.
-struct Course { int col, steps, head, heads; };
+// A tile's steps, for each of `heads` query heads from `head` on: those of its list, or else from `first` on.
+// With dq, they are taken backwards: under a causal mask or a window, a tile then reaches none before the tile before it.
+template <class Tree>
+struct Course {
+  int first, steps, head, heads;
+  int const* list;
+  int entries;  // a lane's share of the next 32
 
-// Calls `run(course)` for each of this thread block's tiles. Under a causal mask, long and short tiles go in pairs:
-// a head then has only `tiles_n` places for its `tiles_m` tiles.
+  CUTLASS_DEVICE int place(int number) const { return Tree::kHasDq ? steps - 1 - number : number; }
+  CUTLASS_DEVICE int col(int number) const {
+    return Tree::kListed ? list[1 + place(number)] & ~3 : first + place(number) * Tree::F::kCols;
+  }
+  // By a whole warp. Moves to a step, starts its loads, and says whether it is plain.
+  CUTLASS_DEVICE bool enter(Tree& tree, Tile<typename Tree::F>& tile, int number) {
+    if (Tree::kListed && number % 32 == 0) entries = list[1 + place(min(number + tile.lane(), steps - 1))];
+    int entry = Tree::kListed ? shuffle(entries, number) : 0;
+    bool is_plain = entry >> tile.warp / 4 & 1;
+    tile.col = Tree::kListed ? entry & ~3 : col(number);
+    with_pass<Tree>(is_plain, [&](auto pass) { tree.each(pass, [&](auto& node) { begin_step(node, tile); }); });
+    return is_plain;
+  }
+};
+
+// Calls `run(course)` for each of this thread block's tiles. Under a mask, long and short tiles go in pairs:
+// a head then has only `tiles_n` places for its `tiles_m` tiles. With dq, a `band` of heads take turns instead, so that
+// each tile starts a little after the one that it has to follow.
 template <class Tree, bool Producer, class Tiles, class Run>
 CUTLASS_DEVICE void each_tile(typename Tree::Params const& params, Tile<typename Tree::F>& tile, Tiles& tiles,
                               Run run) {
@@ -39,6 +61,11 @@ CUTLASS_DEVICE void each_tile(typename Tree::Params const& params, Tile<typename
   CUTLASS_PRAGMA_NO_UNROLL
   for (unsigned second = 0; tiles.index < problem.tiles;) {
     unsigned outer = tiles.index / problem.tiles_n, place = tiles.index - outer * problem.tiles_n;
+    if constexpr (Tree::kHasDq) {
+      unsigned start = outer - outer % problem.band, rest = tiles.index - start * problem.tiles_n;
+      unsigned height = min(problem.band, problem.tiles / problem.tiles_n - start);
+      place = rest / height, tile.number = outer = start + rest - place * height;
+    }
     unsigned partner = problem.tiles_m - 1 - place;
     CUTLASS_PRAGMA_UNROLL
     for (int axis = F::kBatch - 1; axis > 0; --axis) {
@@ -46,11 +73,15 @@ CUTLASS_DEVICE void each_tile(typename Tree::Params const& params, Tile<typename
       outer /= problem.fold_and_batch[1 + axis];
     }
     tile.batch[0] = outer, tile.row = (second ? partner : place) * F::kRows;
-    int first = kKeys ? min(max(tile.row - params.shift, 0), problem.cols - 1) / F::kCols * F::kCols : 0;
-    int end = kKeys ? problem.cols : min(min(tile.row + F::kRows, problem.rows) + params.shift, problem.cols);
+    Reach reach(kKeys, tile.row, min(tile.row + F::kRows, problem.rows), problem.cols, params.shift, F::kCols);
     int heads = kKeys ? problem.fold_and_batch[0] : 1;
-    run(Course{first, (max(end - first, 1) + F::kCols - 1) / F::kCols, tile.batch[F::kBatch - 1] * heads, heads});
-    second = !second && partner >= problem.tiles_n;
+    Course<Tree> course{reach.col, reach.steps, tile.batch[F::kBatch - 1] * heads, heads};
+    if constexpr (Tree::kListed) {
+      course.list = tile.template matrix<int>(params.lists) + (second ? partner : place) * params.lists.row;
+      course.steps = Producer ? *course.list : shuffle(*course.list, 0);
+    }
+    run(course);
+    second = !Tree::kHasDq && !second && partner >= problem.tiles_n;
     if (!second) tiles.template advance<Producer>(Producer);
   }
 }
@@ -72,6 +103,7 @@ struct Visible {
   // The same throughout a warp.
   static CUTLASS_DEVICE bool is_all(Tile<F> const& tile, int shift) {
     int row = tile.warp_row(0), end = tile.col + F::kCols;
+    if (Tree::kHasDq && !tile.has_row(row + 15)) return false;
     return end <= tile.cols() && (kKeys ? row + 15 - shift <= tile.col : end - 1 <= row + shift);
   }
   CUTLASS_DEVICE Visible(Tile<F> const& tile, int shift) {
@@ -80,6 +112,7 @@ struct Visible {
       int row = tile.row_of(0, h), first = tile.col_of(0, 0);
       low[h] = kKeys ? row - shift - first : 0;
       high[h] = (kKeys ? tile.cols() : min(row + shift + 1, tile.cols())) - first;
+      if (Tree::kHasDq && !tile.has_row(row)) high[h] = 0;
     }
   }
   // Of an MMA's register i.
@@ -165,7 +198,7 @@ struct Softmax {
 // A step's softmax runs under the MMAs that apply the weights of the step before.
 template <class Tree, class Engine>
 CUTLASS_DEVICE void forward(Engine& engine, typename Tree::Params const& params, Tile<typename Tree::F>& tile,
-                            Course course) {
+                            Course<Tree> course) {
   constexpr int kCols = Tree::F::kCols;
   Tree tree{params};
   Softmax softmax;
@@ -177,8 +210,7 @@ CUTLASS_DEVICE void forward(Engine& engine, typename Tree::Params const& params,
     engine.issue([&] { engine.template accumulate<1>(sum, weights.words); }, sum);
   };
   auto step = [&](int number, auto later) {
-    tile.col = course.col + number * kCols;
-    tree.each([&](auto& node) { begin_step(node, tile); });
+    bool is_plain = course.enter(tree, tile, number);
     typename Tree::Product product;
     engine.template wait<0>();
     engine.take_turn();
@@ -190,9 +222,11 @@ CUTLASS_DEVICE void forward(Engine& engine, typename Tree::Params const& params,
     if (number == course.steps - 1) engine.release_resident();
 
     float scores[kCols / 2];
-    visit_step(tree, tile, product, [&](int chunk) {
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 16; ++i) scores[Tree::Product::place(chunk, i)] = tree.handed1()[i];
+    with_pass<Tree>(is_plain, [&](auto pass) {
+      visit_step(tree, pass, tile, product, [&](int chunk) {
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < 16; ++i) scores[Tree::Product::place(chunk, i)] = tree.handed1()[i];
+      });
     });
     if (!Visible<Tree>::is_all(tile, params.shift)) {
       Visible<Tree> visible(tile, params.shift);
@@ -233,9 +267,25 @@ CUTLASS_DEVICE void forward(Engine& engine, typename Tree::Params const& params,
     store_sum<1, Tree, Engine, true>(params, tile, sum, factors);
 }
 
+// A backward step's weights, for the first sum and the second.
+template <bool First, bool Second, class Tree>
+CUTLASS_DEVICE void weigh(Tree& tree, Tile<typename Tree::F>& tile, typename Tree::Product const& product,
+                          bool is_plain, Weights<Tree> (&weights)[2]) {
+  with_pass<Tree>(is_plain, [&](auto pass) {
+    visit_step(tree, pass, tile, product, [&](int chunk) {
+      if constexpr (First) weights[0].set(chunk, tree.handed0());
+      if constexpr (Second) weights[1].set(chunk, tree.handed1());
+    });
+  });
+  if ((First || Second) && !Visible<Tree>::is_all(tile, tree.params.shift)) {
+    Visible<Tree> visible(tile, tree.params.shift);
+    weights[0].keep(visible), weights[1].keep(visible);
+  }
+}
+
 template <class Tree, class Engine>
 CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params, Tile<typename Tree::F>& tile,
-                             Course course) {
+                             Course<Tree> course) {
   using F = typename Tree::F;
   using Shape = typename Tree::Shape;
   constexpr bool kFirst = Shape::template kSums<0>, kSecond = Shape::template kSums<1>;
@@ -249,11 +299,10 @@ CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params
     head = course.head + course.heads - heads_left;
     Tree tree{params};
     tree.each([&](auto& node) { begin_rows(node, tile); });
-    tile.col = course.col;
     __builtin_assume(course.steps > 0);
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int steps_left = course.steps; steps_left > 0; --steps_left, tile.col += F::kCols) {
-      tree.each([&](auto& node) { begin_step(node, tile); });
+    for (int number = 0; number < course.steps; ++number) {
+      bool is_plain = course.enter(tree, tile, number);
       typename Tree::Product product;
       engine.template wait<0>();
       engine.template wait<1>();
@@ -266,18 +315,11 @@ CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params
       engine.template settle<0>(product.registers[0]);
       if constexpr (!kFirst) engine.template release<0>();
       if constexpr (!kSecond) engine.template release<1>();
-      if (heads_left == 1 && steps_left == 1) engine.release_resident();
+      if (heads_left == 1 && number == course.steps - 1) engine.release_resident();
 
       Weights<Tree> weights[2] = {};
-      visit_step(tree, tile, product, [&](int chunk) {
-        if constexpr (kFirst) weights[0].set(chunk, tree.handed0());
-        if constexpr (kSecond) weights[1].set(chunk, tree.handed1());
-      });
+      weigh<kFirst, kSecond>(tree, tile, product, is_plain, weights);
       if constexpr (kFirst || kSecond) {
-        if (!Visible<Tree>::is_all(tile, params.shift)) {
-          Visible<Tree> visible(tile, params.shift);
-          weights[0].keep(visible), weights[1].keep(visible);
-        }
         auto accumulate = [&] {
           if constexpr (kFirst) engine.template accumulate<0>(first, weights[0].words);
           if constexpr (kSecond) engine.template accumulate<1>(second, weights[1].words);
@@ -297,7 +339,7 @@ CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params
 
 template <class Tree, class Engine>
 CUTLASS_DEVICE void sweep(Engine& engine, typename Tree::Params const& params, Tile<typename Tree::F>& tile) {
-  each_tile<Tree, false>(params, tile, engine.tiles, [&](Course course) {
+  each_tile<Tree, false>(params, tile, engine.tiles, [&](Course<Tree> course) {
     if constexpr (Tree::Shape::kKind == Kind::kForward) forward<Tree>(engine, params, tile, course);
     else backward<Tree>(engine, params, tile, course);
   });

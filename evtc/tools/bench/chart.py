@@ -9,7 +9,7 @@ from evtc.tools.bench.tables import LABELS
 
 _MARKS = {"eager": ("o", "#9aa1aa"), "compile": ("s", "#5b9bd5"), "max-autotune": ("s", "#24548a"),
           "cublaslt": ("v", "#8e6fc0"), "quack": ("^", "#e39a1c"), "sonicmoe": ("P", "#c8553d"),
-          "evtc": ("D", "#1c8a54")}  # fmt: skip
+          "flash_attn": ("X", "#b0487f"), "evtc": ("D", "#1c8a54")}  # fmt: skip
 _STYLE = {
     "svg.fonttype": "none",  # text, not outlines
     "svg.hashsalt": "evtc",  # or else ids are random

@@ -16,7 +16,7 @@ from evtc.errors import EvtcError
 FORMAT = 1
 Results = dict[str, Any]
 Row = Mapping[str, Any]
-_RIVALS = ("eager", "compile", "max-autotune", "cublaslt", "quack", "sonicmoe")  # which compute what evtc does
+_RIVALS = ("eager", "compile", "max-autotune", "cublaslt", "quack", "sonicmoe", "flash_attn")  # unlike bare
 _SECTIONS = ("rows", "sweep", "costs", "models")
 
 
