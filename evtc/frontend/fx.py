@@ -40,6 +40,23 @@ def layout_of(x: Any) -> tuple[Any, ...]:
     return sizes, strides, symbols.example(x.storage_offset()) % 16, x.dtype
 
 
+def memory_order(x: Tensor) -> list[int]:
+    """Empty if it is contiguous."""
+    sizes, strides, *_ = layout_of(x)
+    long = [stride for n, stride in zip(sizes, strides, strict=True) if n > 1]
+    return [] if long == sorted(long, reverse=True) else sorted(range(x.dim()), key=lambda dim: -strides[dim])
+
+
+def insert(user: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Adds a call of a function, or of a method by its name, before `user`, with an example and in its grad mode."""
+    is_method, result = isinstance(target, str), example(user)
+    with user.graph.inserting_before(user), result.fake_mode, torch.set_grad_enabled(result.requires_grad):
+        value = (getattr(Tensor, target) if is_method else target)(*fx.map_arg(args, example), **kwargs)
+        node = user.graph.create_node("call_method" if is_method else "call_function", target, args, kwargs)
+    node.meta.update(user.meta, example_value=value)
+    return node
+
+
 def is_plain(x: Any) -> bool:
     """Whether an example is a dense tensor of no subclass."""
     is_dense = type(x) is private.FakeTensor and x.layout == torch.strided and not x.is_nested

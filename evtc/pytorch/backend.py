@@ -4,12 +4,13 @@ import functools
 import json
 import logging
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from evtc import private
 from evtc.compiler import cuda
@@ -18,11 +19,11 @@ from evtc.compiler.target import Settings
 from evtc.compiler.training import needed_gradients
 from evtc.compiler.tuning.compilers import compile_all
 from evtc.errors import EvtcError
-from evtc.frontend.fx import FxReader, example, layout_of, name_of, tensors_of
+from evtc.frontend.fx import FxReader, example, layout_of, memory_order, name_of, tensors_of
 from evtc.ir.graph import Graph
 from evtc.passes.autodiff import differentiable
 from evtc.passes.saving import LEAN
-from evtc.pytorch import dropout, gain, measure, ops
+from evtc.pytorch import dropout, gain, masks, measure, ops, sdpa
 from evtc.pytorch.regions import Finder, Region
 from evtc.pytorch.serialized import dump, load
 
@@ -62,7 +63,7 @@ class Backend:
             with private.no_dispatch_modes():
                 fuser.fuse(module)
             _log.info("%s", fuser)
-            if fuser.regions:
+            if fuser.is_changed:
                 with ThreadPoolExecutor(1) as thread:
                     kernels = thread.submit(_compile, fuser.drafts)
                     compiled = inductor(module, inputs)
@@ -93,13 +94,16 @@ class _Fuser:
     def __init__(self, force: bool, config: dict[str, Any], referee: measure.Referee | None) -> None:
         self.force, self.config, self.referee = force, config, referee
         self.times: dict[object, list[float]] = {}  # layers that are alike race once
-        self.regions, self.fused = 0, 0
+        self.regions, self.fused, self.is_changed = 0, 0, False
         self.left: list[str] = []
+        self.masks: Counter[str] = Counter()  # how many calls of SDPA were taken in each way
+        self.pattern, self.recomputed = functools.cache(masks.pattern), functools.cache(masks.recomputed)
         self.drafts: cuda.Drafts = set()
 
     def __str__(self) -> str:
         total, regions = self.fused + len(self.left), f"{self.regions} region{'s' * (self.regions != 1)}"
-        return "\n  ".join([f"fused {self.fused} of {total} products, in {regions}", *self.left])
+        taken = [f"{count} attention{'s' * (count != 1)} {how}" for how, count in self.masks.items()]
+        return "\n  ".join([f"fused {self.fused} of {total} products, in {regions}", *taken, *self.left])
 
     def fuse(self, module: fx.GraphModule, reason: str = "", is_checkpointed: bool = False) -> None:
         """With a `reason`, its products are only reported."""
@@ -116,7 +120,15 @@ class _Fuser:
                     self.fuse(body, reason or "it is inside a higher-order op")
                 else:
                     self.fuse(body, reason or "a checkpoint has a policy" * private.has_checkpoint_policy(body), True)
+        for node in sdpa.calls(graph):
+            has_mask = sdpa.arguments(node).attn_mask is not None
+            try:
+                why = reason or self._unsuited(node) or self._attend(node, is_checkpointed)
+            except Exception as error:
+                why = getattr(error, "reason", repr(error))
+            self.left += [f"left {node.name}{_place(node)}: {why}"] * bool(why and has_mask)
         if not all(reasons.values()):
+            sdpa.write_out_autocast(graph)
             with dropout.as_products(graph) as draws:
                 finder = Finder(graph, self._veto, draws)
                 reasons = {node: finder.refused.get(node, "nothing reads it") for node in products}
@@ -128,8 +140,27 @@ class _Fuser:
                     else:
                         self.regions, self.fused = self.regions + 1, self.fused + len(region.products)
                         reasons = {node: why for node, why in reasons.items() if node not in region.products}
+        if self.is_changed or not all(reasons.values()):
             module.recompile()
         self.left += [f"left {node.name}{_place(node)}: {why}" for node, why in reasons.items()]
+
+    def _attend(self, node: fx.Node, is_checkpointed: bool) -> str:
+        """For a call of SDPA. It gives or raises the reason why a mask is left to PyTorch."""
+        sdpa.check(node)
+        q, k, v, mask, *_ = sdpa.arguments(node)
+        if mask is not None and (pattern := self.pattern(mask)) and sdpa.drop_mask(node, pattern == "causal"):
+            self.masks[f"left to PyTorch without the mask, which is always {pattern}"] += 1
+            self.is_changed, mask = True, None
+        if mask is None:
+            self.is_changed |= sdpa.group_heads(node)
+            return ""
+        nodes = self.recomputed(mask)
+        if not self.force and (why := gain.attention_veto(*map(example, (q, k, v, mask, node)))):
+            return why
+        with sdpa.as_region(node, nodes) as region:
+            self._replace(node.graph, region, is_checkpointed)
+        self.masks[f"taken, with the mask {'recomputed' if nodes else 'read from memory'}"] += 1
+        return ""
 
     def _unsuited(self, node: fx.Node) -> str:
         device = next((x.device for x in tensors_of(node)), torch.device("meta"))
@@ -146,7 +177,7 @@ class _Fuser:
     def _replace(self, graph: fx.Graph, region: Region, is_checkpointed: bool) -> None:
         """It raises before it changes anything."""
         results = [example(node) for node in region.outputs]
-        reader, orders = FxReader(results[0].device), [*map(_memory_order, results)]
+        reader, orders = FxReader(results[0].device), [*map(memory_order, results)]
         for node in region.nodes:
             reader.run(node, node in region.updates)
         # A call's results are contiguous, so each is given with its dimensions in the order of eager's strides.
@@ -166,8 +197,9 @@ class _Fuser:
         )
         program = dump(traced, settings, 0, reruns=is_checkpointed and ends)
         key = program, tuple(map(layout_of, given)), tuple(needs), results[0].device
-        referee = self.referee if self.referee and measure.takes_any_data(traced) else None
-        if (drafts := _draft(*key, self.force or referee is not None)) is None:
+        # Attention has been judged already, and its time with a random mask would tell nothing.
+        referee = self.referee if region.products and self.referee and measure.takes_any_data(traced) else None
+        if (drafts := _draft(*key, self.force or referee is not None or not region.products)) is None:
             raise EvtcError("its region would gain too little")
         call = functools.partial(_call, region, reader, program, orders)
         if referee is not None:
@@ -177,7 +209,7 @@ class _Fuser:
             ours, theirs = self.times[key]
             if ours >= theirs:
                 raise EvtcError(f"its region took {ours:.0f} µs, and {theirs:.0f} under Inductor")
-        self.drafts |= drafts
+        self.drafts, self.is_changed = self.drafts | drafts, True
         with graph.inserting_before(region.nodes[-1].next):
             _put_in_place(graph, region, call(graph, lambda x: x))
 
@@ -193,13 +225,6 @@ def _name(node: fx.Node) -> str:
 def _place(node: fx.Node) -> str:
     frames = [line.strip() for line in (node.stack_trace or "").splitlines() if line.strip().startswith("File ")]
     return f" ({frames[-1]})" if frames else ""
-
-
-def _memory_order(x: Tensor) -> list[int]:
-    """Empty if it is contiguous."""
-    sizes, strides, *_ = layout_of(x)
-    long = [stride for n, stride in zip(sizes, strides, strict=True) if n > 1]
-    return [] if long == sorted(long, reverse=True) else sorted(range(x.dim()), key=lambda dim: -strides[dim])
 
 
 @functools.lru_cache(maxsize=256)  # layers that are alike are judged once
@@ -265,4 +290,5 @@ def _put_in_place(graph: fx.Graph, region: Region, results: Sequence[fx.Node]) -
     for node in reversed(region.nodes):
         if node in new:
             node.replace_all_uses_with(new[node])
-        graph.erase_node(node)
+        if not node.users:  # a mask's nodes may serve several calls
+            graph.erase_node(node)

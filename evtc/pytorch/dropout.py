@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from evtc.frontend.fx import example, is_plain
+from evtc.frontend.fx import example, insert, is_plain
 from evtc.ir.symbols import sizes_of
 
 
@@ -59,14 +59,12 @@ def _masked(node: fx.Node, source: fx.Node, p: float, sizes: Mapping[Any, fx.Nod
         return []
 
     def emit(function: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        added.append(node.graph.call_function(function, args, kwargs))
-        added[-1].meta.update(node.meta, example_value=function(*fx.map_arg(args, example), **kwargs))
+        added.append(insert(node, function, *args, **kwargs))
         return added[-1]
 
-    with node.graph.inserting_before(node), x.fake_mode, torch.set_grad_enabled(example(node).requires_grad):
-        lengths = [functools.reduce(functools.partial(emit, operator.mul), factors) for factors in shape]
-        ones = emit(torch.ones, lengths, dtype=x.dtype, device=x.device)
-        emit(operator.mul, source, emit(operator.ne, emit(node.target, ones, p, True), 0))
+    lengths = [functools.reduce(functools.partial(emit, operator.mul), factors) for factors in shape]
+    ones = emit(torch.ones, lengths, dtype=x.dtype, device=x.device)
+    emit(operator.mul, source, emit(operator.ne, emit(node.target, ones, p, True), 0))
     return added
 
 

@@ -1,7 +1,7 @@
 """Whether a region would be faster than under Inductor, by the bytes that each would move.
 
-Inductor is taken to run each product in cuBLAS, with its bias, and to fuse all else perfectly. The constants are round
-figures for an H200, and are not a fit.
+Inductor is taken to run each product in cuBLAS, with its bias, and to fuse all else perfectly. The card's rates come
+from the cost model.
 """
 
 import math
@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from evtc.backends.cuda.machine import Machine
+from evtc.compiler import cuda
 from evtc.compiler.compiled import CompiledGraph, shapes_of
+from evtc.compiler.options import Options
 from evtc.compiler.training import Backwards, Training
 from evtc.frontend.fx import FxReader
 from evtc.ir.graph import Graph
@@ -23,9 +26,10 @@ from evtc.ir.shapes import Shapes
 from evtc.ir.symbols import example
 from evtc.passes.chunking import SMALL
 
-_BYTES, _MULTIPLICATIONS = 4e6, 3.5e8  # in a microsecond
 _SLOWER = 0.02  # a mainloop with an epilogue, beside cuBLAS's
 _HOST = 15  # microseconds that a call costs the host, beside its launches
+_TILE = 128  # queries
+_HIDDEN = 0.5
 
 
 def veto(reader: FxReader, graph: Graph) -> str:
@@ -49,7 +53,7 @@ def has_large_product(graph: Graph, shapes: Shapes) -> bool:
 
 def gains(compiled: CompiledGraph, tensors: Sequence[Tensor], needs: Sequence[bool], device: torch.device) -> bool:
     """For meta tensors. Nothing is scheduled for a region that would not gain even if its epilogues cost nothing."""
-    gain = 0.0
+    gain, time = 0.0, _machine(device).microseconds
     directions = list(directions_of(compiled, tensors, needs))
     schedules = (each.build(given, running=False, device=device).schedule for _, each, given in directions)
     _, forward, _ = directions[0]
@@ -59,12 +63,35 @@ def gains(compiled: CompiledGraph, tensors: Sequence[Tensor], needs: Sequence[bo
         return "recomputed" not in modes and bool([*schedules])  # which drafts its kernels
     for graph, _, given in directions:
         shapes = shapes_of(graph, given)
-        gain += _unfused_bytes(graph, shapes) / _BYTES - _SLOWER * _multiplications(graph, shapes) / _MULTIPLICATIONS
-        gain -= _HOST
+        gain += time(_unfused_bytes(graph, shapes)) - _SLOWER * time(0, _multiplications(graph, shapes)) - _HOST
     ends: list[Any] = [x for _, each, given in directions for x in (*given, *each.specs(given))]
-    if gain <= sum(math.prod(x.shape) * x.dtype.itemsize for x in ends) / _BYTES:
+    if gain <= time(sum(math.prod(x.shape) * x.dtype.itemsize for x in ends)):
         return False
-    return gain > sum(map(_fused_bytes, schedules)) / _BYTES
+    return gain > time(sum(map(_fused_bytes, schedules)))
+
+
+def attention_veto(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, result: Tensor) -> str:
+    """For the examples of a call of SDPA, whose gain is in the tiles that its mask hides, and in not reading that."""
+    *batch, queries, keys, width = map(example, (*result.shape[:-1], k.size(-2), q.size(-1) + v.size(-1)))
+    machine = _machine(result.device)
+    if mask.dtype != torch.bool:
+        return "its mask is additive"
+    if example(q.size(-1)) % 8 or example(v.size(-1)) % 8:
+        return "a head size is no multiple of 8"
+    if queries < _TILE or math.prod(batch) * math.ceil(queries / _TILE) < machine.multiprocessors:
+        return "it has too few queries to fill the GPU"
+    passes = 3.5 if result.requires_grad else 1
+    if _HIDDEN * machine.microseconds(0, passes * math.prod(batch) * queries * keys * width) < _HOST * math.ceil(
+        passes
+    ):
+        return "it would gain too little"
+    return ""
+
+
+def _machine(device: torch.device) -> Machine:
+    gpu = Options().machine(device, running=False)
+    assert gpu is not None
+    return Machine(*gpu, False, cuda.memory_rate(device))
 
 
 def directions_of(

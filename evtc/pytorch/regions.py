@@ -8,10 +8,8 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import fx
 
 from evtc import private
@@ -40,7 +38,6 @@ class Finder:
 
     def __init__(self, graph: fx.Graph, veto: Veto, aside: Collection[fx.Node]) -> None:
         _read_sizes_once(graph)
-        _write_out_autocast(graph)
         self.nodes = [node for node in graph.nodes if node.op.startswith("call_") and node not in aside]
         self.refused: dict[fx.Node, str] = {}
         self._products: set[fx.Node] = set()
@@ -177,17 +174,3 @@ def _read_sizes_once(graph: fx.Graph) -> None:
         is_size = name_of(node) in ("size", "Size") or (node.target is operator.getitem and not tensors_of(node))
         if is_size and not node.users:
             graph.erase_node(node)
-
-
-def _write_out_autocast(graph: fx.Graph) -> None:
-    """Autocast narrows attention's operands. As nodes, those casts can end an epilogue, unless heads are repeated."""
-    for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        operands: Any = node.args[:3]
-        for position, x in enumerate(operands):
-            wide, dtype = example(x), example(node).dtype
-            is_repeated = any(name_of(each).startswith(("expand", "repeat")) for each in (x, *x.all_input_nodes))
-            if type(wide) is private.FakeTensor and wide.dtype != dtype and not is_repeated:
-                with graph.inserting_before(node), wide.fake_mode, torch.set_grad_enabled(wide.requires_grad):
-                    cast = graph.call_method("to", (x, dtype))
-                    cast.meta.update(node.meta, example_value=wide.to(dtype))
-                node.update_arg(position, cast)

@@ -1,18 +1,20 @@
-"""evtc for Hugging Face's transformers. Importing this registers `experts_implementation="evtc"`."""
+"""evtc for Hugging Face's transformers. Importing this registers "evtc" for experts and for attention."""
 
 from typing import TypeVar
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from evtc.transformers import experts, loss, mlps, stock
+from evtc.transformers import attention, experts, loss, mlps, stock
 
 __all__ = ["patch"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
 ALL_EXPERTS_FUNCTIONS.register("evtc", experts.forward)
+AttentionInterface.register("evtc", attention.forward)
+AttentionMaskInterface.register("evtc", attention.mask)
 
 
 def patch(model: Model) -> Model:

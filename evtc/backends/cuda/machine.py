@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 MEMORY_RATES = (2000, 3350, 4800)  # GB/s of the H100 PCIe, the H100 and the H200. A Hopper counts as the nearest
 
+_SUSTAINED = 5 / 6  # of that rate, which a long pass over memory reaches
+_MULTIPLICATIONS = 3.5e8 / 132  # in 16 bits, by one of Hopper's SMs in a microsecond of sustained load
+
 
 class Costs(NamedTuple):
     """Of Hopper's kernel, in cycles unless a comment says otherwise."""
@@ -47,3 +50,8 @@ class Machine:
     tf32: bool
     memory_rate: float = MEMORY_RATES[-1]
     costs: Costs = field(default_factory=Costs)
+
+    def microseconds(self, moved: float = 0, multiplications: float = 0) -> float:
+        """Roughly, for whole passes that move so many bytes and then large products, where no tiling is known."""
+        moving = moved / (_SUSTAINED * self.memory_rate * 1e3)
+        return moving + multiplications / (_MULTIPLICATIONS * self.multiprocessors)

@@ -1,0 +1,253 @@
+"""Calls of SDPA. evtc's kernels take only 16 bits, so the CPU has float32 and a GPU bfloat16."""
+
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from tests.pytorch.backend.common import FORCE, QuickInductor, step
+
+LENGTH = 203
+RECOMPUTED, READ = "taken, with the mask recomputed", "taken, with the mask read from memory"
+NOTHING = torch.nn.Module()
+
+
+@pytest.fixture
+def graphs(monkeypatch, quick):
+    """The code of each that reaches Inductor."""
+    found, traced = [], QuickInductor.__call__
+    monkeypatch.setattr(QuickInductor, "__call__", lambda *args: found.append(args[1].code) or traced(*args))
+    return found
+
+
+def operands(device, length=LENGTH, shared=2, width=16):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    tensors = (torch.randn(2, length, heads, width, device=device, dtype=dtype) for heads in (4, shared, shared))
+    return [x.transpose(1, 2).requires_grad_() for x in tensors]
+
+
+def documents(device, length=LENGTH):
+    return (torch.rand(2, length, device=device) < 0.02).cumsum(-1)
+
+
+def repeat_kv(x):
+    batch, heads, length, width = x.shape
+    return x[:, :, None].expand(batch, heads, 2, length, width).reshape(batch, 2 * heads, length, width)
+
+
+def sdpa(q, k, v, mask, **options):
+    return F.scaled_dot_product_attention(q, repeat_kv(k), repeat_kv(v), mask, **options)
+
+
+def distance(q):
+    index = torch.arange(q.shape[-2], device=q.device)
+    return index[:, None] - index
+
+
+def packed(q, ids):
+    return (distance(q) >= 0) & (ids[:, None, :, None] == ids[:, None, None, :])
+
+
+def assert_like_eager(function, *args, compiled=None):
+    """Against float64. In 16 bits the error may be a little over that of PyTorch's plain formula."""
+    compiled = compiled or torch.compile(function, fullgraph=True, **FORCE)
+    wide = [x.double() if x.is_floating_point() else x for x in args]
+    got, exact = step(NOTHING, compiled, *args), step(NOTHING, function, *wide)
+    for x, y in zip(got[0], step(NOTHING, function, *args)[0], strict=True):
+        assert (x.dtype, x.shape, x.stride(), x.requires_grad) == (y.dtype, y.shape, y.stride(), y.requires_grad)
+    tolerance = 1e-5 if got[0][0].dtype == torch.float32 else 8e-3
+    for position, (x, y) in enumerate(zip(got[0] + got[1], exact[0] + exact[1], strict=True)):
+        assert (x.double() - y.double()).norm() <= tolerance * (y.double().norm() + 1), position
+
+
+def lookups(q, ids):
+    """As transformers writes it."""
+    batch, index = torch.arange(2, device=q.device)[:, None, None, None], torch.arange(q.shape[-2], device=q.device)
+    rows, cols = index[None, None, :, None], index[None, None, None, :]
+    mask = rows.new_ones((), dtype=torch.bool) & (cols <= rows).to(q.device) & (ids[batch, rows] == ids[batch, cols])
+    return mask.expand(2, -1, q.shape[-2], q.shape[-2])
+
+
+def changed_later(q, ids):
+    ids = ids + 1
+    mask = packed(q, ids)
+    ids.zero_()
+    return mask
+
+
+MASKS = {
+    "lookups": (lookups, RECOMPUTED),
+    "a constant window": (lambda q, ids: (distance(q) >= 0) & (distance(q) < 37), RECOMPUTED),
+    "wholly masked rows": (lambda q, ids: (distance(q) >= 0) & (ids > 0)[:, None, None], RECOMPUTED),
+    "additive": (lambda q, ids: torch.where(packed(q, ids), -0.1 * distance(q), -math.inf).to(q.dtype), RECOMPUTED),
+    "padding": (lambda q, ids: (ids < 2)[:, None, None], READ),
+    "a sum along rows": (lambda q, ids: packed(q, ids).cumsum(-1) % 3 == 1, READ),
+    "changed later": (changed_later, READ),
+    "made in place": (lambda q, ids: packed(q, ids).logical_or_(distance(q) == 9), READ),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask(name, device, graphs, reports):
+    make, how = MASKS[name]
+    assert_like_eager(lambda q, k, v, ids: sdpa(q, k, v, make(q, ids), scale=0.3), *operands(device), documents(device))
+    assert f"1 attention {how}" in reports()[0]
+    assert "scaled_dot_product" not in graphs[0] and "reshape" not in graphs[0].partition("evtc.call")[0]
+
+
+def test_layers_share_a_mask_that_is_also_returned(device, graphs, reports):
+    def layers(q, k, v, ids):
+        mask = lookups(q, ids)
+        return sdpa(sdpa(q, k, v, mask), k, v, mask), mask
+
+    assert_like_eager(layers, *operands(device), documents(device))
+    assert f"2 attentions {RECOMPUTED}" in reports()[0]
+
+
+def test_an_additive_mask_gets_its_gradient(device, graphs, reports):
+    q, k, v = operands(device)
+    bias = torch.randn(4, LENGTH, LENGTH).to(q).masked_fill(distance(q) < 0, -math.inf).requires_grad_()
+    with torch.no_grad():
+        bias[:, 5] = -math.inf
+    compiled = torch.compile(sdpa, **FORCE)
+    got, want = (step(NOTHING, compiled, q, k, v, bias), step(NOTHING, sdpa, *(x.double() for x in (q, k, v, bias))))
+    for x, y in zip(got[0] + got[1][4:], want[0] + want[1][4:], strict=True):
+        assert (x - y).norm() <= (1e-5 if device == "cpu" else 8e-3) * y.norm()
+    assert not got[0][0][:, :, 5].any() and READ in reports()[0]
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_recomputed_bias_has_a_gradient_only_where_eager_does(is_trained, graphs, reports):
+    def alibi(q, k, v, slopes):
+        with torch.set_grad_enabled(is_trained):
+            bias = -slopes[:, None, None] * distance(q).abs()
+        return sdpa(q, k, v, bias)
+
+    assert_like_eager(alibi, *operands("cpu", 19), torch.rand(4, requires_grad=True))
+    assert (RECOMPUTED if is_trained else "taken") in reports()[0]
+
+
+def test_open_sizes(device, graphs, reports):
+    def attend(q, k, v, ids):
+        return sdpa(q, k, v, lookups(q, ids), scale=q.shape[-1] ** -0.4)
+
+    compiled = torch.compile(attend, fullgraph=True, **FORCE)
+    for length in (LENGTH, 150, 77):
+        assert_like_eager(attend, *operands(device, length), documents(device, length), compiled=compiled)
+    assert [RECOMPUTED in report for report in reports()] == [True, True]
+
+
+def test_under_autocast_a_mask_is_rounded_too(device, graphs, reports):
+    q, k, v = (x.detach().float() for x in operands(device))
+    mask = torch.where(distance(q) > 0, 0, torch.finfo(torch.float32).min)  # which is -inf in bfloat16
+    with torch.autocast(device, torch.bfloat16):
+        got = torch.compile(sdpa, **FORCE)(q, k, v, mask)
+    want = sdpa(*(x.bfloat16().double() for x in (q, k, v, mask)))
+    assert got.dtype == torch.bfloat16 and (got - want).norm() < 8e-3 * want.norm() and not got[:, :, 0].any()
+    assert READ in reports()[0]
+
+
+def test_in_a_checkpoint(graphs, reports):
+    def attend(q, k, v, ids):
+        return checkpoint(sdpa, q, k, v, packed(q, ids), use_reentrant=False)
+
+    assert_like_eager(attend, *operands("cpu", 19), documents("cpu", 19))
+    assert READ in reports()[0]
+
+
+CONSTANTS = {
+    "documents from positions": (
+        lambda q: lookups(q, distance(q)[:2].diff(prepend=distance(q)[:2, :1] + 1).ne(-1).cumsum(-1)),
+        "causal",
+    ),
+    "a window past the length": (lambda q: (distance(q) >= 0) & (distance(q) < LENGTH), "causal"),
+    "additive": (lambda q: torch.full((LENGTH, LENGTH), -math.inf, dtype=q.dtype, device=q.device).triu(1), "causal"),
+    "all": (lambda q: distance(q) < LENGTH, "full"),
+}
+
+
+@pytest.mark.parametrize("name", CONSTANTS)
+def test_a_constant_mask_that_needs_no_tensor_is_dropped(name, device, graphs, reports):
+    make, pattern = CONSTANTS[name]
+    assert_like_eager(lambda q, k, v: sdpa(q, k, v, make(q)), *operands(device))
+    assert f"which is always {pattern}" in reports()[0] and "evtc" not in graphs[0]
+    assert re.search(f"attn_mask = None.*is_causal = {pattern == 'causal'}.*enable_gqa = True", graphs[0])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda q: (distance(q) >= 0) & (distance(q) < 18),
+        lambda q: distance(q)[:1] >= 0,
+        lambda q: torch.stack([distance(q) >= 0, distance(q) >= -1])[:, None],
+        lambda q: (distance(q) < 0).to(q.dtype) * -2,
+        lambda q: (distance(q) >= 0) | (torch.rand(19, 19) > 2),
+    ],
+    ids=["but for a corner", "one row", "in one sequence", "finite", "random"],
+)
+def test_a_mask_that_is_nearly_causal_is_kept(make, graphs, reports):
+    assert_like_eager(lambda q, k, v: sdpa(q, k, v, make(q)).sin() + q, *operands("cpu", 19))
+    assert "attention taken" in reports()[0]
+
+
+def rewritten(x):
+    y = repeat_kv(x := x * 2)
+    x.zero_()
+    return y
+
+
+REPEATS = {
+    "interleaved": (lambda x: x.repeat_interleave(2, dim=1), True),
+    "rows first": (
+        lambda x: x.transpose(1, 2).unsqueeze(3).expand(-1, -1, -1, 2, -1).flatten(2, 3).transpose(1, 2),
+        True,
+    ),
+    "contiguous": (lambda x: repeat_kv(x).contiguous(), True),
+    "in turn": (lambda x: x[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2), False),
+    "tiled": (lambda x: x.repeat(1, 2, 1, 1), False),
+    "changed afterwards": (rewritten, False),
+}
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+@pytest.mark.parametrize("name", REPEATS)
+def test_repeated_heads_are_read_in_place(name, has_mask, graphs):
+    repeat, is_undone = REPEATS[name]
+
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, repeat(k), repeat(v), mask if has_mask else None)
+
+    assert_like_eager(attend, *operands("cpu", 19), torch.rand(19, 19) < 0.7)
+    assert ("evtc.call" in graphs[0]) == has_mask
+    assert bool(re.search("repeat|expand", graphs[0])) != is_undone
+
+
+def chosen(q, k, v, mask):
+    with sdpa_kernel(SDPBackend.MATH):
+        return sdpa(q, k, v, mask)
+
+
+@pytest.mark.parametrize(
+    ("function", "width", "reason"),
+    [
+        (lambda *args: sdpa(*args, dropout_p=1e-12), 16, "it has dropout"),
+        (chosen, 16, "chosen by sdpa_kernel"),
+        (sdpa, 264, "a head size is over 256"),
+        (lambda q, k, v, mask: F.scaled_dot_product_attention(q[0, :2], k[0], v[0], mask), 16, "4 dimensions"),
+    ],
+)
+def test_what_is_left(function, width, reason, graphs, reports):
+    assert_like_eager(function, *operands("cpu", 19, width=width), torch.rand(19, 19) < 0.7)
+    assert reason in reports()[0] and "evtc" not in graphs[0] and "enable_gqa" not in graphs[0]
+
+
+def test_through_inductor(device, reports):
+    def attend(q, k, v, ids):
+        return sdpa(sdpa(q, k, v, lookups(q, ids)), k, v, distance(q) >= 0).transpose(1, 2).reshape(2, LENGTH, -1)
+
+    assert_like_eager(attend, *operands(device), documents(device))
+    assert RECOMPUTED in reports()[0] and "always causal" in reports()[0]
