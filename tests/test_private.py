@@ -16,6 +16,7 @@ ROOT = Path(evtc.__file__).parent
 EXEMPT = ("private.py", "tools/bench/", "tools/export/standalone/")
 OF_PYTHON = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_getframe", "_lru_cache_wrapper"}
 OF_TRANSFORMERS = {"_apply_gate", "_apply_post_expert_norm"}  # its hooks for an implementation of experts
+OF_TRANSFORMERS |= {"_supports_sdpa", "_supports_flex_attn"}  # and what a model tells one of attention
 AS_TEXT = {*dir(torch.nn.Module()), *dir(torch.Tensor), "_orig_mod", "_torchdynamo_orig_callable"}
 
 

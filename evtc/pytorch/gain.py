@@ -89,7 +89,7 @@ def attention_veto(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, result: Tensor
 
 
 def _machine(device: torch.device) -> Machine:
-    gpu = Options().machine(device, running=False)
+    gpu = Options("sm_90a").machine(device, running=False)
     assert gpu is not None
     return Machine(*gpu, False, cuda.memory_rate(device))
 

@@ -21,10 +21,10 @@ _WIDEST = 256  # head size
 
 
 def mask(config: Any = None, **given: Any) -> Tensor | None:
-    """That of SDPA, but a mask that is left out means that the queries are the last, as in FlashAttention."""
-    if not _is_served(type(config)):
+    """That of SDPA. Where a causal one is left out, the queries are the last, as in FlashAttention."""
+    if not (support := _support(type(config))):
         return eager_mask(config=config, **given)
-    if given["q_length"] != 1 and given["q_length"] != given["kv_length"]:
+    if support != "sdpa" or (given["q_length"] != 1 and given["q_length"] != given["kv_length"]):
         given["allow_is_causal_skip"] = False
     return sdpa_mask(config=config, **given)
 
@@ -36,10 +36,10 @@ def forward(
         raise _refusal(module, "picks its keys by index")
     (queries, keys), operands = (query.shape[-2], key.shape[-2]), (query, key, value)
     softcap, sinks, is_causal = kwargs.get("softcap"), kwargs.get("s_aux"), kwargs.get("is_causal")
-    if not _is_served(type(module)):
+    if not (support := _support(type(module))):
         return _eager(module, operands, attention_mask, kwargs)
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    is_causal = bool(is_causal and attention_mask is None and queries > 1)
+    is_causal = bool(is_causal and support == "sdpa" and attention_mask is None and queries > 1)
     has_extras = softcap is not None or sinks is not None
     has_gain = has_extras or (attention_mask is not None and attention_mask.dtype == torch.bool)
     if has_gain and _has_kernel(query, value, kwargs):
@@ -54,7 +54,7 @@ def forward(
             out, lse = attention(*operands, _modified, softcap, attention_mask, return_lse=True, **options)
             out = (out * torch.sigmoid(lse - sinks.reshape(-1, 1))[..., None]).to(out.dtype)
         return out.transpose(1, 2).contiguous(), None
-    is_eager = has_extras or kwargs.get("output_attentions")
+    is_eager = has_extras or support != "sdpa" or kwargs.get("output_attentions")
     if is_causal and (is_eager or queries != keys):
         attention_mask = query.new_ones(1, 1, queries, keys, dtype=torch.bool).tril(keys - queries)
     if is_eager:
@@ -97,18 +97,20 @@ def _of_class(function: Callable[[type], Any]) -> Callable[[type], Any]:
 
 
 @_of_class
-def _is_served(kind: type) -> bool:
-    """For a config or a layer: whether the models beside it leave a mask's form to their attention implementation.
+def _support(kind: type) -> str:
+    """For a config or a layer: "sdpa" or "flex" if all the models beside it support that, and else nothing.
 
-    Others may add a mask to their scores themselves, or need more than the arguments that implementations share.
+    With neither, a model may add the mask to its scores itself. With only the second, its `is_causal` may be wrong.
     """
     models = [PreTrainedModel]
     for model in models:
         models += model.__subclasses__()
     for base in kind.__mro__:
         if own := [model for model in models if _package(model) == _package(base)]:
-            return all(model._supports_sdpa or model._supports_flex_attn for model in own)
-    return False
+            if all(model._supports_sdpa for model in own):
+                return "sdpa"
+            return "flex" if all(model._supports_sdpa or model._supports_flex_attn for model in own) else ""
+    return ""
 
 
 def _package(kind: type) -> str:

@@ -96,14 +96,13 @@ def test_generating(kind, form, cache, device, calls):
     assert calls == [LENGTH] * 2  # and then decoding is left to stock code
 
 
-@pytest.mark.parametrize("queries", [5, 35])
-@pytest.mark.parametrize("kind", ["gemma2", "llama"])
-def test_with_no_mask_the_queries_are_the_last(kind, queries):
+@pytest.mark.parametrize(("softcap", "queries"), [(None, 5), (1.5, 35)])
+def test_with_no_mask_the_queries_are_the_last(softcap, queries):
     from evtc.transformers import attention
 
-    layer = models(kind)[0].model.layers[1].self_attn
+    layer = models("llama")[0].model.layers[1].self_attn
     q, k, v = (torch.randn(2, heads, LENGTH, 16) for heads in (4, 2, 2))
-    options = {"scaling": 0.3, "softcap": getattr(layer, "attn_logit_softcapping", None)}
+    options = {"scaling": 0.3, "softcap": softcap}
     got, want = (attention.forward(layer, x, k, v, None, **options)[0] for x in (q[:, :, -queries:], q))
     torch.testing.assert_close(got, want[:, -queries:])
 
@@ -141,6 +140,20 @@ def test_float32_on_a_gpu_is_stock(calls):
 def test_a_model_that_knows_only_eager_attention(form, calls):
     assert_like_eager(*models("bloom"), batch(form))
     assert not calls
+
+
+def test_a_decoder_whose_layers_do_not_say_that_they_are_causal(calls):
+    import transformers
+
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "block_size": 8, "init_std": 0.2}
+    tokens, found = batch("plain")["input_ids"], []
+    for name in ("evtc", "eager"):
+        torch.manual_seed(0)
+        config = transformers.PegasusXConfig(vocab_size=VOCABULARY, **sizes)
+        model = transformers.AutoModel.from_config(config, attn_implementation=name).eval()
+        found.append(model(tokens, decoder_input_ids=tokens).last_hidden_state)
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+    assert calls == [LENGTH]
 
 
 def test_keys_that_are_picked_by_index_are_refused():

@@ -11,6 +11,7 @@ LABELS = {"eager": "eager", "compile": "compile", "max-autotune": "max-autotune"
           "quack": "quack", "evtc": "evtc", "autotune": "autotuned", "alone": "evtc alone"}  # fmt: skip
 _IMPORT_SECONDS, _COLD_SECONDS, _WARM_SECONDS, _TUNING_SECONDS = 0.2, 2.0, 0.1, 20.0
 _SWEEP_MEAN, _SWEEP_WORST = 1.03, 1.10  # of the default config's time over the autotuned one's
+_WHOLE = {"llama": 0.94, "qwen3": 0.94}  # of compile's step by blocks
 _MARKED = re.compile(r"(<!-- bench: (\S+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
 
 Table = Sequence[Sequence[str]]  # the header first
@@ -135,6 +136,20 @@ def models(results: Results, aligned: bool = False) -> str:
     return _markdown(table, aligned)
 
 
+def whole_models(results: Results, aligned: bool = False) -> str:
+    """evtc compiled whole, beside Inductor's better form. That is another row, so both runs must have been joined."""
+    table = [["model", "evtc whole, ms", "compile by blocks, ms", "ratio", "target"]]
+    for name, limit in _WHOLE.items():
+        ours, theirs = (
+            results["models"].get(f"{name}, {way}", {}).get("microseconds", {}).get(entrant)
+            for way, entrant in (("whole", "evtc"), ("by blocks", "compile"))
+        )
+        if ours and theirs:
+            target = f"{limit:.2f}{_missed(round(ours / theirs, 2), limit)}"
+            table.append([name, *map(_number, (ours / 1e3, theirs / 1e3, ours / theirs)), target])
+    return _markdown(table, aligned)
+
+
 BLOCKS: Mapping[str, Callable[[Results], str]] = {
     "machine": machine,
     "summary": summary,
@@ -145,6 +160,7 @@ BLOCKS: Mapping[str, Callable[[Results], str]] = {
     "sweep": sweep,
     "sweep-summary": sweep_summary,
     "models": models,
+    "whole-models": whole_models,
 }
 
 
@@ -159,6 +175,7 @@ def report(results: Results) -> str:
         ("The sweep: bias + GELU.", sweep),
         ("The sweep, summed up.", sweep_summary),
         ("Models.", models),
+        ("Models that are compiled whole.", whole_models),
     ]:
         parts += [title, text] if (text := table(results, aligned=True)) else []
     rows = {**results["rows"], **results["sweep"], **results["models"], "costs": results["costs"]}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from evtc.tools.bench import models, race
+from evtc.tools.bench import models, race, tables
 from evtc.tools.cli import main
 from tests.pytorch.backend.common import QuickInductor
 
@@ -57,6 +57,16 @@ def test_ways_of_running_one_model_join_and_are_all_drawn():
     keys = [f"own.py:model, {way}" for way in ("by blocks", "whole", "by blocks, inference")]
     assert list(json.loads(Path("all").read_text())["models"]) == keys
     assert all(f">{key}<" in Path("all.svg").read_text() for key in keys)
+
+
+def test_a_whole_model_is_held_to_compile_by_blocks():
+    times = {
+        "llama, whole": {"compile": 60e3, "evtc": 48e3},
+        "llama, by blocks": {"compile": 50e3, "evtc": 40e3},
+        "qwen3, whole": {"evtc": 25e3},
+    }
+    table = tables.whole_models({"models": {key: {"microseconds": each} for key, each in times.items()}})
+    assert table.splitlines()[2:] == ["| llama | 48.00 | 50.00 | 0.96 | 0.94, missed |"]
 
 
 def test_a_parameter_that_only_a_second_result_needs():
