@@ -157,16 +157,20 @@ def drafting() -> contextlib.AbstractContextManager[Drafts]:
     return holding(_drafts, set())
 
 
+def drafted(sources: Sequence[tuple[str, str]], arch: str) -> list[Kernel]:
+    """Within `drafting`, a blank kernel for each. Outside it, none."""
+    if (drafts := _drafts.get()) is None:
+        return []
+    drafts.update((arch, source) for source in sources)
+    return [Kernel(*source, b"", 0, 0) for source in sources]
+
+
 def build(program: Program, target: CudaTarget, name: str, listed: bool = False) -> CudaProgram:
     """A program from `together` is `listed`."""
     program, copied = _expand(program)
     choices = _choose(program, target, name, listed)
     sources = [(choice.generated.name, choice.generated.source) for choice in choices]
-    if (drafts := _drafts.get()) is None:
-        kernels = compile_kernels(sources, target.arch)
-    else:
-        drafts.update((target.arch, source) for source in sources)
-        kernels = [Kernel(*source, b"", 0, 0) for source in sources]
+    kernels = drafted(sources, target.arch) or compile_kernels(sources, target.arch)
     built = [choice.without_spills(kernel) for choice, kernel in zip(choices, kernels, strict=True)]
     report = [f"{choice.generated.name}: {choice.tiling}" for choice in choices]
     report += [

@@ -17,6 +17,7 @@ from evtc.errors import EvtcError
 from evtc.frontend.fx import example, insert, is_plain, memory_order, name_of
 from evtc.frontend.ops.table import current, own_op
 from evtc.ir import build, symbols
+from evtc.ir.shapes import Shapes
 from evtc.operators.attention.operands import broadcast, turned_node
 from evtc.operators.attention.operator import attend
 from evtc.operators.attention.steps import Setting
@@ -138,7 +139,9 @@ def _masked_attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, rows_first:
     masked: Any = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask.to(spec.dtype)
     modifier, inputs = outline([masked.node], stand_in, None, lambda node: False, {stand_in: "scores"}, tracer.origins)
     numbers = None if scale is None else tracer.host("float", scale).node, build.const(0)
-    return tracer.value(attend(operands, modifier, inputs, *numbers, Setting("sdpa", False, False, rows_first))[0])
+    shapes = Shapes({node: tracer.shapes[inputs[node]] for node in modifier.tensors})
+    setting = Setting("sdpa", False, False, rows_first)
+    return tracer.value(attend(operands, modifier, shapes, inputs, *numbers, setting)[0])
 
 
 def _unrepeated(node: fx.Node, axis: int, user: fx.Node) -> fx.Node:

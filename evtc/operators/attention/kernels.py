@@ -109,7 +109,10 @@ def _default(writers: Sequence[SweepWriter], name: str, lists: Buffer | None) ->
 
 
 def _compile(writer: SweepWriter, name: str, lists: Buffer | None) -> _Compiled:
-    return [(each, compile_kernel(each.name, each.source, writer.machine.arch)) for each in writer.write(name, lists)]
+    generated, arch = writer.write(name, lists), writer.machine.arch
+    sources = [(each.name, each.source) for each in generated]
+    kernels = cuda.drafted(sources, arch) or [compile_kernel(*source, arch) for source in sources]
+    return [*zip(generated, kernels, strict=True)]
 
 
 def _search(
