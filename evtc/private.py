@@ -320,6 +320,11 @@ class Symbols(dict[int, Any]):
         return self.setdefault(example, sizes.create_symintnode(symbol, hint=example))
 
 
+def is_registered_op(target: Any) -> bool:
+    """One of `torch.ops`, which may be a higher-order op, such as the launch of a Triton kernel."""
+    return isinstance(target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
+
+
 def has_checkpoint_policy(body: torch.fx.GraphModule) -> bool:
     return "_checkpoint_context_fn" in body.meta
 

@@ -24,7 +24,7 @@ from evtc.ir.graph import Graph
 from evtc.passes.autodiff import differentiable
 from evtc.passes.saving import LEAN
 from evtc.pytorch import dropout, gain, masks, measure, ops, sdpa
-from evtc.pytorch.regions import Finder, Region
+from evtc.pytorch.regions import Finder, IsStable, Region, stability
 from evtc.pytorch.serialized import dump, load
 
 _log = logging.getLogger("evtc")
@@ -120,10 +120,11 @@ class _Fuser:
                     self.fuse(body, reason or "it is inside a higher-order op")
                 else:
                     self.fuse(body, reason or "a checkpoint has a policy" * private.has_checkpoint_policy(body), True)
+        stable = functools.cache(lambda: stability(graph))  # only for a graph that needs it
         for node in sdpa.calls(graph):
             has_mask = sdpa.arguments(node).attn_mask is not None
             try:
-                why = reason or self._unsuited(node) or self._attend(node, is_checkpointed)
+                why = reason or self._unsuited(node) or self._attend(node, stable(), is_checkpointed)
             except Exception as error:
                 why = getattr(error, "reason", repr(error))
             self.left += [f"left {node.name}{_place(node)}: {why}"] * bool(why and has_mask)
@@ -144,20 +145,24 @@ class _Fuser:
             module.recompile()
         self.left += [f"left {node.name}{_place(node)}: {why}" for node, why in reasons.items()]
 
-    def _attend(self, node: fx.Node, is_checkpointed: bool) -> str:
+    def _attend(self, node: fx.Node, is_stable: IsStable, is_checkpointed: bool) -> str:
         """For a call of SDPA. It gives or raises the reason why a mask is left to PyTorch."""
         sdpa.check(node)
         q, k, v, mask, *_ = sdpa.arguments(node)
-        if mask is not None and (pattern := self.pattern(mask)) and sdpa.drop_mask(node, pattern == "causal"):
+        if (
+            mask is not None
+            and (pattern := self.pattern(mask, is_stable))
+            and sdpa.drop_mask(node, pattern == "causal")
+        ):
             self.masks[f"left to PyTorch without the mask, which is always {pattern}"] += 1
             self.is_changed, mask = True, None
         if mask is None:
-            self.is_changed |= sdpa.group_heads(node)
+            self.is_changed |= sdpa.group_heads(node, is_stable)
             return ""
-        nodes = self.recomputed(mask)
+        nodes = self.recomputed(mask, is_stable)
         if not self.force and (why := gain.attention_veto(*map(example, (q, k, v, mask, node)))):
             return why
-        with sdpa.as_region(node, nodes) as region:
+        with sdpa.as_region(node, nodes, is_stable) as region:
             self._replace(node.graph, region, is_checkpointed)
         self.masks[f"taken, with the mask {'recomputed' if nodes else 'read from memory'}"] += 1
         return ""

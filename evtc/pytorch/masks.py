@@ -12,6 +12,7 @@ from evtc import private
 from evtc.frontend.fx import FxReader, example, is_plain, tensors_of
 from evtc.ir import symbols
 from evtc.ir.node import PRODUCTS
+from evtc.pytorch.regions import IsStable
 
 Pattern = Literal["full", "causal"]
 
@@ -20,12 +21,12 @@ _MAX_BYTES = 2**31  # to work a constant out
 _NOT_POINTWISE = PRODUCTS | {"reduce", "cat", "take", "random"}
 
 
-def pattern(mask: fx.Node) -> Pattern | None:
+def pattern(mask: fx.Node, is_stable: IsStable) -> Pattern | None:
     """Of a mask that no input of the graph reaches, so that it can be computed now. None for any other."""
     nodes = []
     for node in _ancestors(mask, lambda node: True):
         tensors = tensors_of(node)
-        if not node.op.startswith("call_") or not tensors or not all(map(_is_fixed, tensors)):
+        if not node.op.startswith("call_") or not (tensors and all(map(_is_fixed, tensors)) and is_stable(node)):
             return None
         nodes.append(node)
     storages = {private.storage_id(x): x.untyped_storage().nbytes() for node in nodes for x in tensors_of(node)}
@@ -43,7 +44,7 @@ def pattern(mask: fx.Node) -> Pattern | None:
 
 
 def _is_fixed(x: Tensor) -> bool:
-    return is_plain(x) and not (private.version(x) or x.requires_grad or symbols.is_open(x.shape))
+    return is_plain(x) and not (x.requires_grad or symbols.is_open(x.shape))
 
 
 def _evaluate(nodes: list[fx.Node]) -> Tensor:
@@ -71,12 +72,14 @@ def _allows_just(mask: Tensor, allowed: Tensor) -> bool:
     return bool((mask == (allowed if mask.dtype == torch.bool else torch.where(allowed, 0, -math.inf))).all())
 
 
-def recomputed(mask: fx.Node) -> list[fx.Node]:
+def recomputed(mask: fx.Node, is_stable: IsStable) -> list[fx.Node]:
     """The nodes, in order, that give a mask at each score from indices, and from tensors of only queries or only keys.
 
     Empty if there are none such. Reading the mask is then cheaper than reading what it is made of.
     """
-    is_pointwise = functools.cache(_is_pointwise)
+    is_pointwise = functools.cache(
+        lambda node: all(map(is_stable, (node, *node.all_input_nodes))) and _is_pointwise(node)
+    )
 
     @functools.cache
     def is_wanted(node: fx.Node) -> bool:
@@ -94,9 +97,9 @@ def _is_square(node: fx.Node) -> bool:
 
 
 def _is_pointwise(node: fx.Node) -> bool:
-    """Whether a score modifier can run it, later than the graph does, and get the same value and gradient."""
+    """Whether a score modifier can run it, and get the same value and gradient."""
     result, sources = example(node), [x for source in node.all_input_nodes for x in tensors_of(source)]
-    if not node.op.startswith("call_") or not is_plain(result) or any(map(private.version, (result, *sources))):
+    if not node.op.startswith("call_") or not is_plain(result):
         return False
     if result.is_floating_point() and result.requires_grad != any(x.requires_grad for x in sources):
         return False

@@ -20,6 +20,7 @@ from evtc.ir.products import is_view
 from evtc.ir.symbols import SYMBOLS, sizes_of
 
 Veto = Callable[[FxReader, Graph], str]  # why a node, which this graph is made of, should be left anyway
+IsStable = Callable[[fx.Node], bool]  # whether nothing changes its tensors in place, so that a read of them may move
 
 _MAX_PRODUCTS = 24  # in a region, whose backward holds all that it saved until it ends
 
@@ -139,6 +140,17 @@ class Finder:
                 if all(example(x).dtype == dtype and len(members.intersection(x.users)) < 2 for x in sources):
                     members.discard(node)
         return [node for node in run if node in members]
+
+
+def stability(graph: fx.Graph) -> IsStable:
+    """A custom op or a kernel of the user's may write to its arguments, and leave no trace in their versions."""
+    written: set[int] = set()
+    for node in graph.nodes:
+        if any(map(private.version, tensors_of(node))):
+            written |= _storages(node)
+        if private.is_registered_op(node.target):
+            written.update(*map(_storages, node.all_input_nodes))
+    return lambda node: written.isdisjoint(_storages(node))
 
 
 def _has_memory(x: torch.Tensor) -> bool:

@@ -22,7 +22,7 @@ from evtc.operators.attention.operands import broadcast, turned_node
 from evtc.operators.attention.operator import attend
 from evtc.operators.attention.steps import Setting
 from evtc.passes.outline import outline
-from evtc.pytorch.regions import Region
+from evtc.pytorch.regions import IsStable, Region
 
 _WIDEST = 256  # head size, for evtc's kernels and for FlashAttention's
 
@@ -80,14 +80,15 @@ def drop_mask(node: fx.Node, is_causal: bool) -> bool:
     return True
 
 
-def group_heads(node: fx.Node) -> bool:
+def group_heads(node: fx.Node, is_stable: IsStable) -> bool:
     """For a call with no mask: it reads repeated keys and values in place, if FlashAttention could still take it."""
     given = arguments(node)
     q, k, v = ([*map(symbols.example, example(x).shape)] for x in given[:3])
     if k != v or q[:2] != k[:2] or (given.is_causal is not False and q[2] != k[2]):
         return False
     with _tidying(given[1:3]) as made:
-        made += (key := _unrepeated(given.key, 1, node)), (value := _unrepeated(given.value, 1, node))
+        made += (_unrepeated(x, 1, node, is_stable) for x in given[1:3])
+        key, value = made
         key_heads, value_heads = (symbols.example(example(x).size(1)) for x in (key, value))
         if is_grouped := key_heads == value_heads < k[1] and example(key).stride(-1) == example(value).stride(-1) == 1:
             _call_with(node, given._replace(key=key, value=value, enable_gqa=True))
@@ -109,11 +110,11 @@ def _call_with(node: fx.Node, given: Arguments) -> None:
 
 
 @contextlib.contextmanager
-def as_region(node: fx.Node, mask_nodes: Sequence[fx.Node]) -> Iterator[Region]:
+def as_region(node: fx.Node, mask_nodes: Sequence[fx.Node], is_stable: IsStable) -> Iterator[Region]:
     """With the nodes that give its mask. On an exception the call is put back."""
     given, result, before = arguments(node), example(node), (node.target, node.args, node.kwargs)
     with _tidying(given[1:3]) as made:
-        made += given.query, _unrepeated(given.key, 1, node), _unrepeated(given.value, 1, node)
+        made += given.query, *(_unrepeated(x, 1, node, is_stable) for x in given[1:3])
         # A call's results and gradients are contiguous, so it is given each tensor in the order that it lies in.
         rows_first = [memory_order(x) == [0, 2, 1, 3] for x in (result, *map(example, made[1:]))]
         for i, is_turned in enumerate(rows_first):
@@ -144,16 +145,16 @@ def _masked_attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, rows_first:
     return tracer.value(attend(operands, modifier, shapes, inputs, *numbers, setting)[0])
 
 
-def _unrepeated(node: fx.Node, axis: int, user: fx.Node) -> fx.Node:
+def _unrepeated(node: fx.Node, axis: int, user: fx.Node, is_stable: IsStable) -> fx.Node:
     """With one of each run of heads that the graph repeats along `axis`. New nodes go before `user`."""
     x, name, source = example(node), name_of(node), node.args[0] if node.args else None
-    if not isinstance(source, fx.Node) or not _is_stable(source, x):
+    if not isinstance(source, fx.Node) or not (_is_alike(source, x) and is_stable(source) and is_stable(node)):
         return node
     wide = example(source).shape
     if name == "contiguous":
-        return node if (found := _unrepeated(source, axis, user)) is source else found
+        return node if (found := _unrepeated(source, axis, user, is_stable)) is source else found
     if name == "transpose" and len(dims := [n % 4 for n in node.args[1:] if isinstance(n, int)]) == 2:
-        found = _unrepeated(source, sum(dims) - axis if axis in dims else axis, user)
+        found = _unrepeated(source, sum(dims) - axis if axis in dims else axis, user, is_stable)
         return node if found is source else insert(user, "transpose", found, *dims)
     if name == "repeat_interleave" and isinstance([*node.args, node.kwargs.get("repeats")][1], int):
         return source if len(wide) == 4 and wide[axis] < x.size(axis) else node
@@ -161,15 +162,13 @@ def _unrepeated(node: fx.Node, axis: int, user: fx.Node) -> fx.Node:
         single: Any = source.args[0]
         before, (heads, times), after = wide[:axis], wide[axis : axis + 2], wide[axis + 2 :]
         if x.shape == (*before, heads * times, *after) and example(single).shape == (*before, heads, 1, *after):
-            return insert(user, "squeeze", single, axis + 1) if _is_stable(single, x) else node
+            return insert(user, "squeeze", single, axis + 1) if _is_alike(single, x) else node
     return node
 
 
-def _is_stable(source: fx.Node, copy: Tensor) -> bool:
-    """Whether it can be read later in place of a copy of it."""
+def _is_alike(source: fx.Node, copy: Tensor) -> bool:
     x = example(source)
-    is_alike = is_plain(x) and (x.dtype, x.requires_grad) == (copy.dtype, copy.requires_grad)
-    return is_alike and not (private.version(x) or private.version(copy))
+    return is_plain(x) and (x.dtype, x.requires_grad) == (copy.dtype, copy.requires_grad)
 
 
 @contextlib.contextmanager

@@ -43,8 +43,8 @@ class Plain(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, x):
-        return self.model(x, return_dict=False)
+    def forward(self, *args):
+        return self.model(*args, return_dict=False)
 
 
 def toy(transformers, name, device):
@@ -63,6 +63,13 @@ def test_an_architecture(transformers, name, device, reports, monkeypatch):
     model, x = toy(transformers, name, device)
     assert_like_eager(Plain(model), x)
     assert counts(reports)[0] >= ARCHITECTURES[name][1], reports()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_padded_model_builds_no_mask(transformers, dynamic, reports):
+    model, x = toy(transformers, "qwen3", "cpu")
+    assert_like_eager(Plain(model), x, (torch.arange(7) >= torch.tensor([[0], [3], [1]])).long(), dynamic=dynamic)
+    assert "1 attention taken, with the mask recomputed" in reports()[-1]
 
 
 def test_lora(transformers, device, reports):

@@ -92,7 +92,16 @@ MASKS = {
 
 
 @pytest.mark.parametrize("name", MASKS)
+def test_how_a_mask_is_read(name, graphs, reports):
+    check_mask(name, "cpu", graphs, reports)
+
+
+@pytest.mark.parametrize("name", ["wholly masked rows", "made in place"])
 def test_a_mask(name, device, graphs, reports):
+    check_mask(name, device, graphs, reports)
+
+
+def check_mask(name, device, graphs, reports):
     make, how = MASKS[name]
     assert_like_eager(lambda q, k, v, ids: sdpa(q, k, v, make(q, ids), scale=0.3), *operands(device), documents(device))
     assert f"1 attention {how}" in reports()[0]
@@ -141,10 +150,10 @@ def test_open_sizes(device, graphs, reports):
     assert [RECOMPUTED in report for report in reports()] == [True, True]
 
 
-def test_under_autocast_a_mask_is_rounded_too(device, graphs, reports):
-    q, k, v = (x.detach().float() for x in operands(device))
+def test_under_autocast_a_mask_is_rounded_too(graphs, reports):
+    q, k, v = (x.detach() for x in operands("cpu"))
     mask = torch.where(distance(q) > 0, 0, torch.finfo(torch.float32).min)  # which is -inf in bfloat16
-    with torch.autocast(device, torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16):
         got = torch.compile(sdpa, **FORCE)(q, k, v, mask)
     want = sdpa(*(x.bfloat16().double() for x in (q, k, v, mask)))
     assert got.dtype == torch.bfloat16 and (got - want).norm() < 8e-3 * want.norm() and not got[:, :, 0].any()
@@ -192,6 +201,20 @@ def test_a_constant_mask_that_needs_no_tensor_is_dropped(name, device, graphs, r
 def test_a_mask_that_is_nearly_causal_is_kept(make, graphs, reports):
     assert_like_eager(lambda q, k, v: sdpa(q, k, v, make(q)).sin() + q, *operands("cpu", 19))
     assert "attention taken" in reports()[0]
+
+
+def test_a_constant_that_a_custom_op_changes_is_read(graphs, reports):
+    def attend(q, k, v):
+        mask = distance(q) >= 0
+        torch.ops.sdpa_test.show_last(mask)
+        return sdpa(q, k, v, mask)
+
+    library = torch.library.Library("sdpa_test", "FRAGMENT")
+    library.define("show_last(Tensor(a!) mask) -> ()")
+    library.impl("show_last", lambda mask: mask.__setitem__((..., -1), True), "CPU")
+    library.impl("show_last", lambda mask: None, "Meta")
+    assert_like_eager(attend, *operands("cpu", 19))
+    assert READ in reports()[0]
 
 
 def rewritten(x):
