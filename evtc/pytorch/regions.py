@@ -8,10 +8,8 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import fx
 
 from evtc import private
@@ -22,6 +20,7 @@ from evtc.ir.products import is_view
 from evtc.ir.symbols import SYMBOLS, sizes_of
 
 Veto = Callable[[FxReader, Graph], str]  # why a node, which this graph is made of, should be left anyway
+IsStable = Callable[[fx.Node], bool]  # whether nothing changes its tensors in place, so that a read of them may move
 
 _MAX_PRODUCTS = 24  # in a region, whose backward holds all that it saved until it ends
 
@@ -40,7 +39,6 @@ class Finder:
 
     def __init__(self, graph: fx.Graph, veto: Veto, aside: Collection[fx.Node]) -> None:
         _read_sizes_once(graph)
-        _write_out_autocast(graph)
         self.nodes = [node for node in graph.nodes if node.op.startswith("call_") and node not in aside]
         self.refused: dict[fx.Node, str] = {}
         self._products: set[fx.Node] = set()
@@ -144,6 +142,17 @@ class Finder:
         return [node for node in run if node in members]
 
 
+def stability(graph: fx.Graph) -> IsStable:
+    """A custom op or a kernel of the user's may write to its arguments, and leave no trace in their versions."""
+    written: set[int] = set()
+    for node in graph.nodes:
+        if any(map(private.version, tensors_of(node))):
+            written |= _storages(node)
+        if private.is_registered_op(node.target):
+            written.update(*map(_storages, node.all_input_nodes))
+    return lambda node: written.isdisjoint(_storages(node))
+
+
 def _has_memory(x: torch.Tensor) -> bool:
     return x.layout == torch.strided and private.has_storage(x)
 
@@ -177,17 +186,3 @@ def _read_sizes_once(graph: fx.Graph) -> None:
         is_size = name_of(node) in ("size", "Size") or (node.target is operator.getitem and not tensors_of(node))
         if is_size and not node.users:
             graph.erase_node(node)
-
-
-def _write_out_autocast(graph: fx.Graph) -> None:
-    """Autocast narrows attention's operands. As nodes, those casts can end an epilogue, unless heads are repeated."""
-    for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        operands: Any = node.args[:3]
-        for position, x in enumerate(operands):
-            wide, dtype = example(x), example(node).dtype
-            is_repeated = any(name_of(each).startswith(("expand", "repeat")) for each in (x, *x.all_input_nodes))
-            if type(wide) is private.FakeTensor and wide.dtype != dtype and not is_repeated:
-                with graph.inserting_before(node), wide.fake_mode, torch.set_grad_enabled(wide.requires_grad):
-                    cast = graph.call_method("to", (x, dtype))
-                    cast.meta.update(node.meta, example_value=wide.to(dtype))
-                node.update_arg(position, cast)

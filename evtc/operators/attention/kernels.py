@@ -28,7 +28,7 @@ from evtc.ir.stage import Program
 from evtc.ir.sweep import PLAIN, Sweep
 from evtc.lowering.modifier import ROW_OFFSET
 from evtc.runtime import toolchain
-from evtc.runtime.cache import Kernel, compile_kernel
+from evtc.runtime.cache import Kernel
 from evtc.runtime.launch import Launcher
 
 _CHOICES = ("kernel", "tile_n", "pingpong", "stages")
@@ -127,7 +127,8 @@ def _own(compiled: _Compiled) -> Kernel:
 
 
 def _compile(writer: SweepWriter, name: str, space: Workspace) -> _Compiled:
-    return [(each, compile_kernel(each.name, each.source, writer.machine.arch)) for each in writer.write(name, space)]
+    written = writer.write(name, space)
+    return [*zip(written, cuda.compiled(written, writer.machine.arch), strict=True)]
 
 
 def _search(
