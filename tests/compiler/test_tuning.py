@@ -16,7 +16,6 @@ import evtc
 from evtc.compiler import cuda, tuned, tuning
 from evtc.compiler.tuning import Candidate, Search, compilers, store, tune
 from evtc.errors import CompileError, OperandError
-from evtc.operators.attention import kernels as attention_kernels
 from evtc.pytorch import serialized
 from evtc.runtime import cache, nvrtc
 from evtc.runtime.nvrtc import Kernel
@@ -326,9 +325,7 @@ def checked(accum, table, i, n):
     return accum * table[i] + i[:, None] // n
 
 
-def test_candidates_check_nothing_and_the_winner_does(launches, monkeypatch):
-    monkeypatch.setattr(attention_kernels, "compile_kernel", lambda name, source, arch: Kernel(name, source, b"", 0, 0))
-
+def test_candidates_check_nothing_and_the_winner_does(launches):
     def divided(scores, n):
         return scores + evtc.cols(scores) // n
 

@@ -8,7 +8,7 @@ import torch
 
 import evtc
 from evtc.backends.cuda.scores import ScoreWriter
-from evtc.operators.attention import kernels
+from evtc.compiler import cuda
 from tests.gradients import frozen, gradients_of, leaves_like
 from tests.operators.attention.common import eager, qkv
 
@@ -68,7 +68,7 @@ def test_every_kernel_spells_the_score_alike(fn, trains_heat, lse, monkeypatch):
         return source
 
     monkeypatch.setattr(ScoreWriter, "write", write)
-    monkeypatch.setattr(kernels, "compile_kernel", lambda name, source, arch: kernels.Kernel(name, source, b"", 0, 0))
     q, k, v, *args = leaves_like(inputs("meta", trains_heat))
-    evtc.Attention(fn, arch="sm_90a").compile(q, k, v, *args, return_lse=lse)
+    with cuda.drafting():
+        evtc.Attention(fn, arch="sm_90a").compile(q, k, v, *args, return_lse=lse)
     assert len(spellings) >= 3 and len(set(spellings)) == 1 and "fmaf(" in spellings[0]

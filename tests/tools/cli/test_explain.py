@@ -106,10 +106,7 @@ def test_the_schedule_of_other_calls(explain, options, expected):
     assert expected in explain(source, "--shape", "512x256x64", *options.split())
 
 
-def test_the_schedule_of_attention(explain, monkeypatch):
-    from evtc.operators.attention import kernels
-
-    monkeypatch.setattr(kernels, "compile_kernel", lambda name, source, _: cache.Kernel(name, source, b"", 0, 0))
+def test_the_schedule_of_attention(explain):
     printed = explain("def f(x): return x.tanh()", "--call", "attention", "--shape", "256x512x64", "--grad")
     assert (
         "tanh(" in printed and "q bfloat16[1, 1, 256, 64]" in printed and re.search(r"1\. evtc_f\w+: q, k, v", printed)

@@ -91,8 +91,6 @@ def uncompiled(device, monkeypatch):
         from evtc.compiler import cuda
         from evtc.runtime.cache import Kernel
 
-        def blank(name, source, arch):
-            return Kernel(name, source, b"", 0, 0)
-
-        monkeypatch.setattr(kernels, "compile_kernel", blank)
-        monkeypatch.setattr(cuda, "compile_kernels", lambda sources, arch: [blank(*each, arch) for each in sources])
+        monkeypatch.setattr(
+            cuda, "compile_kernels", lambda sources, arch: [Kernel(*each, b"", 0, 0) for each in sources]
+        )
