@@ -78,6 +78,23 @@ def test_a_swapped_tile_is_no_wider_than_the_rows_need(device, m, width, pingpon
     assert f"MMA_64x{width}x16" in kernel.source
 
 
+def in_pairs(accum):
+    return torch.stack([accum.T, accum.T.relu()], -1)
+
+
+def unchanged(accum):
+    return accum
+
+
+@pytest.mark.parametrize(("fn", "dtype"), [(in_pairs, torch.bfloat16), (unchanged, torch.int8)])
+def test_a_swapped_tile_stays_whole_for_wide_stores_and_for_int8(device, fn, dtype):
+    config = {"kernel": "hopper", "tile_m": 128, "tile_n": 160, "swap": True, "splits": 1}
+    a, b = (torch.randint(-2, 3, (rows, 64), device=device).to(dtype) for rows in (536, 200))
+    assert torch.equal(plan(fn, config, device)(a, b.T).double(), fn(a.double() @ b.double().T))
+    (kernel,) = evtc.Gemm(fn, arch="sm_90a", config=config).compile(a, b.T).kernels
+    assert "MMA_64x160x" in kernel.source
+
+
 def logistic(accum, x):
     return (accum + x).sigmoid(), F.silu(accum + x)
 

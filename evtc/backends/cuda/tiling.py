@@ -5,6 +5,8 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cache
 
+import torch
+
 from evtc.backends.cuda import analysis
 from evtc.backends.cuda.access import dtype_of, has_wide_rows, is_promoted, ragged_axis, side_b
 from evtc.ir.stage import WARP_ROW, Access, Segment, Store
@@ -117,8 +119,9 @@ def frame_of(segment: Segment, tiling: Tiling) -> Frame:
 def _trim(segment: Segment) -> int:
     """As much as takes no further tile. The epilogue's wide accesses along a row would need whole chunks."""
     accesses = [*segment.reads, *(write.to for write in segment.writes if isinstance(write, Store))]
-    is_contiguous = any(each.buffer and each.strides[len(segment.sizes) - 1] == 1 for each in accesses)
-    if is_contiguous or is_promoted(segment) or not side_b(segment).k_major:
+    is_wide = any(each.buffer and each.strides[len(segment.sizes) - 1] in (1, 2) for each in accesses)  # 2 for pairs
+    b = side_b(segment)
+    if is_wide or is_promoted(segment) or not b.k_major or b.dtype == torch.int8:  # whose MMAs are 16 columns apart
         return 0
     cols = segment.sizes[-1]
     return minimum(FILLING_WIDTH - round_up(ceil_div(cols, ceil_div(cols, FILLING_WIDTH)), 8), 24)
