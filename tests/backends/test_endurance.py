@@ -114,6 +114,15 @@ def test_a_thousand_runs_give_the_same_bits(device, family, assert_repeats):
     assert_repeats(lambda: plan(*args))
 
 
+def test_a_thousand_runs_of_narrowed_tiles_give_the_same_bits(device, assert_repeats):
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    m, n, k = (530, 12008, 328) if device == "cuda" else (72, 40, 328)
+    plan = evtc.Gemm(elementwise, config=FAMILIES["swapped"][1] | {"splits": 1})
+    args = *operands(m, n, k, device, layout="rc"), randn(n, device=device), randn(m, n, device=device)
+    assert_repeats(lambda: plan(*args))
+
+
 @pytest.mark.parametrize("rows", [1, 128])
 def test_a_thousand_block_scaled_runs_give_the_same_bits(device, rows, assert_repeats):
     m, n, k = (4500, 2304, 528) if device == "cuda" else (72, 256, 272)
@@ -132,6 +141,18 @@ def test_a_thousand_grouped_runs_give_the_same_bits(device, form, assert_repeats
         "ragged K": lambda: evtc.grouped_gemm(a.T, other, F.gelu, offs=offs),
     }
     assert_repeats(calls[form])
+
+
+def gathered(table, index, weights, other, offs):
+    return evtc.grouped_gemm(table[index], weights, offs=offs), evtc.grouped_gemm(table[index].T, other, offs=offs)
+
+
+def test_a_thousand_gathering_runs_give_the_same_bits(device, assert_repeats):
+    counts, n, k = ([700, 0, 1301, 3, 500] * 8, 760, 328) if device == "cuda" else ([7, 0, 13], 24, 16)
+    table, index = randn(61, k, device=device), torch.randint(61, (sum(counts),), device=device)
+    weights, other = randn(len(counts), k, n, device=device), randn(sum(counts), n, device=device)
+    plan, offs = evtc.fuse(gathered), torch.tensor(counts, device=device).cumsum(0)
+    assert_repeats(lambda: plan(table, index, weights, other, offs))
 
 
 @pytest.mark.parametrize("config", [None, "portable"])
