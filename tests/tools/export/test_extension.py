@@ -270,6 +270,17 @@ def test_ragged_k(extension, device, arch):
     check_against(lambda a, b: op(a, b, offs), lambda a, b: by_depth(torch.tanh, a, b, offs, (), ""), a, b)
 
 
+def test_gathered_operands(extension, device, arch):
+    def gathered(table, b, index, offs):
+        return evtc.grouped_gemm(table[index], b, offs=offs)
+
+    _, b, offs = ragged_operands(SIZES, 72, 40, device, layout="c")
+    (table, b), index = leaves_like((randn(61, 40, device=device), b)), torch.randint(61, (sum(SIZES),), device=device)
+    compiled = evtc.fuse(gathered, arch=arch).compile(table, b, index, offs)
+    theirs = lambda table, b, index, offs: by_rows(torch.clone, table[index], b, offs, (), "")  # noqa: E731
+    check_against(extension(compiled).gathered, theirs, table, b, index, offs)
+
+
 def test_dropout_follows_the_seed_in_both_directions(extension, device, arch):
     def drop(accum, p):
         return F.dropout(accum, p)
