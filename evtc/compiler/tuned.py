@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from evtc.backends.cuda import analysis
-from evtc.backends.cuda.access import ragged_axis
+from evtc.backends.cuda.access import gather_of, ragged_axis
 from evtc.backends.cuda.config import candidates, check_config, estimate
 from evtc.backends.cuda.kernel import Generated
 from evtc.backends.cuda.tiling import ceil_div
@@ -151,10 +151,14 @@ class Scratch:
         segments = [segment for stage in self.program.stages for segment in stage.segments]
         totals = {segment.groups.offs: segment.groups.total for segment in segments if segment.groups}
         weights = {part.buffer for segment in segments for each in segment.factors for part in each.b}
+        gathers = (gather_of(operand) for segment in segments for operand in (segment.a, *segment.b))
+        rows = {gather.indices: max(gather.table.shape[0], 1) for gather in gathers if gather}
 
         def tensor(buffer: Buffer, given: Tensor | None) -> Tensor:
             if given is not None and given.device == device:
                 return given
+            if buffer in rows:  # random bytes would be clamped to two rows, which stay in the cache
+                return torch.randint(rows[buffer], (buffer.span,), generator=generator, device=device).to(buffer.dtype)
             return _offsets(buffer, totals[buffer], device) if buffer in totals else _random(buffer, generator)
 
         first = [tensor(*pair) for pair in itertools.zip_longest(buffers, self.given)]

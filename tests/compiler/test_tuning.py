@@ -271,6 +271,16 @@ def test_results_are_shared_by_a_bucket_of_m(card, launches):
     assert races(300, n=264) == races(300, fn=lambda accum, bias: accum + bias) == 2
 
 
+def test_a_gathered_operand_is_timed_on_rows_from_all_of_its_table(card, launches):
+    def gathered(table, b, index, offs):
+        return evtc.grouped_gemm(table[index], b, offs=offs)
+
+    args = meta(50, 64), meta(4, 64, 64), meta(2000, dtype=torch.int64), meta(4, dtype=torch.int32)
+    with torch.no_grad():
+        evtc.fuse(gathered, arch="sm_90a", autotune=True).compile(*args)
+    assert launches and all(tensors[1].unique().tolist() == list(range(50)) for tensors in launches)
+
+
 def test_other_headers_search_again_and_keep_the_old_results(card, launches, monkeypatch):
     def races(digest):
         monkeypatch.setattr(tuned.toolchain, "headers_digest", lambda: digest)
