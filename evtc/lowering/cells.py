@@ -5,8 +5,8 @@ is first evaluated along that side, so only a mask that has no such form, as a t
 """
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from evtc.ir import build
 from evtc.ir.graph import Graph
 from evtc.ir.node import Node, walk
 from evtc.ir.shapes import Shape
-from evtc.ir.stage import Access, Buffer, Program, Segment, Stage, Store, Target
+from evtc.ir.stage import Access, Buffer, PartialReduce, Program, Segment, Stage, Store, Target
 from evtc.ir.sweep import CELL, HIDDEN, PLAIN
 from evtc.ir.terms import Term, where
 from evtc.lowering.nests import Body, temporary
@@ -99,65 +99,79 @@ def lower_cells(
         is_bounded = (arg in derived or len(sides[arg]) < 2 or arg.dtype == torch.bool for arg in node.args)
         if len(sides[node]) == 2 and _rule(node) and all(is_bounded):
             derived.add(node)
+    order = list(walk(conditions.outputs, stop=lambda node: node not in derived))
 
-    names = itertools.count()
-    loops: dict[Sides, _Loop] = {}
-    writes: dict[Sides, list[Store]] = defaultdict(list)
-    last = _Loop(conditions, reads, sizes, cells.shape, (), names)
-    bounds: dict[Node, Bounds] = {}
+    last = _Loop(conditions, reads, cells.shape)
+    bounds, first = dict[Node, Bounds](), []
+    for along in ((-2,), (-1,), (-2, -1)):
+        if nodes := [node for node in order if node not in derived and sides[node] == along]:
+            is_full = len(along) == 2
+            segment, ends = _scan(nodes, sizes, last, target) if is_full else _scan_side(nodes, sizes, last, *along)
+            bounds |= {node: Bounds(*map(_int, ends[2 * i : 2 * i + 2])) for i, node in enumerate(nodes)}
+            first.append(segment)
     sure = Term(build.scalar(True, torch.bool))  # that nothing overflows
-    for node in walk(conditions.outputs, stop=lambda node: node not in derived):
+    for node in order:
         if node in derived and (rule := _rule(node)):
             bounds[node] = rule(*(bounds[arg] for arg in node.args))
             for low, high in (bounds[arg] for arg in node.args if node.op in _ARITHMETIC):
                 limit = 2 ** (8 * node.dtype.itemsize - 2)
                 sure = sure & (low > -limit) & (high < limit)
-        elif along := sides[node]:
-            if along not in loops:
-                shape = (*cells.shape[:-2], *(cells.shape[axis] for axis in along), CELL ** len(along))
-                loops[along] = _Loop(conditions, reads, sizes, shape, along, names)
-            dtype, ends = torch.int64 if node.dtype == torch.int64 else torch.int32, []
-            for kind in ("amin", "amax"):
-                to = temporary(kind, dtype, loops[along].sizes[:-1])
-                value = Node("row_reduce", (build.convert(loops[along].value(node), dtype),), (kind,), dtype)
-                writes[along].append(Store(value, Access(to, 0, (*to.strides, 0))))
-                steps = dict(zip(along, to.strides[-len(along) :], strict=True))
-                strides = (*to.strides[: -len(along)], steps.get(-2, 0), steps.get(-1, 0))
-                ends.append(_int(Term(last.body.load(Access(to, 0, strides)))))
-            bounds[node] = Bounds(*ends)
-        else:
+        elif node not in bounds:
             bounds[node] = Bounds(*[_int(Term(last.value(node)))] * 2)
 
     hidden, plain = (bounds[node].low for node in conditions.outputs)
     state = build.cast(where(sure, hidden * HIDDEN + plain * PLAIN, 0).node, cells.dtype)
-    first = [loop.segment(writes[along]) for along, loop in loops.items()]
     stages = (first, [last.segment([Store(state, Access(cells, 0, cells.strides))])])
-    temporaries = tuple(write.to.buffer for each in writes.values() for write in each if write.to.buffer)
+    temporaries = tuple(read.buffer for read in last.body.reads if read.buffer and read.buffer not in buffers)
     return Program(tuple(buffers), temporaries, tuple(Stage(tuple(x), target.schedule(x)[0]) for x in stages if x))
 
 
-class _Loop:
-    """Over the cells `along` these sides, and then over each one's points. Past an edge, it repeats the last point."""
+def _extremes(values: Iterable[Node]) -> list[tuple[str, Node]]:
+    ints = (x if x.dtype == torch.int64 else build.convert(x, torch.int32) for x in values)
+    return [(kind, x) for x in ints for kind in ("amin", "amax")]
 
-    def __init__(
-        self,
-        conditions: Graph,
-        reads: Sequence[Access],
-        points: Shape,
-        sizes: Shape,
-        along: Sides,
-        names: "itertools.count[int]",
-    ) -> None:
-        self.conditions, self.reads, self.sizes, self.names = conditions, reads, sizes, names
-        self.body, self.batch = Body(), len(points) - 2
+
+def _scan_side(nodes: Sequence[Node], points: Shape, last: "_Loop", axis: int) -> tuple[Segment, list[Term]]:
+    """What finds each node's least and greatest value along a cell's side, and how `last` reads those."""
+    loop = _Loop(last.conditions, last.reads, (*last.sizes[:-2], last.sizes[axis], CELL))
+    position = loop.index(-2) * CELL + loop.index(-1)
+    loop.coordinates[axis] = position.apply("minimum", loop.known(points[axis] - 1))  # past the end, the last again
+    writes, ends = [], []
+    for kind, value in _extremes(map(loop.value, nodes)):
+        to = temporary(kind, value.dtype, loop.sizes[:-1])
+        writes.append(Store(Node("row_reduce", (value,), (kind,), value.dtype), Access(to, 0, (*to.strides, 0))))
+        ends.append(Term(last.body.load(Access(to, 0, (*to.strides[:-1], int(axis == -2), int(axis == -1))))))
+    return loop.segment(writes), ends
+
+
+def _scan(nodes: Sequence[Node], points: Shape, last: "_Loop", target: Target) -> tuple[Segment, list[Term]]:
+    """The same over all points. The cells that lie in one of the target's tiles share its bounds."""
+    body, origins = Body(), last.conditions.origins
+    values = _extremes(body.rebuild(nodes, last.reads, origins, body.load))
+    writes = [PartialReduce(value, kind, True, True, ()) for kind, value in values]
+    segment = Segment((*last.sizes[:-2], *points[-2:]), tuple(body.reads), tuple(writes), origins=body.origins)
+    (tile,) = target.schedule([segment])[1]
+    high, wide = ((n + CELL - 1) // CELL for n in tile)  # in cells
+    # A kernel's tile is whole cells, or else covers its side. The interpreter takes any tile.
+    tile = high * CELL, tile[1] if tile[1] >= points[-1] else wide * CELL
+    shape = (*last.sizes[:-2], (last.sizes[-2] + high - 1) // high, (last.sizes[-1] + wide - 1) // wide)
+    row, col = last.index(-2).apply("floordiv", high), last.index(-1).apply("floordiv", wide)
+    distance, ends = (row * last.known(shape[-1]) + col).node, []
+    for number, write in enumerate(writes):
+        to = temporary(write.kind, write.value.dtype, shape)
+        writes[number] = replace(write, to=(Access(to, 0, to.strides),))
+        ends.append(Term(last.body.lookup(Access(to, 0, (*to.strides[:-2], 0, 0)), distance, 1)))
+    return replace(segment, writes=tuple(writes), tile=tile), ends
+
+
+class _Loop:
+    """Has the batch axes of the modifier's points, whose row and column it finds at `coordinates`."""
+
+    def __init__(self, conditions: Graph, reads: Sequence[Access], sizes: Shape) -> None:
+        self.conditions, self.reads, self.sizes, self.body = conditions, reads, sizes, Body()
         self.coordinates: dict[int, Term] = {}
-        for number, axis in enumerate(along):
-            within = self._index(len(sizes) - 1, 1)
-            if len(along) == 2:
-                within = within & CELL - 1 if number else within.apply("rshift", CELL.bit_length() - 1)
-            last = self._known(points[axis] - 1, torch.int32)
-            self.coordinates[axis] = _int((self._index(self.batch + number, CELL) + within).apply("minimum", last))
         self._values: dict[Node, Node] = {}
+        self._names = itertools.count()
 
     def value(self, root: Node) -> Node:
         new = self._values
@@ -171,22 +185,22 @@ class _Loop:
     def segment(self, writes: Sequence[Store]) -> Segment:
         return Segment(self.sizes, tuple(self.body.reads), tuple(writes), origins=self.body.origins)
 
+    def index(self, axis: int) -> Term:
+        strides = tuple(int(each == axis) for each in range(-len(self.sizes), 0))
+        return Term(self.body.leaf("index", Access(None, 0, strides), torch.int64))
+
+    def known(self, value: int) -> Term:
+        """Its number keeps it apart from a size that happens to be equal, which would make another kernel."""
+        return Term(build.scalar(Node("known", (), (value, "cells", next(self._names)), int), torch.int64))
+
     def _moved(self, node: Node, new: Mapping[Node, Node]) -> Node:
         args = [new[arg] for arg in node.args]
         if node.op not in _READS:
             return node.with_args(args)
         read = self.reads[node.attrs[0]]
-        first = Access(read.buffer, read.offset, (*read.strides[:-2], *[0] * (len(self.sizes) - self.batch)))
+        first = replace(read, strides=(*read.strides[:-2], 0, 0))
         steps = [(x, read.strides[axis]) for axis, x in self.coordinates.items() if read.strides[axis]]
-        terms = [*map(Term, args), *(x if step == 1 else x * self._known(step, torch.int64) for x, step in steps)]
+        terms = [*map(Term, args), *(x * self.known(step) for x, step in steps)]
         if node.op == "index":
             return sum(terms, Term(self.body.leaf("index", first, node.dtype))).node
         return self.body.lookup(first, sum(terms[1:], terms[0]).node, 1) if terms else self.body.load(first)
-
-    def _index(self, axis: int, step: int) -> Term:
-        strides = tuple(step * (each == axis) for each in range(len(self.sizes)))
-        return Term(build.convert(self.body.leaf("index", Access(None, 0, strides), torch.int64), torch.int32))
-
-    def _known(self, value: int, dtype: torch.dtype) -> Term:
-        """Its number keeps it apart from a size that happens to be equal, which would make another kernel."""
-        return Term(build.scalar(Node("known", (), (value, "cells", next(self.names)), int), dtype))

@@ -78,7 +78,8 @@ def build(
     built = cuda.CudaProgram(program, compiled, [line, tuned.note] if tuned else [line])
     if tuned and tuned.postponed and card:
         inputs = [tensor is not None for tensor in examples]
-        built.run = Postponed(built.run, card, inputs, functools.partial(build, sweep, options, gpu, name))
+        rebuild: Any = functools.partial(build, sweep, options, gpu, name)  # without dq, it gives a program
+        built.run = Postponed(built.run, card, inputs, rebuild)
     return built
 
 

@@ -12,7 +12,8 @@ from evtc.ir.sweep import CELL, HIDDEN, PLAIN
 from evtc.operators.attention import arguments
 from tests.gradients import frozen, gradients_of, leaves_like
 from tests.operators.attention.common import biased, check, eager, qkv, softcap, window
-from tests.support import randn
+from tests.pytorch.common import assert_same, compiled
+from tests.support import assert_accurate, randn
 
 pytestmark = pytest.mark.odd
 
@@ -233,12 +234,50 @@ def test_documents_in_a_fused_function(device):
     torch.testing.assert_close(got, want, atol=0.1, rtol=0.05)
 
 
-def test_a_new_mask_compiles_nothing():
-    def kernels(length, *args):
-        built = plan.compile(*leaves_like(qkv("meta", length, length, widths=(128, 128))), *args)
+def test_a_new_mask_or_length_compiles_nothing():
+    def kernels(length, size):
+        built = plan.compile(*leaves_like(qkv("meta", length, length, widths=(128, 128))), size)
         return [*built.kernels, *built.backward_kernels]
 
-    plan = evtc.Attention(banded, arch="sm_90a")
-    first = kernels(4096, 100, 0, 4, 64)
+    plan = evtc.Attention(window, arch="sm_90a")
+    first = kernels(4096, 100)
+    assert [each.name.split("_")[3] for each in first if "attention" in each.name] == ["forward", "keys"]
     assert not any("Performance Loss" in each.log for each in first)
-    assert [each.name for each in kernels(3000, 1000, 7, 0, 1)] == [each.name for each in first]
+    assert [each.name for each in kernels(3000, 1000)] == [each.name for each in first]
+
+
+def test_a_mask_of_few_keys_and_many_queries_is_scanned(device):
+    mask = torch.arange(140_000, device=device)[:, None] % 1000 // 30 > torch.arange(24, device=device)
+    q, k, v = qkv(device, 140_000, 24, batch=(), counts=(1, 1, 1), widths=(8, 8))
+    want = eager(q.double(), k.double(), v.double(), given, mask)
+    assert_accurate(evtc.attention(q, k, v, given, mask), want, eager(q, k, v, given, mask))
+
+
+def test_torch_compile_needs_no_new_graph_for_a_new_mask(device):
+    def attend(q, k, v, ids, lengths, size):
+        return evtc.attention(q, k, v, documents, ids, lengths, size, is_causal=True)
+
+    traced, counter = compiled(attend, dynamic=True)
+    for length in (300, 410):
+        _, *args = random_mask("documents", random.Random(length), length, length, device)
+        assert_same(traced, attend, *leaves_like(qkv(device, length, length, counts=(4, 4, 4))), *args)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.cuda
+def test_a_cuda_graph_follows_its_mask():
+    def step():
+        out = evtc.attention(*leaves, given, mask)
+        return out, *torch.autograd.grad(out, leaves, out.detach())
+
+    mask, graph = random_blocks(random.Random(0), (2, 1), 300, 400, "cuda"), torch.cuda.CUDAGraph()
+    leaves = leaves_like(qkv("cuda", 300, 400))
+    step()
+    with torch.cuda.graph(graph):
+        replayed = step()
+    for seed in (1, 2):
+        mask.copy_(random_blocks(random.Random(seed), (2, 1), 300, 400, "cuda"))
+        graph.replay()
+        fresh = leaves_like(leaves)
+        out = evtc.attention(*fresh, given, mask)
+        assert all(map(torch.equal, replayed, (out, *torch.autograd.grad(out, fresh, out.detach()))))

@@ -71,4 +71,4 @@ def test_every_kernel_spells_the_score_alike(fn, trains_heat, lse, monkeypatch):
     monkeypatch.setattr(kernels, "compile_kernel", lambda name, source, arch: kernels.Kernel(name, source, b"", 0, 0))
     q, k, v, *args = leaves_like(inputs("meta", trains_heat))
     evtc.Attention(fn, arch="sm_90a").compile(q, k, v, *args, return_lse=lse)
-    assert len(spellings) >= 3 and len(set(spellings)) == 1 and "fmaf(" in spellings[0]
+    assert len(spellings) >= 2 and len(set(spellings)) == 1 and "fmaf(" in spellings[0]

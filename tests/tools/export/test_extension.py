@@ -218,6 +218,19 @@ def test_attention(extension, device, arch, rows_first, return_lse):
         same_as_the_plan(ours, functools.partial(plan, *call, 0.1, scale=0.2, q_offset=15, **options), call)
 
 
+def test_attention_with_a_mask_and_a_table(extension, device, arch):
+    def near(scores, table, ids, size):
+        rows, cols = evtc.rows(scores), evtc.cols(scores)
+        scores = scores + table[(rows - cols).clamp(-4, 4)]
+        return scores.masked_fill((ids[rows] != ids[cols]) | (rows - cols > size), -torch.inf)
+
+    leaves = leaves_like((*(randn(2, 300, 16, device=device) for _ in range(3)), randn(9, device=device)))
+    plan, index = evtc.Attention(near, arch=arch), torch.arange(300, device=device)
+    op = extension(plan.compile(*leaves, index // 100, 50)).near
+    for args in ((index // 100, 50), (index // 170, 200)):
+        same_as_the_plan(functools.partial(op, *leaves, *args), functools.partial(plan, *leaves, *args), leaves)
+
+
 @pytest.mark.parametrize("device", ["cpu"])
 def test_attention_on_a_lone_key_passes_no_rounding_to_its_scores(extension, device):
     leaves = leaves_like(tuple(randn(2, rows, 16, device=device) for rows in (1, 9, 9)))
