@@ -330,7 +330,7 @@ def test_candidates_check_nothing_and_the_winner_does(launches, monkeypatch):
     monkeypatch.setattr(attention_kernels, "compile_kernel", lambda name, source, arch: Kernel(name, source, b"", 0, 0))
 
     def divided(scores, n):
-        return scores + evtc.cols(scores) // n
+        return scores + (evtc.cols(scores) - evtc.rows(scores)) // n
 
     with tuning.listing() as listed:
         q, inputs = meta(1, 2, 64, 64), (meta(200, 64), meta(128, 64), meta(9, 128), meta(200, dtype=torch.int64), 3)

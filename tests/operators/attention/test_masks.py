@@ -83,6 +83,13 @@ def test_each_length_of_step(config):
 
 
 @pytest.mark.cuda
+def test_a_masked_forward_is_tuned():
+    q, k, v = qkv("cuda", 700, 1100)
+    got = evtc.Attention(window, autotune=True, config={"tile_n": 64, "pingpong": True})(q, k, v, 90)
+    assert_accurate(got, eager(q.double(), k.double(), v.double(), window, 90), eager(q, k, v, window, 90))
+
+
+@pytest.mark.cuda
 def test_more_tiles_than_multiprocessors_and_more_steps_than_lanes():
     q, k, v = qkv("cuda", 4500, 4500, batch=(1,), counts=(16, 8, 8), widths=(128, 128))
     check(banded, q, k, v, 300, 0, 3, 1)
