@@ -30,7 +30,7 @@ _POINTWISE = "A score modifier works on each score alone."
 _REACH: dict[str, Callable[[list[int]], int]] = {
     **dict.fromkeys(("add", "sub"), sum),
     **dict.fromkeys(("neg", "abs", "relu", "minimum", "maximum", "clamp_min", "clamp_max"), max),
-    **dict.fromkeys(("floordiv", "truncdiv", "remainder", "fmod"), max),
+    **dict.fromkeys(("floordiv", "truncdiv", "remainder", "fmod", "in_range", "where"), max),
     "mul": math.prod,
 }
 
@@ -210,8 +210,8 @@ class _ShortIndices:
         elif node.op == "scalar":
             value = MAX_LENGTH if node.args[0] is ROW_OFFSET else Shapes({}).value(node.args[0])
             twin, reach = build.scalar(node.args[0], torch.int32), abs(value) if isinstance(value, int) else 2**63
-        elif node.op in _REACH and all(arg in self.short for arg in node.args):
-            twins, reaches = zip(*(self.short[arg] for arg in node.args), strict=True)
+        elif node.op in _REACH and all(arg in self.short or arg.dtype == torch.bool for arg in node.args):
+            twins, reaches = zip(*(self.short.get(arg, (arg, 0)) for arg in node.args), strict=True)
             twin, reach = build.pointwise(node.op, *twins), _REACH[node.op](list(reaches))
         else:
             return node

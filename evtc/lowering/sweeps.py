@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from evtc.ir import build
+from evtc.ir.checks import unchecked_sweep
 from evtc.ir.node import Node, compute_dtype
 from evtc.ir.stage import Access, Buffer, PartialReduce, Segment, Store
 from evtc.ir.sweep import UNMASKED, Sweep
@@ -86,7 +87,7 @@ class Sweeper:
             segment = replace(segment, sizes=sizes, reads=turned)
         resident, streamed = ((k, v), (q, do)) if keys else ((q, do), (k, v))
         buffers = (*operands, *statistics, *filter(None, (*sums, dq)), *shares.values(), *self._last())
-        return Sweep(
+        sweep = Sweep(
             kind,
             segment,
             segment.writes if self.precise else tuple(exact),
@@ -103,6 +104,7 @@ class Sweeper:
             cells=self.cells,
             dq=dq,
         )
+        return unchecked_sweep(sweep)  # the forward has checked the same points, and a trap costs many registers
 
     def _last(self) -> list[Buffer]:
         return [*self.arguments, *filter(None, [self.cells])]

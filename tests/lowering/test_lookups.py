@@ -150,7 +150,7 @@ def test_refusals():
         "may share memory": lambda: evtc.gemm(a, b, lambda x: x[i[0]].mul_(2) + x),
         "max_norm": lambda: evtc.gemm(a, b, lambda x: F.embedding(i, table, max_norm=1.0)),
         "group's rows cannot be indexed": lambda: evtc.grouped_gemm(a, b[None], lambda x: x[j], offs=i[:1].abs()),
-        "cannot use the scores in a lookup": lambda: evtc.attention(a, a, a, lambda s: s[evtc.rows(s)[:, 0] % 3]),
+        "changes the scores' shape": lambda: evtc.attention(a, a, a, lambda s: table[0][s.long()]),
     }
     for reason, call in refused.items():
         with pytest.raises(evtc.EpilogueError, match=said(reason)):
