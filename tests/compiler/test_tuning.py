@@ -337,7 +337,7 @@ def checked(accum, table, i, n):
 
 def test_candidates_check_nothing_and_the_winner_does(launches):
     def divided(scores, n):
-        return scores + evtc.cols(scores) // n
+        return scores + (evtc.cols(scores) - evtc.rows(scores)) // n
 
     with tuning.listing() as listed:
         q, inputs = meta(1, 2, 64, 64), (meta(200, 64), meta(128, 64), meta(9, 128), meta(200, dtype=torch.int64), 3)

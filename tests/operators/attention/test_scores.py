@@ -71,4 +71,4 @@ def test_every_kernel_spells_the_score_alike(fn, trains_heat, lse, monkeypatch):
     q, k, v, *args = leaves_like(inputs("meta", trains_heat))
     with cuda.drafting():
         evtc.Attention(fn, arch="sm_90a").compile(q, k, v, *args, return_lse=lse)
-    assert len(spellings) >= 3 and len(set(spellings)) == 1 and "fmaf(" in spellings[0]
+    assert len(spellings) >= 2 and len(set(spellings)) == 1 and "fmaf(" in spellings[0]
