@@ -406,5 +406,5 @@ def test_the_manuals_example():
     manual, scope = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8"), {}
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], scope)
     x, w1, bias, w2 = (scope[name] for name in ("x", "w1", "bias", "w2"))
-    assert_close(scope["hidden"], F.linear(F.gelu(F.linear(x, w1, bias)), w2))
-    assert all(scope[name].grad.any() for name in ("x", "w1", "bias", "w2", "head"))
+    assert_close(scope["y"], F.linear(F.gelu(F.linear(x, w1, bias)), w2))
+    assert all(scope[name].grad.any() for name in ("x", "w1", "bias", "w2"))
