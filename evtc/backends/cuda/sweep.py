@@ -66,7 +66,8 @@ class SweepWriter:
         self.scratch = max([self.visitors.scratch, *slots])
         most = min(tiling.stages or _MOST_STAGES, _MOST_STAGES) if self.hopper else 1
         self.stages = min((room - self.warps * self.scratch) // stage, most)
-        has_pieces = self.hopper and tiling.pingpong and tiling.tile_n * lines[0] == 4 * PIECE
+        # A step's dq must be two pieces of 64 by 64, one for each warpgroup.
+        has_pieces = self.hopper and tiling.pingpong and (tiling.tile_n, lines[0] // 2) in ((128, 64), (64, 128))
         self.fits = self.stages >= least and (has_pieces or not sweep.dq)
         self.shared_bytes = fixed + self.warps * self.scratch + self.stages * stage
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import evtc
+from evtc.compiler import cuda
 from evtc.operators.attention import steps
 from tests.gradients import frozen, gradients_of, leaves_like, saved_by
 from tests.operators.attention.common import check, eager, heads, qkv, softcap
@@ -16,10 +17,19 @@ odd = pytest.mark.odd
 
 @odd
 @pytest.mark.parametrize(
-    "widths", [(8, 8), (40, 24), (80, 80), (128, 64), (64, 136), (192, 128), (256, 256), (248, 16), (20, 3)], ids=str
+    "widths",
+    [(8, 8), (40, 24), (80, 80), (128, 64), (64, 136), (192, 128), (256, 256), (248, 16), (224, 32), (20, 3)],
+    ids=str,
 )
 def test_head_sizes(widths, device):
     check(softcap, *qkv(device, 141, 203, widths=widths), 3.0, is_causal=True, q_offset=30)
+
+
+@pytest.mark.parametrize("width", [64, 96, 128, 192, 224])
+def test_one_sweep_gives_dq_too_only_for_heads_of_up_to_128(width):
+    with cuda.drafting():
+        built = evtc.Attention(arch="sm_90a").compile(*leaves_like(qkv("meta", 300, 300, widths=(width, 32))))
+        assert any("attention_dq.cuh" in kernel.source for kernel in built.backward_kernels) == (width <= 128)
 
 
 @odd
