@@ -28,8 +28,9 @@ from evtc.passes.chunking import SMALL
 
 _SLOWER = 0.02  # a mainloop with an epilogue, beside cuBLAS's
 _HOST = 15  # microseconds that a call costs the host, beside its launches
-_TILE = 128  # queries
-_HIDDEN = 0.5
+_TILE, _SHORT = 128, 512  # queries in one of attention's tiles; and under this length, PyTorch's was the faster
+_NARROW = 64  # a head size up to which an additive mask that hides nothing is read faster by PyTorch
+_SPARED = 0.5  # of the time of a masked attention's products, at the card's full rate
 
 
 def veto(reader: FxReader, graph: Graph) -> str:
@@ -74,14 +75,15 @@ def attention_veto(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, result: Tensor
     """For the examples of a call of SDPA, whose gain is in the tiles that its mask hides, and in not reading that."""
     *batch, queries, keys, width = map(example, (*result.shape[:-1], k.size(-2), q.size(-1) + v.size(-1)))
     machine = _machine(result.device)
-    if mask.dtype != torch.bool:
-        return "its mask is additive"
+    is_bias = mask.requires_grad or (mask.dim() > 2 and example(mask.size(-3)) > 1)
+    if mask.dtype != torch.bool and (is_bias or width <= 2 * _NARROW):
+        return "its mask is additive, and may hide nothing"
     if example(q.size(-1)) % 8 or example(v.size(-1)) % 8:
         return "a head size is no multiple of 8"
-    if queries < _TILE or math.prod(batch) * math.ceil(queries / _TILE) < machine.multiprocessors:
-        return "it has too few queries to fill the GPU"
+    if min(queries, keys) < _SHORT or math.prod(batch) * math.ceil(queries / _TILE) < machine.multiprocessors:
+        return "it has too few queries or keys"
     passes = 3.5 if result.requires_grad else 1
-    if _HIDDEN * machine.microseconds(0, passes * math.prod(batch) * queries * keys * width) < _HOST * math.ceil(
+    if _SPARED * machine.microseconds(0, passes * math.prod(batch) * queries * keys * width) < _HOST * math.ceil(
         passes
     ):
         return "it would gain too little"

@@ -17,6 +17,7 @@ from evtc.api.attention import attention
 from evtc.errors import EvtcError
 
 _FEW = 32  # queries, as in decoding. They would leave most of each tile empty, and plan anew for each length
+_LARGE = 2**27  # elements of repeated keys. From here on, eager attention's copies of them cost more than that
 _WIDEST = 256  # head size
 
 
@@ -41,7 +42,10 @@ def forward(
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     is_causal = bool(is_causal and support == "sdpa" and attention_mask is None and queries > 1)
     has_extras = softcap is not None or sinks is not None
-    has_gain = has_extras or (attention_mask is not None and attention_mask.dtype == torch.bool)
+    if queries < _FEW:
+        has_gain = has_extras and query.shape[0] * query.shape[1] * keys * key.shape[-1] >= _LARGE
+    else:
+        has_gain = has_extras or (attention_mask is not None and attention_mask.dtype == torch.bool)
     if has_gain and _has_kernel(query, value, kwargs):
         options: dict[str, Any] = {
             "scale": kwargs.get("scaling"),
@@ -73,7 +77,7 @@ def _modified(scores: Tensor, softcap: float | None, mask: Tensor | None) -> Ten
 def _has_kernel(query: Tensor, value: Tensor, kwargs: dict[str, Any]) -> bool:
     if kwargs.get("dropout") or kwargs.get("output_attentions") or kwargs.get("position_bias") is not None:
         return False
-    if query.shape[-2] < _FEW or max(query.shape[-1], value.shape[-1]) > _WIDEST:
+    if max(query.shape[-1], value.shape[-1]) > _WIDEST:
         return False
     return query.is_cpu or (query.is_cuda and (query.dtype.itemsize == 2 or torch.is_autocast_enabled("cuda")))
 

@@ -96,6 +96,16 @@ def test_generating(kind, form, cache, device, calls):
     assert calls == [LENGTH] * 2  # and then decoding is left to stock code
 
 
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
+def test_decoding_from_a_large_cache(kind, calls, monkeypatch):
+    monkeypatch.setattr("evtc.transformers.attention._LARGE", 3 * 4 * 16 * 20)  # which the windows' caches are under
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    inputs = {name: x[[0, 1, 1]] for name, x in batch("padded").items() if name != "use_cache"}
+    got, want = (model.generate(**inputs, **options).logits for model in models(kind)[:2])
+    torch.testing.assert_close(got, want)
+    assert calls == [LENGTH, LENGTH, 1, 1]
+
+
 @pytest.mark.parametrize(("softcap", "queries"), [(None, 5), (1.5, 35)])
 def test_with_no_mask_the_queries_are_the_last(softcap, queries):
     from evtc.transformers import attention

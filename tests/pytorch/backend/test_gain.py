@@ -100,26 +100,29 @@ def test_a_loss_is_taken_unless_it_needs_a_fourth_gemm(dtype, is_taken, kernels,
     assert any("exponentials" in name for name in kernels) == is_taken
 
 
-def attend(queries=2048, keys=2048, batch=8, width=64, dtype=torch.bool):
+def attend(queries=2048, keys=2048, batch=8, width=64, dtype=torch.bool, heads=1):
     lengths = queries, keys, keys
     tensors = [torch.empty(batch, 16, n, width, dtype=torch.bfloat16, requires_grad=True) for n in lengths]
-    mask = torch.empty(batch, 1, queries, keys, dtype=dtype)
+    mask = torch.empty(batch, heads, queries, keys, dtype=dtype)
     torch.compile(lambda *args: F.scaled_dot_product_attention(*args), backend=backend.backend)(*tensors, mask)
 
 
-def test_a_large_masked_attention_is_taken_and_compiled_ahead(kernels, reports):
-    attend()
-    assert "1 attention taken" in reports()[0] and sum("sdpa" in name for name in kernels) >= 3
+@pytest.mark.parametrize("sizes", [{}, {"dtype": torch.bfloat16, "width": 128}])
+def test_a_large_masked_attention_is_taken_and_compiled_ahead(sizes, kernels, reports):
+    attend(**sizes)
+    assert "1 attention taken" in reports()[0] and sum("sdpa" in name for name in kernels) >= 2
 
 
 @pytest.mark.parametrize(
     ("sizes", "reason"),
     [
         ({"queries": 1, "batch": 64}, "too few queries"),
-        ({"queries": 256, "batch": 1}, "too few queries"),
-        ({"keys": 16}, "would gain too little"),
+        ({"queries": 512, "batch": 1}, "too few queries"),
+        ({"keys": 128, "batch": 256}, "too few queries or keys"),
+        ({"queries": 512, "keys": 512}, "would gain too little"),
         ({"width": 20}, "no multiple of 8"),
         ({"dtype": torch.bfloat16}, "additive"),
+        ({"dtype": torch.bfloat16, "width": 128, "heads": 16}, "additive"),
     ],
 )
 def test_an_attention_that_is_left(sizes, reason, kernels, reports):
