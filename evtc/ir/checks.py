@@ -1,4 +1,4 @@
-"""Takes the checks out of a program that is only timed, on tensors that would fail them, or that repeats another's work.
+"""Takes the checks out of a program that is only timed, and would fail them, or that repeats another's work.
 
 No address depends on a check: a lookup clamps its index.
 """

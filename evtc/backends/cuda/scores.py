@@ -15,6 +15,8 @@ from evtc.ir.node import Node, compute_dtype, walk
 from evtc.ir.stage import Access, Store
 from evtc.ir.sweep import IS_PLAIN, Sweep
 
+_SAME = ("convert", "detach", "probability")  # only the forward has checks
+
 
 def exact_in(sweep: Sweep) -> frozenset[Node]:
     """The nodes that must do without approximations."""
@@ -32,7 +34,7 @@ def _softcap(score: Node) -> set[Node]:
 
 def _value(node: Node) -> Node:
     """Past the ops that change no bit."""
-    while node.op in ("convert", "detach") and compute_dtype(node.args[0].dtype) == compute_dtype(node.dtype):
+    while node.op in _SAME and compute_dtype(node.args[0].dtype) == compute_dtype(node.dtype):
         node = node.args[0]
     return node
 
