@@ -36,13 +36,14 @@ def forward(
         raise _refusal(module, "picks its keys by index")
     (queries, keys), operands = (query.shape[-2], key.shape[-2]), (query, key, value)
     softcap, sinks, is_causal = kwargs.get("softcap"), kwargs.get("s_aux"), kwargs.get("is_causal")
-    if not (support := _support(type(module))):
-        return _eager(module, operands, attention_mask, kwargs)
+    support = _support(type(module))
+    # `mask` sees only the config, which may be a stock one under a layer of the user's.
+    may_lack_mask = "sdpa" in (support, _support(type(getattr(module, "config", None))))
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    is_causal = bool(is_causal and support == "sdpa" and attention_mask is None and queries > 1)
+    is_causal = bool(is_causal and may_lack_mask and attention_mask is None and queries > 1)
     has_extras = softcap is not None or sinks is not None
     has_gain = has_extras or (attention_mask is not None and attention_mask.dtype == torch.bool)
-    if has_gain and _has_kernel(query, value, kwargs):
+    if support and has_gain and _has_kernel(query, value, kwargs):
         options: dict[str, Any] = {
             "scale": kwargs.get("scaling"),
             "is_causal": is_causal,
@@ -75,7 +76,9 @@ def _has_kernel(query: Tensor, value: Tensor, kwargs: dict[str, Any]) -> bool:
         return False
     if query.shape[-2] < _FEW or max(query.shape[-1], value.shape[-1]) > _WIDEST:
         return False
-    return query.is_cpu or (query.is_cuda and (query.dtype.itemsize == 2 or torch.is_autocast_enabled("cuda")))
+    if not query.is_cuda or torch.version.hip or torch.cuda.get_device_properties(query.device).major < 8:
+        return query.is_cpu
+    return query.dtype.itemsize == 2 or torch.is_autocast_enabled("cuda")
 
 
 def _eager(module: nn.Module, operands: tuple[Tensor, ...], mask: Tensor | None, kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """`attn_implementation="evtc"` beside the eager one. On a GPU the models are in bfloat16, which its kernels need."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -154,6 +155,28 @@ def test_a_decoder_whose_layers_do_not_say_that_they_are_causal(calls):
         found.append(model(tokens, decoder_input_ids=tokens).last_hidden_state)
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
     assert calls == [LENGTH]
+
+
+def test_a_layer_from_elsewhere_is_causal_where_its_config_left_the_mask_out():
+    from transformers.models.llama.modeling_llama import LlamaAttention
+
+    class Layer(torch.nn.Module):
+        forward = LlamaAttention.forward
+
+    ours, stock, exact = models("llama")
+    for layer in ours.model.layers:
+        layer.self_attn.__class__ = Layer
+    assert_like_eager(ours, stock, exact, batch("plain"))
+
+
+@pytest.mark.parametrize(("hip", "major", "has_kernel"), [(None, 7, False), ("6.4", 9, False), (None, 8, True)])
+def test_a_gpu_that_evtc_cannot_use_is_stock(hip, major, has_kernel, monkeypatch):
+    from evtc.transformers import attention
+
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=major))
+    q = SimpleNamespace(shape=(1, 4, LENGTH, 16), dtype=torch.float16, device="cuda", is_cpu=False, is_cuda=True)
+    assert attention._has_kernel(q, q, {}) == has_kernel
 
 
 def test_keys_that_are_picked_by_index_are_refused():
