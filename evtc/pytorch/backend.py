@@ -147,7 +147,7 @@ class _Fuser:
 
     def _attend(self, node: fx.Node, is_stable: IsStable, is_checkpointed: bool) -> str:
         """For a call of SDPA. It gives or raises the reason why a mask is left to PyTorch."""
-        sdpa.check(node)
+        sdpa.check(node, is_stable)
         q, k, v, mask, *_ = sdpa.arguments(node)
         if (
             mask is not None

@@ -24,7 +24,7 @@ _NOT_POINTWISE = PRODUCTS | {"reduce", "cat", "take", "random"}
 def pattern(mask: fx.Node, is_stable: IsStable) -> Pattern | None:
     """Of a mask that no input of the graph reaches, so that it can be computed now. None for any other."""
     nodes = []
-    for node in _ancestors(mask, lambda node: True):
+    for node in ancestors(mask, lambda node: True):
         tensors = tensors_of(node)
         if not node.op.startswith("call_") or not (tensors and all(map(_is_fixed, tensors)) and is_stable(node)):
             return None
@@ -85,9 +85,9 @@ def recomputed(mask: fx.Node, is_stable: IsStable) -> list[fx.Node]:
     def is_wanted(node: fx.Node) -> bool:
         if not tensors_of(node):
             return False
-        return _is_square(node) or all(is_pointwise(x) for x in _ancestors(node, tensors_of) if tensors_of(x))
+        return _is_square(node) or all(is_pointwise(x) for x in ancestors(node, tensors_of) if tensors_of(x))
 
-    found = [node for node in _ancestors(mask, lambda node: is_wanted(node) and is_pointwise(node)) if is_wanted(node)]
+    found = [node for node in ancestors(mask, lambda node: is_wanted(node) and is_pointwise(node)) if is_wanted(node)]
     return sorted(found) if len(found) <= _MAX_NODES and all(map(is_pointwise, found)) else []
 
 
@@ -111,7 +111,7 @@ def _is_pointwise(node: fx.Node) -> bool:
     return not any(x.op in _NOT_POINTWISE or x.dtype == torch.float64 for x in graph.nodes())
 
 
-def _ancestors(root: fx.Node, is_entered: Callable[[fx.Node], Any]) -> Iterator[fx.Node]:
+def ancestors(root: fx.Node, is_entered: Callable[[fx.Node], Any]) -> Iterator[fx.Node]:
     """With the root itself, and each before its own, so that a search can stop early."""
     found, seen = [root], {root}
     for node in found:

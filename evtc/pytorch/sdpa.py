@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from evtc import private
 from evtc.errors import EvtcError
-from evtc.frontend.fx import example, insert, is_plain, memory_order, name_of
+from evtc.frontend.fx import example, insert, is_plain, memory_order, name_of, tensors_of
 from evtc.frontend.ops.table import current, own_op
 from evtc.ir import build, symbols
 from evtc.ir.shapes import Shapes
@@ -22,6 +22,7 @@ from evtc.operators.attention.operands import broadcast, turned_node
 from evtc.operators.attention.operator import attend
 from evtc.operators.attention.steps import Setting
 from evtc.passes.outline import outline
+from evtc.pytorch.masks import ancestors
 from evtc.pytorch.regions import IsStable, Region
 
 _WIDEST = 256  # head size, for evtc's kernels and for FlashAttention's
@@ -46,7 +47,7 @@ def arguments(node: fx.Node) -> Arguments:
     return Arguments(*node.args, **node.kwargs)
 
 
-def check(node: fx.Node) -> None:
+def check(node: fx.Node, is_stable: IsStable) -> None:
     """It raises for a call that must stay as it is."""
     given, result = arguments(node), example(node)
     operands, mask = [*map(example, given[:3])], given.attn_mask and example(given.attn_mask)
@@ -65,9 +66,19 @@ def check(node: fx.Node) -> None:
         "its mask has another dtype": mask is not None
         and not is_autocast
         and mask.dtype not in (torch.bool, result.dtype),
+        "its backward might read an input that is changed in place": result.requires_grad
+        and not all(is_stable(x) for x in _sources(given) if x.op == "placeholder"),
     }
     if reason := next((reason for reason, holds in faults.items() if holds), ""):
         raise EvtcError(reason)
+
+
+def _sources(given: Arguments) -> Iterator[fx.Node]:
+    """What may be saved in place of PyTorch's copies. A clone does not protect it, since Inductor drops that."""
+    for x in given[1:3]:
+        yield from ancestors(x, lambda node: sum(bool(tensors_of(each)) for each in node.all_input_nodes) == 1)
+    if given.attn_mask is not None:
+        yield from ancestors(given.attn_mask, tensors_of)
 
 
 def drop_mask(node: fx.Node, is_causal: bool) -> bool:

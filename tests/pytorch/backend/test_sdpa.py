@@ -117,6 +117,15 @@ def test_layers_share_a_mask_that_is_also_returned(device, graphs, reports):
     assert f"2 attentions {RECOMPUTED}" in reports()[0]
 
 
+@pytest.mark.parametrize("fill", [-1e9, torch.finfo(torch.float32).min])
+def test_a_row_of_finite_fills_is_a_mean(fill, graphs, reports):
+    """PyTorch's fused backward loses such a row's sum, and in float64 the fill would not swallow the scores."""
+    args = *operands("cpu", 19), torch.full((19, 19), fill).triu()
+    got, want = step(NOTHING, torch.compile(sdpa, **FORCE), *args), step(NOTHING, chosen, *args)
+    torch.testing.assert_close(got, want)
+    assert READ in reports()[0]
+
+
 def test_an_additive_mask_gets_its_gradient(device, graphs, reports):
     q, k, v = operands(device)
     bias = torch.randn(4, LENGTH, LENGTH).to(q).masked_fill(distance(q) < 0, -math.inf).requires_grad_()
@@ -274,3 +283,15 @@ def test_through_inductor(device, reports):
 
     assert_like_eager(attend, *operands(device), documents(device))
     assert RECOMPUTED in reports()[0] and "always causal" in reports()[0]
+
+
+@pytest.mark.parametrize("name", ["mask", "keys"])
+def test_an_input_that_is_copied_and_then_overwritten(name, reports):
+    def attend(q, k, v, mask):
+        result = sdpa(q, k.clone(), v, mask.clone())
+        (mask if name == "mask" else k).zero_()
+        return result
+
+    q, k, v = operands("cpu", 19)
+    assert_like_eager(attend, q, k.detach(), v, torch.rand(19, 19) < 0.7)
+    assert "an input that is changed in place" in reports()[0]
