@@ -24,7 +24,7 @@ from evtc.ir.graph import Graph
 from evtc.passes.autodiff import differentiable
 from evtc.passes.saving import LEAN
 from evtc.pytorch import dropout, gain, masks, measure, ops, sdpa
-from evtc.pytorch.regions import Finder, IsStable, Region, stability
+from evtc.pytorch.regions import Finder, IsStable, Region, originals, stability
 from evtc.pytorch.serialized import dump, load
 
 _log = logging.getLogger("evtc")
@@ -54,7 +54,7 @@ class Backend:
         options = dict(options or {})
         force = bool(options.pop("evtc.force", False))
         inductor = private.inductor(mode, options)
-        originals = {each: private.copy_of(each.graph) for each in module.modules() if isinstance(each, fx.GraphModule)}
+        graphs = {each: private.copy_of(each.graph) for each in module.modules() if isinstance(each, fx.GraphModule)}
         config = inductor.get_compiler_config()
         is_measured = config["max_autotune"] and not force
         referee = measure.Referee(mode, options, config["triton.cudagraphs"]) if is_measured else None
@@ -72,7 +72,7 @@ class Backend:
         except private.RestartAnalysis:
             raise
         except Exception as error:
-            for each, graph in originals.items():
+            for each, graph in graphs.items():
                 each.graph = graph
             compiled = inductor(module, inputs)
             _log.warning("a graph is left to Inductor, since it did not compile with evtc's calls in it: %r", error)
@@ -190,6 +190,9 @@ class _Fuser:
         traced = reader.graph([x.permute(order) if order else x for x, order in zip(values, orders, strict=True)])
         given = [*map(example, reader.tensors)]
         is_training = any(x.requires_grad for x in results)
+        saved = (x for node in reader.tensors for each in originals(node) for x in tensors_of(each))
+        if is_training and any(map(private.version, saved)):
+            raise EvtcError("its backward might read an input that is changed in place")
         needs = needed_gradients(traced, [is_training and getattr(x, "requires_grad", False) for x in given])
         active = differentiable(traced, {node for node, needed in zip(traced.tensors, needs, strict=False) if needed})
         if [node in active for node in traced.outputs] != [x.requires_grad for x in results]:

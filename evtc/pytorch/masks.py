@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -12,7 +11,7 @@ from evtc import private
 from evtc.frontend.fx import FxReader, example, is_plain, tensors_of
 from evtc.ir import symbols
 from evtc.ir.node import PRODUCTS
-from evtc.pytorch.regions import IsStable
+from evtc.pytorch.regions import IsStable, ancestors
 
 Pattern = Literal["full", "causal"]
 
@@ -109,13 +108,3 @@ def _is_pointwise(node: fx.Node) -> bool:
     except Exception:
         return False
     return not any(x.op in _NOT_POINTWISE or x.dtype == torch.float64 for x in graph.nodes())
-
-
-def ancestors(root: fx.Node, is_entered: Callable[[fx.Node], Any]) -> Iterator[fx.Node]:
-    """With the root itself, and each before its own, so that a search can stop early."""
-    found, seen = [root], {root}
-    for node in found:
-        yield node
-        new = [x for x in node.all_input_nodes if x not in seen] if is_entered(node) else []
-        seen.update(new)
-        found += new

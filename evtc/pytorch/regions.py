@@ -8,6 +8,7 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -151,6 +152,22 @@ def stability(graph: fx.Graph) -> IsStable:
         if private.is_registered_op(node.target):
             written.update(*map(_storages, node.all_input_nodes))
     return lambda node: written.isdisjoint(_storages(node))
+
+
+def ancestors(root: fx.Node, is_entered: Callable[[fx.Node], Any]) -> Iterator[fx.Node]:
+    """With the root itself, and each before its own, so that a search can stop early."""
+    found, seen = [root], {root}
+    for node in found:
+        yield node
+        new = [x for x in node.all_input_nodes if x not in seen] if is_entered(node) else []
+        seen.update(new)
+        found += new
+
+
+def originals(node: fx.Node) -> Iterator[fx.Node]:
+    """The graph's inputs that a backward may be given in its place, since Inductor drops a clone and its like."""
+    found = ancestors(node, lambda node: sum(bool(tensors_of(x)) for x in node.all_input_nodes) == 1)
+    return (x for x in found if x.op == "placeholder")
 
 
 def _has_memory(x: torch.Tensor) -> bool:

@@ -22,8 +22,7 @@ from evtc.operators.attention.operands import broadcast, turned_node
 from evtc.operators.attention.operator import attend
 from evtc.operators.attention.steps import Setting
 from evtc.passes.outline import outline
-from evtc.pytorch.masks import ancestors
-from evtc.pytorch.regions import IsStable, Region
+from evtc.pytorch.regions import IsStable, Region, ancestors, originals
 
 _WIDEST = 256  # head size, for evtc's kernels and for FlashAttention's
 
@@ -53,6 +52,9 @@ def check(node: fx.Node, is_stable: IsStable) -> None:
     operands, mask = [*map(example, given[:3])], given.attn_mask and example(given.attn_mask)
     is_autocast = any(x.dtype != result.dtype for x in operands)
     is_chosen = any("sdpa_kernel" in name_of(each) for each in node.graph.nodes)
+    # PyTorch's call saves a converted mask, and keys and values that are repeated.
+    saved = [*originals(given.key), *originals(given.value)]
+    saved += () if mask is None else ancestors(given.attn_mask, tensors_of)
     faults = {
         "it has dropout": given.dropout_p != 0,
         "its kernel was chosen by sdpa_kernel": is_chosen or not torch.backends.cuda.flash_sdp_enabled(),
@@ -67,18 +69,10 @@ def check(node: fx.Node, is_stable: IsStable) -> None:
         and not is_autocast
         and mask.dtype not in (torch.bool, result.dtype),
         "its backward might read an input that is changed in place": result.requires_grad
-        and not all(is_stable(x) for x in _sources(given) if x.op == "placeholder"),
+        and not all(is_stable(x) for x in saved if x.op == "placeholder"),
     }
     if reason := next((reason for reason, holds in faults.items() if holds), ""):
         raise EvtcError(reason)
-
-
-def _sources(given: Arguments) -> Iterator[fx.Node]:
-    """What may be saved in place of PyTorch's copies. A clone does not protect it, since Inductor drops that."""
-    for x in given[1:3]:
-        yield from ancestors(x, lambda node: sum(bool(tensors_of(each)) for each in node.all_input_nodes) == 1)
-    if given.attn_mask is not None:
-        yield from ancestors(given.attn_mask, tensors_of)
 
 
 def drop_mask(node: fx.Node, is_causal: bool) -> bool:

@@ -83,3 +83,16 @@ def test_a_large_block_is_taken_on_hopper(mode, reports):
         step(model, compiled, x)
     assert_like_eager(model, x, compiled=compiled, tolerance=3e-2)
     assert (counts(reports)[0] >= 4) == (torch.cuda.get_device_capability() == (9, 0)), reports()
+
+
+def test_a_copy_of_an_input_that_is_then_overwritten(reports):
+    class Remembering(Around):
+        def forward(self, x):
+            result = self.second(torch.nn.functional.gelu(self.first(x) + self.memory.clone()))
+            self.memory.zero_()
+            return result
+
+    model = Remembering(None)
+    model.register_buffer("memory", torch.randn(3, 5, 20))
+    assert_like_eager(model, rows())
+    assert "an input that is changed in place" in reports()[0]
