@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -12,7 +11,7 @@ from evtc import private
 from evtc.frontend.fx import FxReader, example, is_plain, tensors_of
 from evtc.ir import symbols
 from evtc.ir.node import PRODUCTS
-from evtc.pytorch.regions import IsStable
+from evtc.pytorch.regions import IsStable, ancestors
 
 Pattern = Literal["full", "causal"]
 
@@ -24,7 +23,7 @@ _NOT_POINTWISE = PRODUCTS | {"reduce", "cat", "take", "random"}
 def pattern(mask: fx.Node, is_stable: IsStable) -> Pattern | None:
     """Of a mask that no input of the graph reaches, so that it can be computed now. None for any other."""
     nodes = []
-    for node in _ancestors(mask, lambda node: True):
+    for node in ancestors(mask, lambda node: True):
         tensors = tensors_of(node)
         if not node.op.startswith("call_") or not (tensors and all(map(_is_fixed, tensors)) and is_stable(node)):
             return None
@@ -85,9 +84,9 @@ def recomputed(mask: fx.Node, is_stable: IsStable) -> list[fx.Node]:
     def is_wanted(node: fx.Node) -> bool:
         if not tensors_of(node):
             return False
-        return _is_square(node) or all(is_pointwise(x) for x in _ancestors(node, tensors_of) if tensors_of(x))
+        return _is_square(node) or all(is_pointwise(x) for x in ancestors(node, tensors_of) if tensors_of(x))
 
-    found = [node for node in _ancestors(mask, lambda node: is_wanted(node) and is_pointwise(node)) if is_wanted(node)]
+    found = [node for node in ancestors(mask, lambda node: is_wanted(node) and is_pointwise(node)) if is_wanted(node)]
     return sorted(found) if len(found) <= _MAX_NODES and all(map(is_pointwise, found)) else []
 
 
@@ -109,13 +108,3 @@ def _is_pointwise(node: fx.Node) -> bool:
     except Exception:
         return False
     return not any(x.op in _NOT_POINTWISE or x.dtype == torch.float64 for x in graph.nodes())
-
-
-def _ancestors(root: fx.Node, is_entered: Callable[[fx.Node], Any]) -> Iterator[fx.Node]:
-    """With the root itself, and each before its own, so that a search can stop early."""
-    found, seen = [root], {root}
-    for node in found:
-        yield node
-        new = [x for x in node.all_input_nodes if x not in seen] if is_entered(node) else []
-        seen.update(new)
-        found += new

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from evtc import private
 from evtc.errors import EvtcError
-from evtc.frontend.fx import example, insert, is_plain, memory_order, name_of
+from evtc.frontend.fx import example, insert, is_plain, memory_order, name_of, tensors_of
 from evtc.frontend.ops.table import current, own_op
 from evtc.ir import build, symbols
 from evtc.ir.shapes import Shapes
@@ -22,7 +22,7 @@ from evtc.operators.attention.operands import broadcast, turned_node
 from evtc.operators.attention.operator import attend
 from evtc.operators.attention.steps import Setting
 from evtc.passes.outline import outline
-from evtc.pytorch.regions import IsStable, Region
+from evtc.pytorch.regions import IsStable, Region, ancestors, originals
 
 _WIDEST = 256  # head size, for evtc's kernels and for FlashAttention's
 
@@ -46,12 +46,15 @@ def arguments(node: fx.Node) -> Arguments:
     return Arguments(*node.args, **node.kwargs)
 
 
-def check(node: fx.Node) -> None:
+def check(node: fx.Node, is_stable: IsStable) -> None:
     """It raises for a call that must stay as it is."""
     given, result = arguments(node), example(node)
     operands, mask = [*map(example, given[:3])], given.attn_mask and example(given.attn_mask)
     is_autocast = any(x.dtype != result.dtype for x in operands)
     is_chosen = any("sdpa_kernel" in name_of(each) for each in node.graph.nodes)
+    # PyTorch's call saves a converted mask, and keys and values that are repeated.
+    saved = [*originals(given.key), *originals(given.value)]
+    saved += () if mask is None else ancestors(given.attn_mask, tensors_of)
     faults = {
         "it has dropout": given.dropout_p != 0,
         "its kernel was chosen by sdpa_kernel": is_chosen or not torch.backends.cuda.flash_sdp_enabled(),
@@ -65,6 +68,8 @@ def check(node: fx.Node) -> None:
         "its mask has another dtype": mask is not None
         and not is_autocast
         and mask.dtype not in (torch.bool, result.dtype),
+        "its backward might read an input that is changed in place": result.requires_grad
+        and not all(is_stable(x) for x in saved if x.op == "placeholder"),
     }
     if reason := next((reason for reason, holds in faults.items() if holds), ""):
         raise EvtcError(reason)
