@@ -155,7 +155,10 @@ def _scan(nodes: Sequence[Node], points: Shape, last: "_Loop", target: Target) -
     # A kernel's tile is whole cells, or else covers its side. The interpreter takes any tile.
     tile = high * CELL, tile[1] if tile[1] >= points[-1] else wide * CELL
     shape = (*last.sizes[:-2], (last.sizes[-2] + high - 1) // high, (last.sizes[-1] + wide - 1) // wide)
-    row, col = last.index(-2).apply("floordiv", high), last.index(-1).apply("floordiv", wide)
+    row, col = (  # a kernel looks up its tiles' padding too
+        last.index(axis).apply("floordiv", n).apply("minimum", last.known(shape[axis] - 1))
+        for axis, n in ((-2, high), (-1, wide))
+    )
     distance, ends = (row * last.known(shape[-1]) + col).node, []
     for number, write in enumerate(writes):
         to = temporary(write.kind, write.value.dtype, shape)

@@ -20,7 +20,7 @@ from evtc.ir.sweep import Sweep
 
 _BARRIER_BYTES = 384
 _MOST_STAGES = 4
-_LEAD = 4  # steps that a tile should start after the one whose dq it adds to
+_LEAD = 8  # steps that a tile should start after the one whose dq it adds to
 
 
 class _Chooser(Chooser):

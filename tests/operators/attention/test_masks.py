@@ -1,5 +1,6 @@
 """What a modifier masks is skipped, and nothing else is."""
 
+import copy
 import math
 import random
 
@@ -7,7 +8,8 @@ import pytest
 import torch
 
 import evtc
-from evtc.backends import sweep_interpreter
+from evtc.backends import interpreter, sweep_interpreter
+from evtc.ir.node import walk
 from evtc.ir.sweep import CELL, HIDDEN, PLAIN
 from evtc.operators.attention import arguments
 from tests.gradients import frozen, gradients_of, leaves_like
@@ -154,6 +156,27 @@ def test_every_cell_that_is_hidden_or_plain_is_found(name, monkeypatch):
 )
 def test_a_modifier_with_no_mask_has_no_cells(case, monkeypatch):
     assert cells_of(monkeypatch, *case) is None
+
+
+@pytest.mark.parametrize("name", ["documents", "boolean", "stripes"])
+def test_a_tiles_padding_looks_up_nothing_out_of_bounds(name, monkeypatch):
+    """A kernel clamps the point of a load, but not the distance of a lookup."""
+    checked = []
+
+    def run(self, original=interpreter._Loop.run):
+        reads, values = self.segment.reads, [write.value for write in self.segment.writes]
+        padded = copy.copy(self)
+        padded.sizes = (*self.sizes[:-2], self.sizes[-2] + 300, self.sizes[-1] + 300)
+        for lookup in (node for node in walk(values) if node.op == "lookup"):
+            if all(node.op != "load" for node in walk(lookup.args)):
+                read = reads[lookup.attrs[0]]
+                places = self.index(read).max() + padded.evaluate(lookup.args)[0]
+                checked.append(bool(places.max() < read.buffer.span))
+        original(self)
+
+    monkeypatch.setattr(interpreter._Loop, "run", run)
+    cells_of(monkeypatch, *EXACT[name])
+    assert checked and all(checked)
 
 
 def test_a_sum_that_wraps_round_is_not_bounded(device):
