@@ -27,7 +27,7 @@ struct SweepShape {
 };
 
 // A tile's steps, for each of `heads` query heads from `head` on: those of its list, or else from `first` on.
-// With dq, they are taken backwards: under a causal mask or a window, a tile then reaches none before the tile before it.
+// With dq, they are taken backwards: under a causal mask or a window, no tile then gets ahead of the one before it.
 template <class Tree>
 struct Course {
   int first, steps, head, heads;

@@ -158,7 +158,7 @@ def test_a_modifier_with_no_mask_has_no_cells(case, monkeypatch):
     assert cells_of(monkeypatch, *case) is None
 
 
-@pytest.mark.parametrize("name", ["documents", "boolean", "stripes"])
+@pytest.mark.parametrize("name", ["sliced-ids", "boolean", "stripes"])
 def test_a_tiles_padding_looks_up_nothing_out_of_bounds(name, monkeypatch):
     """A kernel clamps the point of a load, but not the distance of a lookup."""
     checked = []
