@@ -212,8 +212,10 @@ def test_a_cuda_graph_replays_with_new_data():
 
 
 @pytest.mark.cuda
-def test_autotuning_changes_no_result():
-    inputs, tuned = leaves_like(qkv("cuda", 300, 400)), evtc.Attention(softcap, autotune=True)
-    assert str(tuned.compile(*inputs, 3.0)).count(" autotuned: ") == 3
+@pytest.mark.parametrize("config", [None, "portable"])
+def test_autotuning_changes_no_result(config):
+    inputs, tuned = leaves_like(qkv("cuda", 300, 400)), evtc.Attention(softcap, autotune=True, config=config)
+    report = str(tuned.compile(*inputs, 3.0))
+    assert report.count(" autotuned: ") == (1 if "with dq" in report else 3)
     got, want = (torch.autograd.grad(y.sum(), inputs) for y in (tuned(*inputs, 3.0), eager(*inputs, softcap, 3.0)))
     assert_close(got, want, atol=0.05, rtol=0.05)

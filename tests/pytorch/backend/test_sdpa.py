@@ -278,10 +278,12 @@ def test_what_is_left(function, width, reason, graphs, reports):
 
 
 def test_through_inductor(device, reports):
-    def attend(q, k, v, ids):
-        return sdpa(sdpa(q, k, v, lookups(q, ids)), k, v, distance(q) >= 0).transpose(1, 2).reshape(2, LENGTH, -1)
+    """With a length of its own: torch 2.11 reuses cuDNN's backward for a gradient in another layout, wrongly."""
 
-    assert_like_eager(attend, *operands(device), documents(device))
+    def attend(q, k, v, ids):
+        return sdpa(sdpa(q, k, v, lookups(q, ids)), k, v, distance(q) >= 0).transpose(1, 2).flatten(2)
+
+    assert_like_eager(attend, *operands(device, 211), documents(device, 211))
     assert RECOMPUTED in reports()[0] and "always causal" in reports()[0]
 
 
