@@ -231,6 +231,13 @@ def test_a_block_with_no_end_does_not_swallow_the_page(capsys):
     assert Path("page.md").read_text() == text
 
 
+@pytest.mark.cuda
+def test_a_peak_counts_the_gradients_every_time():
+    x = torch.randn(2**20, device="cuda", requires_grad=True)
+    found = {race.peak_bytes(lambda: torch.autograd.grad(x.sin().sum(), x)) for _ in range(10)}
+    assert len(found) == 1 and found.pop()[1] == x.nbytes
+
+
 def test_the_docs_agree_with_the_committed_run():
     found = results.load([ROOT / "docs/speed.json"])
     pages = [page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "<!-- bench: " in page.read_text()]

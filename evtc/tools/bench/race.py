@@ -1,5 +1,6 @@
 """Times rivals against each other. A card throttles as it heats, so they take shuffled turns."""
 
+import gc
 import random
 import statistics
 import time
@@ -50,10 +51,12 @@ def _captured(call: Call) -> torch.cuda.CUDAGraph:
 
 def peak_bytes(call: Call) -> tuple[int, int]:
     """The most GPU memory that a call has at once beyond what was in use before it, and what its results keep."""
-    call()  # a library's workspace is allocated once, and then stays
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    results = call()
+    with torch.autograd.set_multithreading_enabled(False):  # autograd's own thread holds its last gradients a while
+        call()  # a library's workspace is allocated once, and then stays
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        results = call()
     peak, kept = torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
     del results
     return peak, kept
