@@ -19,7 +19,7 @@ _STYLE = {
 }
 _LINE, _TITLE, _ABOVE, _BELOW = 0.19, 0.3, 0.35, 0.5  # inches
 # Whose time is 1, the axis's label, and its ticks.
-_MODELS = "compile", "multiple of compile: a step under torch.compile's default backend", (0.8, 0.9, 1, 1.2, 1.5, 2)
+_MODELS = "compile", "multiple of compile: a step under torch.compile's default backend", (0.5, 0.6, 0.8, 1, 1.5, 2)
 _LAYERS = "bare", "multiple of bare: the GEMMs alone, with no epilogue", (0.5, 1, 2, 4, 8)
 
 
@@ -52,7 +52,7 @@ def _panel(axes: Any, rows: Mapping[str, Row], over: str, label: str, ticks: Seq
         if points := [(x, y) for y, row in enumerate(rows.values()) if (x := ratio(row, name, over))]:
             axes.plot(*zip(*points, strict=True), marker, color=colour, markersize=5, label=LABELS[name])
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=6, frameon=False, columnspacing=0.8)
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(_MARKS), frameon=False, columnspacing=0.6)
 
     beside = axes.get_yaxis_transform()
     axes.text(1.02, -1.2, "over the best rival", transform=beside, va="center", weight="bold")
