@@ -33,7 +33,7 @@ def draw(results: Results) -> str:
     heights = [_LINE * max(len(rows), 1) for rows, _ in panels]
     top = height = _TITLE + sum(heights) + (_ABOVE + _BELOW) * len(panels)
     with style.context(_STYLE, after_reset=True):
-        figure = Figure(figsize=(10, height))
+        figure = Figure(figsize=(11.5, height))
         figure.suptitle(f"Time on {results['card']}. Less is faster.", y=1 - 0.1 / height, weight="bold")
         for (rows, scale), own in zip(panels, heights, strict=True):
             top -= _ABOVE + own + _BELOW
@@ -52,7 +52,7 @@ def _panel(axes: Any, rows: Mapping[str, Row], over: str, label: str, ticks: Seq
         if points := [(x, y) for y, row in enumerate(rows.values()) if (x := ratio(row, name, over))]:
             axes.plot(*zip(*points, strict=True), marker, color=colour, markersize=5, label=LABELS[name])
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(_MARKS), frameon=False, columnspacing=0.6)
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=len(_MARKS), frameon=False, columnspacing=0.6)
 
     beside = axes.get_yaxis_transform()
     axes.text(1.02, -1.2, "over the best rival", transform=beside, va="center", weight="bold")
