@@ -62,8 +62,9 @@ def test_bands_are_low_while_the_weight_stays_in_l2_and_leave_no_sliver(facts):
 
 
 def test_operands_are_swapped_only_where_that_saves_padding(facts):
-    shapes = [(300, 14336, 4096), (530, 4096, 14336), (2048, 8192, 2048), (300, 14336, 256), (16, 14336, 4096)]
+    shapes = [(300, 14336, 4096), (2056, 1280, 5120), (2048, 8192, 2048), (300, 14336, 256), (16, 14336, 4096)]
     assert [rank_tilings(*facts(*shape))[0].swap for shape in shapes] == [True, True, False, False, False]
+    assert rank_tilings(*facts(530, 4096, 14336))[0].swap  # only once its tiles are narrowed
     assert not rank_tilings(*facts(*shapes[0], tile_m=128))[0].swap
     with pytest.raises(evtc.OperandError, match="no hopper kernel"):
         facts(*shapes[0], fn=lambda accum: accum.sum(-1), swap=True)

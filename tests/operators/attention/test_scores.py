@@ -70,5 +70,7 @@ def test_every_kernel_spells_the_score_alike(fn, trains_heat, lse, monkeypatch):
     monkeypatch.setattr(ScoreWriter, "write", write)
     q, k, v, *args = leaves_like(inputs("meta", trains_heat))
     with cuda.drafting():
-        evtc.Attention(fn, arch="sm_90a").compile(q, k, v, *args, return_lse=lse)
-    assert len(spellings) >= 2 and len(set(spellings)) == 1 and "fmaf(" in spellings[0]
+        for config in (None, {"pingpong": False}):  # with no turns, dq has a sweep of its own
+            count = len(spellings)
+            evtc.Attention(fn, arch="sm_90a", config=config).compile(q, k, v, *args, return_lse=lse)
+    assert len(spellings) - count >= 3 and len(set(spellings)) == 1 and "fmaf(" in spellings[0]
