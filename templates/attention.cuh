@@ -283,6 +283,26 @@ CUTLASS_DEVICE void weigh(Tree& tree, Tile<typename Tree::F>& tile, typename Tre
   }
 }
 
+// A backward's steps, for each of the heads that share its tile.
+template <class Tree, class Run>
+CUTLASS_DEVICE void each_step(typename Tree::Params const& params, Tile<typename Tree::F>& tile, Course<Tree>& course,
+                              Run run) {
+  int& head = tile.batch[Tree::F::kBatch - 1];
+  int stored_head = head;
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (int heads_left = course.heads; heads_left > 0; --heads_left) {
+    head = course.head + course.heads - heads_left;
+    Tree tree{params};
+    tree.each([&](auto& node) { begin_rows(node, tile); });
+    __builtin_assume(course.steps > 0);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int number = 0; number < course.steps; ++number)
+      run(tree, course.enter(tree, tile, number), heads_left == 1 && number == course.steps - 1);
+    tree.each([&](auto& node) { end_rows(node, tile); });
+  }
+  head = stored_head;
+}
+
 template <class Tree, class Engine>
 CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params, Tile<typename Tree::F>& tile,
                              Course<Tree> course) {
@@ -291,48 +311,35 @@ CUTLASS_DEVICE void backward(Engine& engine, typename Tree::Params const& params
   constexpr bool kFirst = Shape::template kSums<0>, kSecond = Shape::template kSums<1>;
   float first[kFirst ? Shape::template kWidth<0> / 2 : 1] = {};
   float second[kSecond ? Shape::template kWidth<1> / 2 : 1] = {};
-  int& head = tile.batch[F::kBatch - 1];
-  int stored_head = head;
   engine.begin(tile, course);
-  CUTLASS_PRAGMA_NO_UNROLL
-  for (int heads_left = course.heads; heads_left > 0; --heads_left) {
-    head = course.head + course.heads - heads_left;
-    Tree tree{params};
-    tree.each([&](auto& node) { begin_rows(node, tile); });
-    __builtin_assume(course.steps > 0);
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int number = 0; number < course.steps; ++number) {
-      bool is_plain = course.enter(tree, tile, number);
-      typename Tree::Product product;
-      engine.template wait<0>();
-      engine.template wait<1>();
-      engine.take_turn();
-      engine.issue([&] {
-        engine.template multiply<0>(product.registers[0]);
-        if constexpr (Shape::kParts > 1) engine.template multiply<1>(product.registers[0] + F::kCols / 2);
-      });
-      engine.pass_turn();
-      engine.template settle<0>(product.registers[0]);
-      if constexpr (!kFirst) engine.template release<0>();
-      if constexpr (!kSecond) engine.template release<1>();
-      if (heads_left == 1 && number == course.steps - 1) engine.release_resident();
+  each_step<Tree>(params, tile, course, [&](Tree& tree, bool is_plain, bool is_last) {
+    typename Tree::Product product;
+    engine.template wait<0>();
+    engine.template wait<1>();
+    engine.take_turn();
+    engine.issue([&] {
+      engine.template multiply<0>(product.registers[0]);
+      if constexpr (Shape::kParts > 1) engine.template multiply<1>(product.registers[0] + F::kCols / 2);
+    });
+    engine.pass_turn();
+    engine.template settle<0>(product.registers[0]);
+    if constexpr (!kFirst) engine.template release<0>();
+    if constexpr (!kSecond) engine.template release<1>();
+    if (is_last) engine.release_resident();
 
-      Weights<Tree> weights[2] = {};
-      weigh<kFirst, kSecond>(tree, tile, product, is_plain, weights);
-      if constexpr (kFirst || kSecond) {
-        auto accumulate = [&] {
-          if constexpr (kFirst) engine.template accumulate<0>(first, weights[0].words);
-          if constexpr (kSecond) engine.template accumulate<1>(second, weights[1].words);
-        };
-        engine.issue(accumulate, first, second);
-        engine.template settle<0>(first, second);
-        if constexpr (kFirst) engine.template release<0>();
-        if constexpr (kSecond) engine.template release<1>();
-      }
+    Weights<Tree> weights[2] = {};
+    weigh<kFirst, kSecond>(tree, tile, product, is_plain, weights);
+    if constexpr (kFirst || kSecond) {
+      auto accumulate = [&] {
+        if constexpr (kFirst) engine.template accumulate<0>(first, weights[0].words);
+        if constexpr (kSecond) engine.template accumulate<1>(second, weights[1].words);
+      };
+      engine.issue(accumulate, first, second);
+      engine.template settle<0>(first, second);
+      if constexpr (kFirst) engine.template release<0>();
+      if constexpr (kSecond) engine.template release<1>();
     }
-    tree.each([&](auto& node) { end_rows(node, tile); });
-  }
-  head = stored_head;
+  });
   if constexpr (kFirst) store_sum<0, Tree, Engine>(params, tile, first, {params.scale, params.scale});
   if constexpr (kSecond) store_sum<1, Tree, Engine>(params, tile, second, {1.f, 1.f});
 }

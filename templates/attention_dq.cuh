@@ -8,29 +8,6 @@
 
 namespace evtc {
 
-// Hands out tiles in order, and only to a thread block that is about to start one. So a tile waits only for tiles that
-// are running, however few blocks the GPU has room for.
-struct Tickets {
-  using Ring = Scheduler<1>::Ring;
-  static constexpr unsigned kSlots = Scheduler<1>::kSlots;
-  Ring& ring;
-  unsigned* next;
-  unsigned index = 0, turn = 0;
-
-  CUTLASS_DEVICE void initialise() const {
-    CUTLASS_PRAGMA_UNROLL
-    for (unsigned i = 0; i < kSlots; ++i) ring.posted[i].init(1);
-  }
-  template <bool Alone>
-  CUTLASS_DEVICE void advance(bool) {
-    unsigned slot = turn % kSlots;
-    if (Alone && threadIdx.x / 32 == 8) ring.numbers[slot] = atomicAdd(next, 1u), ring.posted[slot].arrive();
-    ring.posted[slot].wait(turn++ / kSlots % 2);
-    index = *static_cast<unsigned volatile*>(ring.numbers + slot);
-    if (!Alone) index = shuffle(index, 0);
-  }
-};
-
 // Shared memory holds two steps' gradients of the scores, three pieces on their way out, and then the engine's own.
 template <class Tree, int Stages>
 struct DqEngine : HopperEngine<Tree, Stages, true> {
@@ -44,7 +21,7 @@ struct DqEngine : HopperEngine<Tree, Stages, true> {
 
   static_assert(sizeof(typename Base::Barriers) + sizeof(Barriers) <= 384);
 
-  Tickets tiles;
+  OrderedScheduler tiles;
   unsigned count = 0;  // the steps so far, modulo 6. Step c's pieces are 2c, from warpgroup 1, and then 2c + 1
 
   CUTLASS_DEVICE DqEngine(unsigned* next) : Base{0, shared_memory() + kOwnBytes}, tiles{this->barriers.tiles, next} {}
@@ -140,49 +117,37 @@ CUTLASS_DEVICE void backward_with_dq(Engine& engine, typename Tree::Params const
                                      Course<Tree> course) {
   using F = typename Tree::F;
   float first[Tree::Shape::template kWidth<0> / 2] = {}, second[Tree::Shape::template kWidth<1> / 2] = {};
-  int& head = tile.batch[F::kBatch - 1];
-  int stored_head = head;
   bool has_piece = engine.group == 1;
   engine.begin(tile, course);
   if (engine.group == 1) engine.take_turn();
-  CUTLASS_PRAGMA_NO_UNROLL
-  for (int heads_left = course.heads; heads_left > 0; --heads_left) {
-    head = course.head + course.heads - heads_left;
-    Tree tree{params};
-    tree.each([&](auto& node) { begin_rows(node, tile); });
-    __builtin_assume(course.steps > 0);
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int number = 0; number < course.steps; ++number) {
-      bool is_plain = course.enter(tree, tile, number);
-      typename Tree::Product product;
-      engine.template wait<0>();
-      engine.issue([&] { engine.template multiply<0>(product.registers[0]); });
-      engine.template wait<1>();
-      engine.issue([&] { engine.template multiply<1>(product.registers[0] + F::kCols / 2); });
-      engine.pass_turn();
-      engine.template settle<0>(product.registers[0]);
+  each_step<Tree>(params, tile, course, [&](Tree& tree, bool is_plain, bool) {
+    typename Tree::Product product;
+    engine.template wait<0>();
+    engine.issue([&] { engine.template multiply<0>(product.registers[0]); });
+    engine.template wait<1>();
+    engine.issue([&] { engine.template multiply<1>(product.registers[0] + F::kCols / 2); });
+    engine.pass_turn();
+    engine.template settle<0>(product.registers[0]);
 
-      Weights<Tree> weights[2];
-      weigh<true, true>(tree, tile, product, is_plain, weights);
-      if (engine.group == 0) sync_tile<128>();  // its own last piece read what it overwrites
-      engine.share(weights[0]);
+    Weights<Tree> weights[2];
+    weigh<true, true>(tree, tile, product, is_plain, weights);
+    if (engine.group == 0) sync_tile<128>();  // its own last piece read what it overwrites
+    engine.share(weights[0]);
 
-      typename Engine::Piece piece = {};
-      unsigned step = engine.count + (engine.group ? 0 : 5);
-      engine.take_turn();
-      engine.issue([&] { engine.multiply_piece(piece, step); }, piece);
-      engine.issue([&] { engine.template accumulate<0>(first, weights[0].words); }, first);
-      engine.issue([&] { engine.template accumulate<1>(second, weights[1].words); }, second);
-      engine.template settle<2>(piece);
-      if (has_piece) engine.send(piece, step);
-      engine.template settle<1>(first);
-      engine.template release<0>();
-      engine.template settle<0>(second);
-      engine.template release<1>();
-      engine.next_step(), has_piece = true;
-    }
-    tree.each([&](auto& node) { end_rows(node, tile); });
-  }
+    typename Engine::Piece piece = {};
+    unsigned step = engine.count + (engine.group ? 0 : 5);
+    engine.take_turn();
+    engine.issue([&] { engine.multiply_piece(piece, step); }, piece);
+    engine.issue([&] { engine.template accumulate<0>(first, weights[0].words); }, first);
+    engine.issue([&] { engine.template accumulate<1>(second, weights[1].words); }, second);
+    engine.template settle<2>(piece);
+    if (has_piece) engine.send(piece, step);
+    engine.template settle<1>(first);
+    engine.template release<0>();
+    engine.template settle<0>(second);
+    engine.template release<1>();
+    engine.next_step(), has_piece = true;
+  });
   engine.pass_turn();
   if (engine.group == 0) {
     typename Engine::Piece piece = {};
@@ -194,7 +159,6 @@ CUTLASS_DEVICE void backward_with_dq(Engine& engine, typename Tree::Params const
   } else {
     engine.release_resident();
   }
-  head = stored_head;
   store_sum<0, Tree, Engine>(params, tile, first, {params.scale, params.scale});
   store_sum<1, Tree, Engine>(params, tile, second, {1.f, 1.f});
 }
@@ -203,7 +167,7 @@ template <class Tree, int Stages>
 CUTLASS_DEVICE void run_sweep_with_dq(unsigned, typename Tree::Params const& params) {
   DqEngine<Tree, Stages> engine(params.counts);
   if (engine.warp == 8 && cute::elect_one_sync()) {
-    engine.tiles.initialise();
+    engine.tiles.ring.initialise();
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < engine.kAdders; ++i) engine.pieces().full[i].init(4), engine.pieces().empty[i].init(1);
     engine.initialise(params);

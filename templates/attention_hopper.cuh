@@ -82,7 +82,7 @@ struct HopperEngine {
   struct Barriers {
     typename SlotRing<1>::Barriers resident;
     typename SlotRing<Stages>::Barriers streamed[2];
-    Scheduler<1>::Ring tiles;
+    TileRing<1> tiles;
   };
 
   unsigned counter;

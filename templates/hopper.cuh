@@ -41,7 +41,7 @@ struct Hopper {
   using Role = typename Pipeline::ThreadCategory;
   using Tiles = Scheduler<Cluster>;
   static constexpr int kProducer = 256, kCopiers = ScaleCount || Gathers ? kCopyThreads : 0;
-  static_assert(Stages + 3 < Tiles::kSlots);
+  static_assert(Stages + 3 < Tiles::Ring::kSlots);
 
   char* shared = shared_memory() + kLoadBarrierBytes;
   int warp = warp_index(), group = warp / 4;

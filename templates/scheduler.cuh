@@ -10,16 +10,44 @@ namespace evtc {
 // Each is 0 between launches. Launches that may run at once are given different ones: see runtime/counters.py.
 __device__ unsigned tile_counters[4096];
 
-// Every role walks the same tiles with its own copy. One thread of the cluster, the leader, draws each tile's number
-// one tile ahead, and posts it to a ring in each block's shared memory. With counter 0, tiles go in turn instead.
+// Takes each turn's tile number from one thread, the leader, to every role of its cluster. Each block has one in
+// shared memory.
 template <int Cluster>
-struct Scheduler {
+struct TileRing {
   // The leader is a producer, so it is at most a pipeline's stages and three tiles ahead. No slot needs to be released.
   static constexpr unsigned kSlots = 16;
-  struct Ring {
-    cutlass::arch::ClusterTransactionBarrier posted[kSlots];
-    unsigned numbers[kSlots];
-  };
+  cutlass::arch::ClusterTransactionBarrier posted[kSlots];
+  unsigned numbers[kSlots];
+
+  CUTLASS_DEVICE void initialise() {
+    CUTLASS_PRAGMA_UNROLL
+    for (unsigned i = 0; i < kSlots; ++i) posted[i].init(1);  // nvcc 13.0 can hang if a loop steps a pointer
+  }
+  CUTLASS_DEVICE void post(unsigned turn, unsigned number) {
+    auto& barrier = posted[turn % kSlots];
+    unsigned& slot = numbers[turn % kSlots];
+    if constexpr (Cluster == 1) {
+      slot = number;
+      return barrier.arrive();
+    }
+    CUTLASS_PRAGMA_UNROLL
+    for (int rank = 0; rank < Cluster; ++rank) {
+      barrier.arrive_and_expect_tx(sizeof(slot), rank);
+      cute::store_shared_remote(number, cute::cast_smem_ptr_to_uint(&slot), cute::cast_smem_ptr_to_uint(&barrier),
+                                rank);
+    }
+  }
+  CUTLASS_DEVICE unsigned receive(unsigned turn) {
+    posted[turn % kSlots].wait(turn / kSlots % 2);
+    return *static_cast<unsigned volatile*>(numbers + turn % kSlots);
+  }
+};
+
+// Every role walks the same tiles with its own copy. The leader draws each tile's number one tile ahead. With counter
+// 0, tiles go in turn instead.
+template <int Cluster>
+struct Scheduler {
+  using Ring = TileRing<Cluster>;
   Ring& ring;
   unsigned counter;
   unsigned index = blockIdx.x / Cluster;  // the tile, counted from the start of the current segment
@@ -30,8 +58,7 @@ struct Scheduler {
   CUTLASS_DEVICE void initialise() {
     if (!counter) return;
     if (leads()) draw();
-    CUTLASS_PRAGMA_UNROLL
-    for (unsigned i = 0; i < kSlots; ++i) ring.posted[i].init(1);  // nvcc 13.0 can hang if a loop steps a pointer
+    ring.initialise();
     cutlass::arch::fence_barrier_init();
   }
 
@@ -39,7 +66,7 @@ struct Scheduler {
   CUTLASS_DEVICE void begin(bool may_lead) {
     if (!counter) return follow_previous_kernel();
     if (may_lead && leads()) post();
-    index = shuffle(receive(), 0);
+    index = shuffle(ring.receive(turn), 0);
     wait_for_previous_kernel();
     if (may_lead && leads()) draw();
   }
@@ -49,7 +76,7 @@ struct Scheduler {
   CUTLASS_DEVICE void advance(bool may_lead = false) {
     ++turn;
     if (counter && may_lead && leads()) post(), draw();
-    index = counter ? receive() : index + gridDim.x / Cluster;
+    index = counter ? ring.receive(turn) : index + gridDim.x / Cluster;
     if (!Alone) index = shuffle(index, 0);
   }
   CUTLASS_DEVICE void leave_segment(unsigned tiles) { index -= tiles, passed += tiles; }
@@ -69,24 +96,21 @@ struct Scheduler {
 
   // The limit is never reached. A plain addition would be joined across the warp, and so be waited for at once.
   CUTLASS_DEVICE void draw() { drawn = atomicInc(tile_counters + counter, ~1u); }
+  CUTLASS_DEVICE void post() const { ring.post(turn, drawn - passed); }
+};
 
-  CUTLASS_DEVICE void post() const {
-    auto& barrier = ring.posted[turn % kSlots];
-    unsigned& slot = ring.numbers[turn % kSlots];
-    if constexpr (Cluster == 1) {
-      slot = drawn - passed;
-      return barrier.arrive();
-    }
-    CUTLASS_PRAGMA_UNROLL
-    for (int rank = 0; rank < Cluster; ++rank) {
-      barrier.arrive_and_expect_tx(sizeof(slot), rank);
-      cute::store_shared_remote(drawn - passed, cute::cast_smem_ptr_to_uint(&slot),
-                                cute::cast_smem_ptr_to_uint(&barrier), rank);
-    }
-  }
-  CUTLASS_DEVICE unsigned receive() const {
-    ring.posted[turn % kSlots].wait(turn / kSlots % 2);
-    return *static_cast<unsigned volatile*>(ring.numbers + turn % kSlots);
+// For tiles that wait for earlier ones. A block draws only when it is about to start a tile, so that it waits only for
+// tiles that are running, however few blocks the GPU has room for. Tiles may never go in turn, so `next` is the launch's.
+struct OrderedScheduler {
+  TileRing<1>& ring;
+  unsigned* next;
+  unsigned index = 0, turn = 0;
+
+  template <bool Alone>
+  CUTLASS_DEVICE void advance(bool) {
+    if (Alone && threadIdx.x / 32 == 8) ring.post(turn, atomicAdd(next, 1u));
+    index = ring.receive(turn++);
+    if (!Alone) index = shuffle(index, 0);
   }
 };
 
