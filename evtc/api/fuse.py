@@ -116,7 +116,7 @@ def fuse(
     """Compiles a function with any number of products: `fuse(fn)(*args)` is `fn(*args)`. It is a decorator too.
 
     For an `nn.Module` it gives a module with the same parameters and state dict, whose plan is `.plan`. The options
-    are those of any plan.
+    are those of any plan. It gives a method if it stands in a class's body, or `fn`'s first parameter is `self`.
     """
     options = {"arch": arch, "config": config, "autotune": autotune, "precise": precise, "recompute": recompute}
     if fn is None:

@@ -157,7 +157,7 @@ def gemm(a: Operand, b: Weights, fn: Any = None, /, *args: Any, out: Any = None,
 
     A tuple for `b` stands for its concatenation along N, which is never made. `out` is a tensor, or a tuple with an
     entry for each tensor that `fn` returns (None has it allocated). It may be the very tensor that is passed as an
-    argument of the same shape, for an update in place.
+    argument of the same shape, for an update in place. Each entry's version counter is bumped.
     """
     return _default_gemm(*_request(("a", "b", False), a, b, ((fn, args, kwargs),), out))
 
@@ -171,7 +171,7 @@ def mlp(x: Operand, w1: Weights, w2: Weights, fn: Any, /, *args: Any, then: Any 
     """`linear(linear(x, w1, fn, *args, **kwargs).to(w2.dtype), w2, then)`, for a `fn` that returns one tensor.
 
     In backward, the derivative of `fn` is the epilogue of the GEMM that gives the hidden layer's gradient, which is
-    never stored. Bind the arguments of `then` with `functools.partial`.
+    stored only with `recompute=True`, in float32. Bind the arguments of `then` with `functools.partial`.
     """
     return _default_mlp(*_two_layers(x, w1, w2, (fn, args, kwargs), then))
 

@@ -16,7 +16,9 @@ def scaled(t: Tensor, scales: Tensor) -> Scaled:
     """An 8-bit operand with a scale for each block. It means each element of `t` times its block's scale.
 
     The blocks' size follows from the shapes: 1×128 or 128×128, where the 128 lie along K. Those at an edge may be
-    short. `.mT` transposes both tensors. Neither gets a gradient.
+    short. `scales` has `t`'s dimensions, in any strides; any float but float32 takes a small kernel to convert. `.mT`
+    transposes both tensors. Neither gets a gradient. In a tuple of weights all have scales, and on Hopper it is fastest
+    if each part starts on a block.
     """
     if not isinstance(t, Tensor) or not isinstance(scales, Tensor):
         raise OperandError(f"evtc.scaled takes two tensors, not {type(t).__name__} and {type(scales).__name__}")

@@ -2,6 +2,7 @@
 
 It runs with other globals and cells, in which every object but a symbol or a constant is a `Proxy` that hands each
 use to the evaluator. So its calls meet the same ops, and its reads the same guards, as a function that is parsed.
+Its errors name a line, but show no caret.
 """
 
 import dis

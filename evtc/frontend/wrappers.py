@@ -33,6 +33,9 @@ def epilogue(fn: Decorated) -> Decorated: ...
 def epilogue(fn: Any) -> Any:
     """Mark a function whose first parameter is the accumulator. It stays callable as plain Python.
 
+    Names resolve by the object that they refer to, so aliases work. Helpers that torch writes in plain Python, such as
+    FlexAttention's `and_masks`, are inlined as your own are.
+
     A string is run as Python, with `torch`, `F`, `math` and `evtc` in scope; the epilogue is the last function that
     it defines, or the lambda that it ends with.
     """

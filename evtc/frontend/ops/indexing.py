@@ -219,6 +219,7 @@ def embedding(
 
 @op("topk")
 def topk(x: Value, k: Scalar, dim: int = -1, largest: bool = True, sorted: bool = True) -> Extreme:
+    """Always sorted. The kernel for short rows of floats takes the first of equal elements; others go to PyTorch."""
     tracer, rows = current(), not_bool(x if x.ndim else x[None]).movedim(axis(dim, x.ndim), -1)
     if tracer.group or tracer.offsets_rows:
         raise fail("topk cannot be in a ragged call's function or a score modifier", "Apply it to the call's result.")
