@@ -42,7 +42,10 @@ def _naming(group: int) -> Iterator[None]:
 
 @kind("lists")
 def _lists(call: Composer, groups: int, count_a: int, count_b: int, outs: Sequence[int] | None) -> Result:
-    """Its operands are each `a` and then each `b`. In a traced call, `outs` counts each group's entries of `out`."""
+    """Its operands are each `a` and then each `b`. In a traced call, `outs` counts each group's entries of `out`.
+
+    The backward is three launches: the epilogues, every `a`'s gradient and every `b`'s. A shared `a` has one sum.
+    """
     pairs = [(min(group, count_a - 1), count_a + min(group, count_b - 1)) for group in range(groups)]
     for group, pair in enumerate(pairs):
         with _naming(group):
@@ -229,7 +232,8 @@ def grouped_gemm(
     """`fn(a @ b, *args, **kwargs)` for each of many groups, in one launch.
 
     - Lists: `a` and `b` are lists, or `a` is one tensor for all. `fn` and each argument may be a list too, with an
-      entry for each group. It returns a list.
+      entry for each group. It returns a list. Operands and functions may also come in a tuple, an `nn.ParameterList` or
+      an `nn.ModuleList`, and an `a` may be batched. Each entry of `out` is a tensor, a tuple, or None to allocate.
     - Ragged rows: `a (T, K)`, `b (G, K, N)`, and `offs (G,)` with each group's end row. A tensor is sliced with `a` if
       a use lines its rows up with the accumulator's, or as `evtc.per_row(t)`, and `evtc.per_group(t)` gives `t[g]`.
       Results with rows are joined, and zero past `offs[-1]`. Others are stacked as `(G, ...)`.

@@ -40,6 +40,11 @@ def linear_cross_entropy(
     `input` is `(..., K)`, `linear_weight` is `(classes, K)`, and `target` has a class for each row of `input`. With
     `softcap`, the logits are `softcap * tanh(logits / softcap)`. `recompute=False` is the fastest form, which holds a
     value of the operands' dtype for each logit. With True, the forward saves only a few numbers for each row.
+    Inside `evtc.fuse`, this `recompute` comes before the plan's.
+
+    Mask classes with a bias of `-inf` or a large negative number. A `label_smoothing` of up to 0.5 adds no pass over
+    the logits, unless there is a `softcap` or a `weight`. A new value of a number compiles nothing, unless it turns its
+    option on or off, or changes the form.
     """
     _check_options(reduction, ignore_index, label_smoothing, softcap)
     x, head, bias = autocast(input), autocast(linear_weight), autocast(linear_bias)

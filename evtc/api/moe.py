@@ -94,8 +94,9 @@ def moe(
 ) -> Tensor:
     """A mixture of experts. Expert e computes `evtc.mlp(rows, w1[e], w2[e], fn, *args, then=then, **kwargs)`.
 
-    Its rows are those of `x (T, K)` that `experts (T, k)` sends it. Each token gets the sum of its results, times
-    `weights (T, k)`, in `x`'s dtype. `w1` and `w2` are (E, N, K), and `w1` may be a tuple. The index E adds nothing.
+    Its rows are those of `x (T, K)` that `experts (T, k)` sends it, in their order. Each token gets the sum of its
+    results, times `weights (T, k)`, in `x`'s dtype. `w1` and `w2` are (E, N, K), and `w1` may be a tuple. The index E
+    adds nothing, and gives its weight a gradient of 0. The routing is saved as three int32 a choice and one an expert.
     `evtc.per_group` marks an argument with an entry for each expert, and `evtc.per_row` one with a row for each token.
     With `x`, `w1`, `w2` and `fn`'s result all from `evtc.scaled`, the result is float32, or what `then` gives.
     """

@@ -59,6 +59,7 @@ def search(lower: Lower, program: Program, target: CudaTarget, name: str, listed
         return [{}, *candidates(_heaviest(program), target.machine, target.config, target.exact)]
 
     def candidate(config: Config) -> Candidate:
+        """It checks no index or divisor, since scratch tensors are random. One that spills may still win."""
         chosen = _with(target, config)
         if config:
             expanded, written = cuda.write(unchecked(lower(chosen)), chosen, name, listed)

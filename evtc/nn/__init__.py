@@ -1,6 +1,7 @@
 """Modules with `torch.nn.Linear`'s parameters, initialisation and dtypes.
 
 None is a subclass of it, since a tool that rewrites each `nn.Linear` of a model would lose the activation.
+They pickle if their activation does.
 """
 
 import functools

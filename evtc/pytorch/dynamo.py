@@ -3,6 +3,7 @@
 The function is parsed at compile time by the usual frontend, but each thing that it reads is fetched through Dynamo. So
 Dynamo guards it as it would in traced code, and the parse sees what the program has assigned so far: a lambda that was
 made inside the compiled region, say, whose cells hold tensors that exist only in the graph.
+A function that evtc refuses breaks the graph, and then raises as in eager. With `fullgraph=True`, Dynamo quotes it.
 """
 
 import copy

@@ -3,6 +3,7 @@
 `evtc::call` and `evtc::call_out` are what torch.export stores. They are composite: once it is known which gradients
 are wanted, they draw the seed and become the opaque `forward`, with its `backward`, or `write`. Those three have twins
 named `*_host` for a GPU call that reads a number from a CPU tensor, which a CUDA graph would freeze.
+Meta and fake tensors compile no kernel. An eager call uses none of these ops.
 
 `numbers` is JSON, with an object for each function. A value of "int" or "float" stands for the next of `ints` or of
 `floats`, which are 0-dim CPU tensors.

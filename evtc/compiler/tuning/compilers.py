@@ -1,4 +1,7 @@
-"""Compiles many kernels at once. NVRTC takes one process's kernels in turn, so each core gets a process."""
+"""Compiles many kernels at once. NVRTC takes one process's kernels in turn, so each core gets a process.
+
+Those import neither torch nor the user's program.
+"""
 
 import contextlib
 import json

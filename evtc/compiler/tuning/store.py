@@ -1,4 +1,7 @@
-"""Tuning results, in one JSON file for each model of GPU. A fault of the disk costs a search and nothing else."""
+"""Tuning results, in one JSON file for each model of GPU. A fault of the disk costs a search and nothing else.
+
+A key covers the CUDA headers, so several versions of evtc keep their results in one file.
+"""
 
 import contextlib
 import hashlib
@@ -19,7 +22,7 @@ _LOCK_SECONDS = 10
 
 
 class Entry(NamedTuple):
-    config: dict[str, Any]
+    config: dict[str, Any]  # empty if the default won, which then means whichever is the default now
     microseconds: float
     default_microseconds: float
     title: str  # of the search that measured it

@@ -5,7 +5,8 @@ That is so for any function of a target's logit and of a logsumexp. The first GE
 own gradient afterwards. The target's logit is a dot product. Its terms, most of each gradient, are added exactly.
 
 The reference is the target's logit. Where that lets a row's sum grow too large, the device computes the row again
-against the greatest logit.
+against the greatest logit. That is past a loss of 55, or less if a feature is tiny or a weight huge: 21 for 1e±21.
+All gradients must come through one number, or one a row. A bias's gradient does take a pass.
 """
 
 import functools

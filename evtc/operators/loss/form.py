@@ -20,6 +20,7 @@ from evtc.passes.simplify import simplify
 from evtc.passes.unslice import known_sizes
 
 # Where the backward gets the logits from. If it is "early", it needs none, since the forward has made the gradients.
+# That saves them in float32. The others save a few float32 a row, and "stored" each logit in the operands' dtype.
 Mode = Literal["recomputed", "stored", "early"]
 
 
@@ -184,7 +185,7 @@ class Form:
         return self.problem(sizes, steps.sizes[M], steps.sizes[N], steps.builder.target.machine)
 
     def held(self, roots: Sequence[Node], known: Collection[Node] = ()) -> int:
-        """The bytes that computing these holds for each logit."""
+        """The bytes that computing these holds for each logit. One product's reductions in one pass hold none."""
         graph = Graph((), tuple(roots))
         graph = graph if known else in_one_pass(graph)
         nodes = [x for x in tensors_under(graph.outputs, stop=known.__contains__) if x not in known]

@@ -175,7 +175,10 @@ def _with_results(graph: Graph, results: Mapping[Node, Node]) -> Graph:
 
 
 def gather_operands(graph: Graph, shapes: Shapes) -> Graph:
-    """A call gets the table and the index in place of rows that only narrow ragged products read."""
+    """A call gets the table and the index in place of rows that only narrow ragged products read.
+
+    Either way, the backward gathers them again, so they are not saved.
+    """
     calls, users = {node: call for node, call in _calls(graph).items() if call.group.product}, graph.users()
 
     def is_operand(x: Node) -> bool:

@@ -30,13 +30,16 @@ _SECTIONS = {
     "source": "The C++",
     "kernels": "The schedule and its kernels",
 }
+_SHOW = (
+    "print this part alone; may be repeated. ir, simplified and backward are graphs, and compile nothing; tree is the "
+    "forward's visitor trees; source is the C++; schedule is the steps and their temporaries; kernels adds each one's "
+    "config, registers and spills. With --grad, the last three include the backward."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loader.add_arguments(parser)
-    parser.add_argument(
-        "--show", action="append", choices=[*_SECTIONS, "schedule"], help="print this part alone; may be repeated"
-    )
+    parser.add_argument("--show", action="append", choices=[*_SECTIONS, "schedule"], help=_SHOW)
     parser.add_argument("--svg", type=Path, metavar="FILE", help="also write a picture of the simplified graph")
 
 

@@ -108,6 +108,9 @@ class _Call:
     """The op takes the operands, the call's arguments, `offs`, and then what the functions read for themselves.
 
     A tensor that is read twice, or a number that one function reads for two accumulators, is one parameter.
+    But each operand is its own, as is each entry of a tuple or a list, and each argument of groups that differ. Marked
+    tensors are passed plain. Attention's `scale` and `q_offset` come last, with defaults. The op returns its tensors
+    flat, and the package's function packs them as the user's did.
     """
 
     def __init__(self, request: Request) -> None:
@@ -175,7 +178,10 @@ class _Call:
         }
 
     def body(self, kernels: dict[str, Any]) -> tuple[Data, list[Any]]:
-        """Its schedules, and the conditions that they add to the function's."""
+        """Its schedules, and the conditions that they add to the function's.
+
+        Attention's backward adds one: whether `q_offset` leaves every query at most one key.
+        """
         described, training = self.described, self.described.training
         numbers = {number_name(name, i): at for i, each in enumerate(self.numbers) for name, at in each.items()}
         schedules = {"inference": described.compiled.build(described.tensors, running=False).schedule}
@@ -184,7 +190,8 @@ class _Call:
             planned = Planned(described, training.forward.build(described.tensors, running=False).schedule)
             schedules["forward"], active = planned.forward, planned.active
             body |= {"saved": training.saved, "constant": training.constant, "targets": {}}
-            # Zeros cannot stand for an unused output's gradient, since its derivative may be infinite.
+            # Zeros cannot stand for an unused output's gradient, since its derivative may be infinite. So each output
+            # also has a backward of its own, and the op sums those that are used.
             for name, given in {"backward": active, **{f"backward{i}": (i,) for i in active if active[1:]}}.items():
                 derived, schedules[name] = planned.backward_for(given, may_join=False)
                 body["targets"][name] = [self.places[target] for target in derived.targets]

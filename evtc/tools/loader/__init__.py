@@ -29,15 +29,25 @@ from evtc.tools.loader.functions import find_function
 __all__ = ["Example", "add_arguments", "load"]
 
 _PLANS: dict[str, Any] = {"linear": Linear, "gemm": Gemm, "mlp": MLP, "attention": Attention, "fuse": Fused}
+_FUNCTION = "file.py:fn, package.module:fn, a file with one public function, or a name in evtc.epilogues such as swiglu"
+_ARG = (
+    f"an argument of the function; repeat it for each, and for each of *args. {HELP} Floats are drawn from a normal "
+    "distribution, and integers of 16 bits or more from 0 to N - 1."
+)
+_CALL = (
+    "what takes the function: linear (the default), with x (M, K) and a weight (N, K); gemm, with b (K, N); mlp, with "
+    "a second weight back to K columns; attention, with one head of size K, M queries and N keys; or fuse, where --arg "
+    "gives every argument. That is the default for a result of evtc.fuse, which keeps its options but for autotune."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("function", help="file.py:fn, package.module:fn, or a name in evtc.epilogues such as swiglu")
+    parser.add_argument("function", help=_FUNCTION)
     add = parser.add_argument_group("the example call").add_argument
     add("--shape", default="4096x4096x4096", metavar="MxNxK", help="the GEMM's sizes (default: %(default)s)")
-    add("--dtype", default="bfloat16", help="the operands' dtype (default: %(default)s)")
-    add("--arg", action="append", default=[], metavar="NAME=SPEC", help=f"an argument of the function. {HELP}")
-    add("--call", choices=list(_PLANS), help="what takes the function (default: linear, or fuse if evtc.fuse made it)")
+    add("--dtype", default="bfloat16", help="the operands', by torch's name or as bf16 or fp8 (default: %(default)s)")
+    add("--arg", action="append", default=[], metavar="NAME=SPEC", help=_ARG)
+    add("--call", choices=list(_PLANS), help=_CALL)
     add("--weights", type=int, default=1, metavar="COUNT", help="divide N among a tuple of this many weights")
     add("--groups", type=int, metavar="G", help="a grouped GEMM of ragged rows, with G weights and `offs`")
     add("--per-group", action="append", default=[], metavar="NAME", help="each group has its own of this argument")

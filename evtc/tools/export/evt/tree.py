@@ -45,13 +45,16 @@ class Argument:
 @dataclass(frozen=True, eq=False)
 class EvtNode:
     """
-    | kind | detail |
-    |---|---|
-    | accumulator | |
-    | number | a host node |
-    | scalar, row, column, load, store | an `Argument` |
-    | compute | the function, and the dtype that its result is rounded to |
-    | row_reduction (one value a column), column_reduction | an `Argument`, and the kind of reduction |
+    | kind | detail | CUTLASS's `Sm90...` |
+    |---|---|---|
+    | accumulator | | `AccFetch` |
+    | number | a host node | `ScalarBroadcast` |
+    | scalar, row, column | an `Argument` | `ScalarBroadcast`, `RowBroadcast`, `ColBroadcast` |
+    | load, store | an `Argument` | `SrcFetch` for C, then `AuxLoad`; `AuxStore` |
+    | compute | the function, and the dtype that its result is rounded to | `Compute` |
+    | row_reduction (one value a column), column_reduction | an `Argument`, and its kind | `{Row,Col}Reduction` |
+
+    A value that is used twice, or several outputs, put them under an `Sm90TopologicalVisitor`.
     """
 
     kind: str
