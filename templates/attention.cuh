@@ -34,6 +34,10 @@ struct Course {
   int const* list;
   int entries;  // a lane's share of the next 32
 
+  // In each round, every head takes `span` steps. If each took all its steps at once, a short tile with dq would wait
+  // at every head for the longer one that it follows.
+  CUTLASS_DEVICE int rounds() const { return Tree::kHeadsInner ? steps : 1; }
+  CUTLASS_DEVICE int span() const { return Tree::kHeadsInner ? 1 : steps; }
   CUTLASS_DEVICE int place(int number) const { return Tree::kHasDq ? steps - 1 - number : number; }
   CUTLASS_DEVICE int col(int number) const {
     return Tree::kListed ? list[1 + place(number)] & ~3 : first + place(number) * Tree::F::kCols;
@@ -289,16 +293,19 @@ CUTLASS_DEVICE void each_step(typename Tree::Params const& params, Tile<typename
                               Run run) {
   int& head = tile.batch[Tree::F::kBatch - 1];
   int stored_head = head;
+  __builtin_assume(course.steps > 0);
   CUTLASS_PRAGMA_NO_UNROLL
-  for (int heads_left = course.heads; heads_left > 0; --heads_left) {
-    head = course.head + course.heads - heads_left;
-    Tree tree{params};
-    tree.each([&](auto& node) { begin_rows(node, tile); });
-    __builtin_assume(course.steps > 0);
+  for (int round = 0; round < course.rounds(); ++round) {
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int number = 0; number < course.steps; ++number)
-      run(tree, course.enter(tree, tile, number), heads_left == 1 && number == course.steps - 1);
-    tree.each([&](auto& node) { end_rows(node, tile); });
+    for (int heads_left = course.heads; heads_left > 0; --heads_left) {
+      head = course.head + course.heads - heads_left;
+      Tree tree{params};
+      tree.each([&](auto& node) { begin_rows(node, tile); });
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int number = round; number < round + course.span(); ++number)
+        run(tree, course.enter(tree, tile, number), heads_left == 1 && number == course.steps - 1);
+      tree.each([&](auto& node) { end_rows(node, tile); });
+    }
   }
   head = stored_head;
 }

@@ -72,18 +72,21 @@ struct DqEngine : HopperEngine<Tree, Stages, true> {
     each_tile<Tree, true>(params, tile, tiles, [&](Course<Tree> course) {
       int rank = tile.row / F::kRows;
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int head = 0; head < course.heads; ++head, ahead -= 2 * course.steps) {
+      for (int round = 0; round < course.rounds(); ++round) {
         CUTLASS_PRAGMA_NO_UNROLL
-        for (; ahead < 2 * course.steps; ahead += kAdders, phase ^= 1) {
-          unsigned step = course.col(ahead / 2) / F::kCols;
-          unsigned piece = ((tile.number * course.heads + head) * steps + step) * 2 + 1 - ahead % 2;
-          if constexpr (Tree::kListed) rank = course.list[1 + steps + step];
-          if (rank > 0) wait_for_count(params.counts + 1 + piece, rank);
-          pieces().full[mine].wait(phase);
-          if (rank >= 0) add_piece(params.pieces + int64_t(piece) * kPieceSize, slot(mine), rank == 0);
-          cute::tma_store_wait<0>();
-          pieces().empty[mine].arrive();
-          if (rank >= 0) set_count(params.counts + 1 + piece, rank + 1);
+        for (int head = 0; head < course.heads; ++head, ahead -= 2 * course.span()) {
+          CUTLASS_PRAGMA_NO_UNROLL
+          for (; ahead < 2 * course.span(); ahead += kAdders, phase ^= 1) {
+            unsigned step = course.col(round + ahead / 2) / F::kCols;
+            unsigned piece = ((tile.number * course.heads + head) * steps + step) * 2 + 1 - ahead % 2;
+            if constexpr (Tree::kListed) rank = course.list[1 + steps + step];
+            if (rank > 0) wait_for_count(params.counts + 1 + piece, rank);
+            pieces().full[mine].wait(phase);
+            if (rank >= 0) add_piece(params.pieces + int64_t(piece) * kPieceSize, slot(mine), rank == 0);
+            cute::tma_store_wait<0>();
+            pieces().empty[mine].arrive();
+            if (rank >= 0) set_count(params.counts + 1 + piece, rank + 1);
+          }
         }
       }
     });

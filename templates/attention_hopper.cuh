@@ -129,13 +129,16 @@ struct HopperEngine {
         Resident<1>::prefetch(params.resident[1], at_head(tile, course.head, params.groups[1]));
       }
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int i = 0; i < course.heads; ++i) {
+      for (int round = 0; round < course.rounds(); ++round) {
         CUTLASS_PRAGMA_NO_UNROLL
-        for (int step = 0; step < course.steps; ++step) {
-          int col = course.col(step);
-          fetch<0>(params, tile, course.head + i, col);
-          if (i == 0 && step == 0) fetch_resident(params, tile, course.head);  // its memory is free later
-          fetch<1>(params, tile, course.head + i, col);
+        for (int i = 0; i < course.heads; ++i) {
+          CUTLASS_PRAGMA_NO_UNROLL
+          for (int step = round; step < round + course.span(); ++step) {
+            int col = course.col(step);
+            fetch<0>(params, tile, course.head + i, col);
+            if (i == 0 && step == 0) fetch_resident(params, tile, course.head);  // its memory is free later
+            fetch<1>(params, tile, course.head + i, col);
+          }
         }
       }
     });

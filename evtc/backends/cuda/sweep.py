@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from evtc.backends.cuda import analysis
 from evtc.backends.cuda.cpp import TYPES, boolean, indent, template
 from evtc.backends.cuda.kernel import Generated, with_entry
 from evtc.backends.cuda.machine import Machine
@@ -99,6 +100,7 @@ class SweepWriter:
             "",
             "Params const& params;",
             f"static constexpr bool kListed = {boolean(bool(lists))}, kHasDq = {boolean(bool(sweep.dq))};",
+            f"static constexpr bool kHeadsInner = {boolean(self._has_heads_inner())};",
             *tree,
             *(
                 f"CUTLASS_DEVICE auto const& handed{pair}() const {{ return {writer.members[visitor]}.values; }}"
@@ -122,6 +124,12 @@ class SweepWriter:
         record.tiles = tiles
         blocks = min(tiles, self.machine.multiprocessors) if self.hopper else tiles
         return Generated(entry, source, ((record, blocks),), threads, self.shared_bytes, cluster=int(self.hopper))
+
+    def _has_heads_inner(self) -> bool:
+        """Whether all of a tile's heads take a step before any takes the next. A sum over a head's steps rules it out."""
+        sweep = self.sweep
+        is_shared = all(x.shape[-3] < sweep.segment.sizes[-3] for x in sweep.resident)
+        return bool(sweep.dq) and is_shared and not analysis.partials(sweep.segment)
 
     def _types(self) -> list[str]:
         sweep, frame, dtype = self.sweep, self.frame, self.sweep.streamed[0].dtype
