@@ -2,6 +2,9 @@
 
 Planning needs to know nothing of them. Whatever needs a real int, such as `range` or a kernel's source, gets the
 example's, and the record then holds for that value alone. `compiler.templates` replays the record for other sizes.
+
+A record for one value is safe, but slow. So format a message only when raising it, and write `minimum` and `maximum`
+where the winner decides nothing. A plan that cannot be traced is made afresh, and the logger says why at DEBUG.
 """
 
 import math

@@ -1,7 +1,8 @@
 """Chooses what a forward pass keeps for its backward: the fewest bytes from which the gradients follow accurately.
 
 A value is rounded only where eager rounds it too. Whatever is made from a rounded value is computed again from it, so
-that it is never compared with, or subtracted from, a reduction of the unrounded one.
+that it is never compared with, or subtracted from, a reduction of the unrounded one. Saving GELU's slope in place of
+its input would make an MLP's step 2% faster, but can be less accurate than eager.
 """
 
 import math

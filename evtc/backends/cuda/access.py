@@ -112,7 +112,10 @@ def is_promoted(segment: Segment) -> bool:
 
 
 def scale_run(segment: Segment, width: int) -> int:
-    """How many of an MMA's neighbouring columns share a scale, where each part has `width`. 0 if B has no scales."""
+    """How many of an MMA's neighbouring columns share a scale, where each part has `width`. 0 if B has no scales.
+
+    Where no 32 do, as with a scale for each column, each element takes a further multiplication.
+    """
     parts = [each for each in segment.scales[1:] if each]
     if not parts:
         return 0

@@ -1,7 +1,8 @@
 """A model of the cycles that a tiling takes. It only has to rank tilings of one kernel.
 
 Hopper's constants, in `machine.py`, are a fit to measured times, and the portable kernel's are estimates. `evtc fit`
-judges a change, on products that it holds out.
+judges a change, on products that it holds out. The terms for ragged groups and gathered operands are set by hand from
+measured tilings, and are not part of the fit.
 """
 
 import math
@@ -195,7 +196,7 @@ def _hopper_tile(tiling: Tiling, work: Work, rounds: int, machine: Machine) -> t
         reducing = costs.reduction * work.row_reductions * blocks
         return m * cols / 128 * (instruction * instructions + byte * moved) + reducing + costs.epilogue
 
-    if tiling.pingpong:  # beside the other warpgroup's MMAs, code runs slowly
+    if tiling.pingpong:  # beside the other warpgroup's MMAs, an instruction takes three or four cycles
         if n <= 128 and rounds > 1:  # narrow MMAs leave the epilogue none of shared memory's time
             mainloop += costs.contention * moved * m * cols / 128
         alone = mainloop + epilogue(costs.hidden_instruction, costs.hidden_byte)

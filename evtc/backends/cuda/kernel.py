@@ -96,7 +96,11 @@ class KernelWriter:
         return round_up(max(chosen.scratch for chosen in visitors), self.mainloop.scratch_unit)
 
     def _choose_visitors(self) -> list[Visitors]:
-        """Stage as many tensors as fit beside a good pipeline, and as deeply as costs it nothing that it needs."""
+        """Stage as many tensors as fit beside a good pipeline, and as deeply as costs it nothing that it needs.
+
+        An epilogue that waits for memory, such as Adam's, gains nothing from more loads in flight: it shares L2 with
+        the operands. Prefetching into L2 is 15% slower, and trading stages for deeper loads 9% slower.
+        """
         mainloop, kernel = self.mainloop, self.tiling.kernel
         budget = mainloop.scratch_beside(self.tiling.stages or mainloop.good_stages)
         pairs = list(zip(self.segments, self.frames, strict=True))

@@ -1,4 +1,9 @@
-"""Chooses the visitor node for each of a segment's reads, reductions and writes, and shares out the scratch memory."""
+"""Chooses the visitor node for each of a segment's reads, reductions and writes, and shares out the scratch memory.
+
+A scalar, or a value for each row or column, is loaded before the mainloop. A full tensor with aligned rows moves
+through a warp's scratch, by TMA or in 16-byte units. One with misaligned rows is prefetched into L2, and stored a row
+at a time. Any other takes plain loads and stores.
+"""
 
 import math
 from collections.abc import Callable, Iterator
