@@ -14,7 +14,8 @@ __device__ unsigned tile_counters[4096];
 // shared memory.
 template <int Cluster>
 struct TileRing {
-  // The leader is a producer, so it is at most a pipeline's stages and three tiles ahead. No slot needs to be released.
+  // The leader is a producer, so it is at most a pipeline's stages and three tiles ahead. No slot needs to be released:
+  // in a cluster, its reuse is ordered as a stage's is, by one thread's release for its warpgroup.
   static constexpr unsigned kSlots = 16;
   cutlass::arch::ClusterTransactionBarrier posted[kSlots];
   unsigned numbers[kSlots];

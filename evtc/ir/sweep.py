@@ -21,6 +21,7 @@ from evtc.ir.stage import Buffer, PartialReduce, Segment, Store
 # Of a length, and of the row offset: a kernel adds them up, and the shift that masks nothing, in an int32.
 MAX_LENGTH = 2**28
 UNMASKED = 2**30
+MAX_WIDTH = 256  # of a head, in a kernel. It is the widest MMA's
 # A cell is a square of points. Its byte has the first bit if all are surely masked, and the second if none is.
 CELL, HIDDEN, PLAIN = 64, 1, 2
 # A body's leaf, which may hold only in a plain cell. It is a `where`'s condition, which then does without the mask.

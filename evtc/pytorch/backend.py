@@ -121,10 +121,11 @@ class _Fuser:
                 else:
                     self.fuse(body, reason or "a checkpoint has a policy" * private.has_checkpoint_policy(body), True)
         stable = functools.cache(lambda: stability(graph))  # only for a graph that needs it
+        chosen = "its kernel was chosen by sdpa_kernel" * sdpa.has_chosen_kernel(graph)
         for node in sdpa.calls(graph):
             has_mask = sdpa.arguments(node).attn_mask is not None
             try:
-                why = reason or self._unsuited(node) or self._attend(node, stable(), is_checkpointed)
+                why = reason or self._unsuited(node) or chosen or self._attend(node, stable(), is_checkpointed)
             except Exception as error:
                 why = getattr(error, "reason", repr(error))
             self.left += [f"left {node.name}{_place(node)}: {why}"] * bool(why and has_mask)
@@ -148,35 +149,36 @@ class _Fuser:
     def _attend(self, node: fx.Node, is_stable: IsStable, is_checkpointed: bool) -> str:
         """For a call of SDPA. It gives or raises the reason why a mask is left to PyTorch."""
         sdpa.check(node, is_stable)
-        q, k, v, mask, *_ = sdpa.arguments(node)
-        if (
-            mask is not None
-            and (pattern := self.pattern(mask, is_stable))
-            and sdpa.drop_mask(node, pattern == "causal")
-        ):
-            self.masks[f"left to PyTorch without the mask, which is always {pattern}"] += 1
-            self.is_changed, mask = True, None
-        if mask is None:
-            self.is_changed |= sdpa.group_heads(node, is_stable)
-            return ""
-        nodes = self.recomputed(mask, is_stable)
-        if not self.force and (why := gain.attention_veto(*map(example, (q, k, v, mask, node)))):
-            return why
+        mask = sdpa.arguments(node).attn_mask
+        pattern = None if mask is None else self.pattern(mask, is_stable)
+        is_dropped = pattern is not None and sdpa.drop_mask(node, pattern == "causal")
+        if mask is None or is_dropped:
+            self.is_changed |= sdpa.group_heads(node, is_stable) or is_dropped
+            given, nodes, how = sdpa.arguments(node), [], "as a plain causal call"
+            if given.is_causal is not True or not gain.beats_cudnn(*map(example, (*given[:3], node))):
+                if is_dropped:
+                    self.masks[f"left to PyTorch without the mask, which is always {pattern}"] += 1
+                return ""
+        else:
+            nodes = self.recomputed(mask, is_stable)
+            how = f"with the mask {'recomputed' if nodes else 'read from memory'}"
+            if not self.force and (why := gain.attention_veto(*map(example, (*sdpa.arguments(node)[:4], node)))):
+                return why
         with sdpa.as_region(node, nodes, is_stable) as region:
             self._replace(node.graph, region, is_checkpointed)
-        self.masks[f"taken, with the mask {'recomputed' if nodes else 'read from memory'}"] += 1
+        self.masks[f"taken, {how}"] += 1
         return ""
 
     def _unsuited(self, node: fx.Node) -> str:
         device = next((x.device for x in tensors_of(node)), torch.device("meta"))
-        is_usable = device.type in ("cpu", "cuda") if self.force else is_tuned(device)
+        is_usable = device.type in ("cpu", "cuda") if self.force else gain.is_tuned(device)
         return "" if is_usable else f"evtc has no tuned kernel for this {device.type} device"
 
     def _veto(self, reader: FxReader, graph: Graph) -> str:
         if graph.seed is not None:  # its numbers would depend on whether its region is taken
             return "it draws random numbers"
         if graph.count("matmul") and not self.force:
-            return gain.veto(reader, graph) if is_tuned(reader.tracer.device) else "it is on another device"
+            return gain.veto(reader, graph) if gain.is_tuned(reader.tracer.device) else "it is on another device"
         return ""
 
     def _replace(self, graph: fx.Graph, region: Region, is_checkpointed: bool) -> None:
@@ -220,10 +222,6 @@ class _Fuser:
         self.drafts, self.is_changed = self.drafts | drafts, True
         with graph.inserting_before(region.nodes[-1].next):
             _put_in_place(graph, region, call(graph, lambda x: x))
-
-
-def is_tuned(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def _name(node: fx.Node) -> str:

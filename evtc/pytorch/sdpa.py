@@ -1,7 +1,4 @@
-"""`scaled_dot_product_attention` in Dynamo's graph. With a mask it may become a region of its own.
-
-PyTorch keeps a call that has no mask, or only a constant one that `is_causal` can stand for.
-"""
+"""`scaled_dot_product_attention` in Dynamo's graph. A call may lose its mask, or become a region of its own."""
 
 import contextlib
 import math
@@ -18,13 +15,12 @@ from evtc.frontend.fx import example, insert, is_plain, memory_order, name_of, t
 from evtc.frontend.ops.table import current, own_op
 from evtc.ir import build, symbols
 from evtc.ir.shapes import Shapes
+from evtc.ir.sweep import MAX_WIDTH
 from evtc.operators.attention.operands import broadcast, turned_node
 from evtc.operators.attention.operator import attend
 from evtc.operators.attention.steps import Setting
 from evtc.passes.outline import outline
 from evtc.pytorch.regions import IsStable, Region, ancestors, originals
-
-_WIDEST = 256  # head size, for evtc's kernels and for FlashAttention's
 
 
 class Arguments(NamedTuple):
@@ -46,23 +42,26 @@ def arguments(node: fx.Node) -> Arguments:
     return Arguments(*node.args, **node.kwargs)
 
 
+def has_chosen_kernel(graph: fx.Graph) -> bool:
+    """Whether the user has a say in which of PyTorch's kernels its calls run."""
+    return not torch.backends.cuda.flash_sdp_enabled() or any("sdpa_kernel" in name_of(node) for node in graph.nodes)
+
+
 def check(node: fx.Node, is_stable: IsStable) -> None:
     """It raises for a call that must stay as it is."""
     given, result = arguments(node), example(node)
     operands, mask = [*map(example, given[:3])], given.attn_mask and example(given.attn_mask)
     is_autocast = any(x.dtype != result.dtype for x in operands)
-    is_chosen = any("sdpa_kernel" in name_of(each) for each in node.graph.nodes)
     # PyTorch's call saves a converted mask, and keys and values that are repeated.
     saved = [*originals(given.key), *originals(given.value)]
     saved += () if mask is None else ancestors(given.attn_mask, tensors_of)
     faults = {
         "it has dropout": given.dropout_p != 0,
-        "its kernel was chosen by sdpa_kernel": is_chosen or not torch.backends.cuda.flash_sdp_enabled(),
         "it is annotated, as with a stream of its own": node.meta.get("custom"),
         "it has a tensor that is not plain": not all(is_plain(x) for x in (*operands, mask) if x is not None),
         "its operands do not have 4 dimensions": any(x.dim() != 4 for x in operands),
         f"it is in {result.dtype}": result.is_cuda and result.dtype.itemsize != 2,
-        f"a head size is over {_WIDEST}": any(symbols.example(x.size(-1)) > _WIDEST for x in operands),
+        f"a head size is over {MAX_WIDTH}": any(symbols.example(x.size(-1)) > MAX_WIDTH for x in operands),
         "it is causal too": mask is not None and given.is_causal is not False,
         # Autocast would round it, and the graph does not say whether that is on.
         "its mask has another dtype": mask is not None
@@ -127,7 +126,8 @@ def as_region(node: fx.Node, mask_nodes: Sequence[fx.Node], is_stable: IsStable)
                 made[i] = insert(node, "to", made[i], result.dtype)
             if is_turned:
                 made[i] = insert(node, "transpose", made[i], 1, 2)
-        node.target, node.args, node.kwargs = _masked_attention, (*made, given.attn_mask, given.scale, rows_first), {}
+        args = *made, given.attn_mask, given.is_causal, given.scale, rows_first
+        node.target, node.args, node.kwargs = _attention, args, {}
         try:
             yield Region([*mask_nodes, node], [], [node], [], [])
         except Exception:
@@ -136,17 +136,19 @@ def as_region(node: fx.Node, mask_nodes: Sequence[fx.Node], is_stable: IsStable)
 
 
 @own_op
-def _masked_attention(q: Any, k: Any, v: Any, mask: Any, scale: Any, rows_first: Any) -> Any:
+def _attention(q: Any, k: Any, v: Any, mask: Any, is_causal: Any, scale: Any, rows_first: Any) -> Any:
+    """With no mask it stands for a fused kernel of PyTorch's, so it saves no more than that does."""
     tracer, nodes = current(), [x.node for x in (q, k, v)]
     operands, spec = broadcast([*map(turned_node, nodes, rows_first)], tracer.shapes)
     stand_in = build.tensor("<scores>", spec.dtype, len(spec.shape))
     tracer.shapes[stand_in] = spec.shape
     scores: Any = tracer.value(stand_in)
-    masked: Any = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask.to(spec.dtype)
-    modifier, inputs = outline([masked.node], stand_in, None, lambda node: False, {stand_in: "scores"}, tracer.origins)
+    if mask is not None:
+        scores = torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask.to(spec.dtype)
+    modifier, inputs = outline([scores.node], stand_in, None, lambda node: False, {stand_in: "scores"}, tracer.origins)
     numbers = None if scale is None else tracer.host("float", scale).node, build.const(0)
     shapes = Shapes({node: tracer.shapes[inputs[node]] for node in modifier.tensors})
-    setting = Setting("sdpa", False, False, rows_first)
+    setting = Setting("sdpa", is_causal, False, rows_first, residual=mask is not None)
     return tracer.value(attend(operands, modifier, shapes, inputs, *numbers, setting)[0])
 
 

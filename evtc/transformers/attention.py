@@ -15,10 +15,10 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from evtc.api.attention import attention
 from evtc.errors import EvtcError
+from evtc.ir.sweep import MAX_WIDTH
 
 _FEW = 32  # queries, as in decoding. They would leave most of each tile empty, and plan anew for each length
 _LARGE = 2**27  # elements of repeated keys. From here on, eager attention's copies of them cost more than that
-_WIDEST = 256  # head size
 
 
 def mask(config: Any = None, **given: Any) -> Tensor | None:
@@ -78,7 +78,7 @@ def _modified(scores: Tensor, softcap: float | None, mask: Tensor | None) -> Ten
 def _has_kernel(query: Tensor, value: Tensor, kwargs: dict[str, Any]) -> bool:
     if kwargs.get("dropout") or kwargs.get("output_attentions") or kwargs.get("position_bias") is not None:
         return False
-    if max(query.shape[-1], value.shape[-1]) > _WIDEST:
+    if max(query.shape[-1], value.shape[-1]) > MAX_WIDTH:
         return False
     if not query.is_cuda or torch.version.hip or torch.cuda.get_device_properties(query.device).major < 8:
         return query.is_cpu

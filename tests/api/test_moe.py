@@ -276,7 +276,7 @@ def test_the_sort_compiles():
     inputs = [x.to("meta") for x in layer("cpu", tokens=700)]
     with cuda.drafting() as drafts:
         evtc.MoE(swiglu, arch="sm_80").compile(*inputs)
-    sources = [(name, source) for _, (name, source) in drafts if "sorting" in name]
+    sources = [(name, source) for _, (name, source) in drafts if "sorting.cuh" in source]
     assert [kernel.spill_bytes for kernel in compile_kernels(sources, "sm_80")] == [0, 0]
 
 

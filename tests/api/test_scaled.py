@@ -246,3 +246,9 @@ def test_a_gated_quantising_layer_is_one_kernel(arch):
     kernels = evtc.Linear(quantised_swiglu, arch=arch).compile(x, weight).kernels
     assert len(kernels) == 1
     assert arch != "sm_90a" or ("hopper" in kernels[0].name and not kernels[0].spill_bytes)
+
+
+def test_a_cluster_is_refused_with_its_cause():
+    x, weight = blocks(70, 272, rows=1, device="cpu"), blocks(200, 272, rows=128, device="cpu")
+    with pytest.raises(evtc.OperandError, match="block scales only with `cluster` 1"):
+        evtc.Gemm(arch="sm_90a", config={"cluster": 2}).compile(x, weight.mT)

@@ -159,6 +159,8 @@ def _estimates(
     tilings += [x for x in _tilings(kernel, wanted) if x.swap and turned and all(_can_run(x, each) for each in turned)]
     if not tilings and kernel == "hopper" and not wanted:
         tilings = [tiling for tiling in _tilings("portable", {}) if all(_can_run(tiling, each) for each in work)]
+    if not tilings and kernel == "hopper" and wanted.get("cluster") == 2 and any(x.scales for x in segments):
+        raise OperandError("the hopper kernel takes block scales only with `cluster` 1", advice="Leave `cluster` out.")
     if not tilings:
         raise OperandError(
             f"no {kernel} kernel with the config {wanted} can run this call", advice="Fix fewer choices."

@@ -25,6 +25,7 @@ _FIXED_WAVES = 2  # a cluster takes its second tile as it starts its first
 _MAX_STRAIGHT = 4300  # instructions: up to here, cache misses cost Hopper less than a loop's moves of registers
 _BAND_ROWS = 2048
 _STREAMING_BYTES = 8  # a point: an epilogue that moves more pushes operands out of L2, so its bands are half as high
+_SHARED_UNIT = 8192  # bytes
 _AMPLE_STAGES = 5
 _AMPLE_BYTES = 160 << 10  # of stages, where the epilogue is what a tile waits for
 
@@ -43,6 +44,19 @@ class Generated:
     def takes_counter(self, record: Record, blocks: int) -> bool:
         """Whether a launch is long enough for its tiles to be handed out as blocks become free."""
         return record.tiles * self.cluster > _FIXED_WAVES * blocks
+
+
+def helper_kernel(
+    header: str, function: str, kind: str, record: Record, blocks: int, threads: int, shared: int = 0
+) -> Generated:
+    """One with no tree, which calls a header's function on a record of type `kind`."""
+    # A kernel is loaded once, with room for its first launch, so each amount needs a source of its own.
+    shared = round_up(shared, _SHARED_UNIT)
+    lines = [f'#include "{header}"', "using namespace evtc;", "", f"using Record = {kind};"]
+    lines += [f"static_assert(sizeof(Record) == {record.align(8)});", f"constexpr int kSharedBytes = {shared};", ""]
+    lines.append(f'extern "C" __global__ void __launch_bounds__({threads})')
+    entry, source = with_entry(lines, f"{function}(record)", function.partition("<")[0], "helper")
+    return Generated(entry, source, ((record, blocks),), threads, shared)
 
 
 def with_entry(lines: Sequence[str], call: str, name: str, kind: str) -> tuple[str, str]:

@@ -126,7 +126,7 @@ class SweepWriter:
         return Generated(entry, source, ((record, blocks),), threads, self.shared_bytes, cluster=int(self.hopper))
 
     def _has_heads_inner(self) -> bool:
-        """Whether all of a tile's heads take a step before any takes the next. A sum over a head's steps rules it out."""
+        """Whether a tile's heads take each step together. A sum over one head's steps rules that out."""
         sweep = self.sweep
         is_shared = all(x.shape[-3] < sweep.segment.sizes[-3] for x in sweep.resident)
         return bool(sweep.dq) and is_shared and not analysis.partials(sweep.segment)

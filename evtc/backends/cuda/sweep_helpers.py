@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from evtc.backends.cuda.cpp import TYPES
-from evtc.backends.cuda.kernel import Generated, with_entry
+from evtc.backends.cuda.kernel import Generated, helper_kernel
 from evtc.backends.cuda.record import Pointer, Record
 from evtc.backends.cuda.tiling import Frame, Tiling, ceil_div
 from evtc.ir.stage import Buffer
@@ -48,8 +48,12 @@ def kernels_around(sweep: Sweep, frame: Frame, space: Workspace) -> tuple[list[G
     record.add("4q", sweep.dq.strides[-2], *[0] * missing, *sweep.dq.strides[:-2])
     record.add("7I", *[1] * missing, *batch, count, queries, width, frame.cols)
     record.scalar(sweep.scale, torch.float32)
-    clear = _kernel("pieces", "Pieces", "clear_counts", record, ceil_div(1 + count, _THREADS))
-    return [*before, clear], [_kernel("pieces", "Pieces", f"round_pieces<{TYPES[sweep.dq.dtype]}>", record, count)]
+    functions = {"clear_counts": ceil_div(1 + count, _THREADS), f"round_pieces<{TYPES[sweep.dq.dtype]}>": count}
+    clear, finish = (
+        helper_kernel("attention_pieces.cuh", name, "Pieces", record, blocks, _THREADS)
+        for name, blocks in functions.items()
+    )
+    return [*before, clear], [finish]
 
 
 def _listing(sweep: Sweep, frame: Frame, cells: Buffer, lists: Buffer) -> Generated:
@@ -59,17 +63,11 @@ def _listing(sweep: Sweep, frame: Frame, cells: Buffer, lists: Buffer) -> Genera
     record.add("3q", *cells.strides[-3:])
     record.add("9i", batches, down, lists.shape[-1], rows, cols, frame.rows, frame.cols, sweep.kind == "keys", ranks)
     record.scalar(sweep.shift, torch.int32)
-    return _kernel("steps", "Listing", "list_steps", record, ceil_div(batches * (down + ranks), _THREADS // 32))
+    blocks = ceil_div(batches * (down + ranks), _THREADS // 32)
+    return helper_kernel("attention_steps.cuh", "list_steps", "Listing", record, blocks, _THREADS)
 
 
 def _starting_with(*buffers: Buffer) -> Record:
     record = Record(pointers=[Pointer(8 * number, buffer, 0) for number, buffer in enumerate(buffers)])
     record.add(f"{len(buffers)}q", *[0] * len(buffers))
     return record
-
-
-def _kernel(header: str, kind: str, function: str, record: Record, blocks: int) -> Generated:
-    lines = [f'#include "attention_{header}.cuh"', "using namespace evtc;", "", f"using Record = {kind};"]
-    lines += [f"static_assert(sizeof(Record) == {record.align(8)});", "", 'extern "C" __global__ void']
-    entry, source = with_entry(lines, f"{function}(record)", function.partition("<")[0], "helper")
-    return Generated(entry, source, ((record, blocks),), _THREADS, 0)

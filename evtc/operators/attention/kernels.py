@@ -16,7 +16,7 @@ from evtc.backends.cuda.machine import Machine
 from evtc.backends.cuda.scores import exact_in
 from evtc.backends.cuda.sweep import SweepWriter, padded_widths
 from evtc.backends.cuda.sweep_helpers import Workspace, workspace
-from evtc.backends.cuda.tiling import MMA_WIDTHS, Tiling
+from evtc.backends.cuda.tiling import Tiling
 from evtc.compiler import cuda
 from evtc.compiler.options import Options
 from evtc.compiler.tuned import Given, Postponed, Scratch
@@ -25,7 +25,7 @@ from evtc.compiler.tuning.card import Call
 from evtc.errors import OperandError
 from evtc.ir.checks import unchecked_sweep
 from evtc.ir.stage import Program
-from evtc.ir.sweep import PLAIN, Sweep
+from evtc.ir.sweep import MAX_WIDTH, PLAIN, Sweep
 from evtc.lowering.modifier import ROW_OFFSET
 from evtc.runtime import toolchain
 from evtc.runtime.cache import Kernel
@@ -89,8 +89,8 @@ def _check(sweep: Sweep) -> None:
             "attention's kernels take bfloat16 or float16, and `q` is float32",
             advice="Cast q, k and v, or call under torch.autocast.",
         )
-    if max(sweep.widths) > MMA_WIDTHS[-1]:
-        raise OperandError(f"attention's kernels take head sizes up to {MMA_WIDTHS[-1]}, not {max(sweep.widths)}")
+    if max(sweep.widths) > MAX_WIDTH:
+        raise OperandError(f"attention's kernels take head sizes up to {MAX_WIDTH}, not {max(sweep.widths)}")
 
 
 def _writers(sweep: Sweep, machine: Machine, choices: Mapping[str, Any]) -> list[SweepWriter]:

@@ -149,7 +149,7 @@ class AttentionForward(_Sweeps, kind="attention"):
         g = as_multiplied(turned_node(given[OUT], rows_first[0])) if OUT in given else zeros(shapes[out], out.dtype)
         others = {"g": g}
         if needs - {2} and not self.body["sweeps_delta"]:
-            others["delta"] = _delta(g, out, result(node, RESIDUAL), shapes[out][-1])
+            others["delta"] = _delta(g, out, result(node, RESIDUAL) if self.setting.residual else None, shapes[out][-1])
         if LSE in given:
             others["of_lse"] = given[LSE]
         others["statistics"] = result(node, STATISTICS)
@@ -166,12 +166,15 @@ class AttentionForward(_Sweeps, kind="attention"):
         return {i: recording.view(results[i]) for i in used}
 
 
-def _delta(g: Node, out: Node, residual: Node, width: int) -> Node:
+def _delta(g: Node, out: Node, residual: Node | None, width: int) -> Node:
     """Each row's sum of `do * o`, which the softmax's backward subtracts."""
-    if width != padded_width(width):
-        residual = build.slice_(residual, out.rank - 1, 0, build.known(width))
-    do, rounded, rest = (Term(build.convert(x, compute_dtype(out.dtype))) for x in (g, out, residual))
-    return build.reduce("sum", (do * (rounded + rest)).node, [out.rank - 1])
+    dtype = compute_dtype(out.dtype)
+    do, exact = (Term(build.convert(x, dtype)) for x in (g, out))
+    if residual is not None:
+        if width != padded_width(width):
+            residual = build.slice_(residual, out.rank - 1, 0, build.known(width))
+        exact = exact + Term(build.convert(residual, dtype))
+    return build.reduce("sum", (do * exact).node, [out.rank - 1])
 
 
 class AttentionBackward(_Sweeps, kind="attention_backward"):

@@ -38,6 +38,7 @@ class Setting(NamedTuple):
     causal: bool
     lse: bool
     rows_first: Sequence[bool]  # whether q, k and v, and so their gradients, lie so; the output follows q
+    residual: bool = True  # without it, the backward is only as accurate as cuDNN's and FlashAttention's
 
 
 class Steps:

@@ -8,7 +8,6 @@ from evtc.ir.schedule import View
 from evtc.ir.stage import Buffer, Program
 
 THREADS, WARPS = 256, 8
-_SHARED_UNIT = 8192  # bytes
 
 
 class Sorting(NamedTuple):
@@ -29,7 +28,7 @@ def on_device(builder: Builder, view: View) -> View:
 def launch(
     builder: Builder, kernels: Sequence[Sorting], views: Sequence[View], temporaries: Sequence[Buffer] = ()
 ) -> None:
-    from evtc.backends.cuda.kernel import Generated, with_entry
+    from evtc.backends.cuda.kernel import helper_kernel
     from evtc.backends.cuda.record import Pointer, Record
     from evtc.compiler import cuda  # with it come the driver and NVRTC, which a CPU never needs
 
@@ -41,12 +40,7 @@ def launch(
             record.pointers.append(Pointer(record.size, buffer, 0))
             record.add("q", 0)
         record.add(kernel.layout, *kernel.constants)
-        lines = ['#include "sorting.cuh"', "using namespace evtc;", "", f"using Record = {kernel.record};"]
-        # A kernel is loaded once, with room for its first launch, so each amount needs a source of its own.
-        shared = -(-kernel.shared_bytes // _SHARED_UNIT) * _SHARED_UNIT
-        lines += [f"static_assert(sizeof(Record) == {record.align(8)});", f"constexpr int kSharedBytes = {shared};", ""]
-        lines.append(f'extern "C" __global__ void __launch_bounds__({THREADS})')
-        name, source = with_entry(lines, f"{kernel.function}(record)", kernel.function, "sorting")
-        written.append(Generated(name, source, ((record, kernel.blocks),), THREADS, shared))
+        launched = kernel.blocks, THREADS, kernel.shared_bytes
+        written.append(helper_kernel("sorting.cuh", kernel.function, kernel.record, record, *launched))
     compiled = cuda.compiled(written, builder.target.machine[0])
     builder.launch(cuda.CudaProgram(program, [*zip(written, compiled, strict=True)], []), views)

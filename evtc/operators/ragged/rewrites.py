@@ -14,7 +14,7 @@ from evtc.lowering.ragged import STACKED
 from evtc.operators.ragged.calls import Call
 
 _WIDE_RANGED = (torch.bfloat16, torch.float32, torch.float64)  # a factor would overflow or flush any other operand
-_GATHERED_WIDTH = 1536  # gathering slows each tile, so past so many columns one copy costs less
+_GATHERED_WIDTH = 1536  # gathering slows each tile by about a tenth, so past so many columns one copy costs less
 
 
 def _calls(graph: Graph) -> dict[Node, Call]:

@@ -11,7 +11,7 @@ import evtc
 from evtc.backends import interpreter, sweep_interpreter
 from evtc.ir.node import walk
 from evtc.ir.sweep import CELL, HIDDEN, PLAIN
-from evtc.operators.attention import arguments
+from evtc.operators.attention import arguments, steps
 from tests.gradients import frozen, gradients_of, leaves_like
 from tests.operators.attention.common import biased, check, eager, qkv, softcap, window
 from tests.pytorch.common import assert_same, compiled
@@ -65,8 +65,9 @@ def random_mask(name, draw, queries, keys, device):
 
 
 @pytest.mark.parametrize("name", ["banded", "documents", "boolean", "by-head", "additive"])
-def test_random_masks(name, device):
+def test_random_masks(name, device, monkeypatch):
     for seed in range(6):
+        monkeypatch.setattr(steps, "_ENOUGH_TILES", 1 if seed > 2 else 256)  # a tile of keys takes both its heads
         draw = random.Random(f"{name} {seed}")
         torch.manual_seed(seed)
         queries, keys = draw.randint(130, 450), 16 * draw.randint(13, 40)
@@ -92,8 +93,9 @@ def test_a_masked_forward_is_tuned():
 
 
 @pytest.mark.cuda
-def test_more_tiles_than_multiprocessors_and_more_steps_than_lanes():
-    q, k, v = qkv("cuda", 4500, 4500, batch=(1,), counts=(16, 8, 8), widths=(128, 128))
+@pytest.mark.parametrize("shared", [8, 16])
+def test_more_tiles_than_multiprocessors_and_more_steps_than_lanes(shared):
+    q, k, v = qkv("cuda", 4500, 4500, batch=(1,), counts=(16, shared, shared), widths=(128, 128))
     check(banded, q, k, v, 300, 0, 3, 1)
 
 

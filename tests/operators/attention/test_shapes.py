@@ -9,7 +9,7 @@ import evtc
 from evtc.compiler import cuda
 from evtc.operators.attention import steps
 from tests.gradients import frozen, gradients_of, leaves_like, saved_by
-from tests.operators.attention.common import check, eager, heads, qkv, softcap
+from tests.operators.attention.common import biased, check, eager, heads, qkv, softcap
 from tests.support import assert_accurate, poisoned, randn
 
 odd = pytest.mark.odd
@@ -38,6 +38,15 @@ def test_one_sweep_gives_dq_too_only_for_heads_of_up_to_128(width):
 def test_head_counts(counts, tiles, device, monkeypatch):
     monkeypatch.setattr(steps, "_ENOUGH_TILES", tiles)
     check(softcap, *qkv(device, 141, 135, counts=counts), 3.0, is_causal=True)
+
+
+@odd
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_heads_that_share_a_tile_each_have_their_own_arguments(is_trained, device, monkeypatch):
+    """Without that gradient, which is a sum over each head's steps, they take every step together."""
+    monkeypatch.setattr(steps, "_ENOUGH_TILES", 1)
+    bias = randn(6, 1, 391, device=device)
+    check(biased, *qkv(device, 397, 391, counts=(6, 2, 2)), bias if is_trained else frozen(bias), is_causal=True)
 
 
 @odd

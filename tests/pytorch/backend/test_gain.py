@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from evtc import EvtcError
 from evtc.compiler import cuda
 from evtc.compiler.options import Options
-from evtc.pytorch import backend
+from evtc.pytorch import backend, gain
 from evtc.runtime.cache import Kernel
 from evtc.runtime.launch import Launcher
 from tests.pytorch.backend.common import FORCE, QuickInductor, counts
@@ -24,7 +24,7 @@ def kernels(monkeypatch, quick):
         names.extend(name for name, _ in sources)
         return {}
 
-    monkeypatch.setattr(backend, "is_tuned", lambda device: True)
+    monkeypatch.setattr(gain, "is_tuned", lambda device: True)
     monkeypatch.setattr(Options, "machine", lambda *args, **kwargs: ("sm_90a", 132))
     monkeypatch.setattr(backend, "compile_all", compile_all)
     monkeypatch.setattr(QuickInductor, "__call__", lambda *args: lambda *inputs: inputs[:1])

@@ -7,7 +7,7 @@ from torch import nn
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
-from evtc.pytorch import backend, measure
+from evtc.pytorch import backend, gain, measure
 from tests.pytorch.backend.common import Around, Block, assert_like_eager, counts, mlp, rows
 
 pytestmark = pytest.mark.timeout(400)
@@ -32,8 +32,8 @@ class Card:
 @pytest.fixture
 def card(monkeypatch):
     card = Card()
-    monkeypatch.setattr(backend, "is_tuned", lambda device: True)
-    monkeypatch.setattr(backend.gain, "veto", lambda *args: "")
+    monkeypatch.setattr(gain, "is_tuned", lambda device: True)
+    monkeypatch.setattr(gain, "veto", lambda *args: "")
     monkeypatch.setattr(measure, "Card", lambda *args: card)
     return card
 
@@ -112,4 +112,4 @@ def test_on_hopper_each_region_is_judged_by_its_time(reports):
     compiled = torch.compile(model.cuda().bfloat16(), backend=backend.backend, mode="max-autotune-no-cudagraphs")
     assert_like_eager(model, x, compiled=compiled, tolerance=3e-2)
     has_raced = counts(reports) == (2, 0) or "under Inductor" in reports()[0]
-    assert has_raced == backend.is_tuned(x.device), reports()
+    assert has_raced == gain.is_tuned(x.device), reports()

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from evtc.pytorch import gain
 from tests.pytorch.backend.common import FORCE, QuickInductor, step
 
 LENGTH = 203
@@ -210,6 +211,60 @@ def test_a_constant_mask_that_needs_no_tensor_is_dropped(name, device, graphs, r
 def test_a_mask_that_is_nearly_causal_is_kept(make, graphs, reports):
     assert_like_eager(lambda q, k, v: sdpa(q, k, v, make(q)).sin() + q, *operands("cpu", 19))
     assert "attention taken" in reports()[0]
+
+
+PLAIN = "1 attention taken, as a plain causal call"
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_plain_causal_call_is_taken_where_that_is_faster(has_mask, device, graphs, reports, monkeypatch):
+    def attend(q, k, v):
+        return sdpa(q, k, v, distance(q) >= 0 if has_mask else None, is_causal=not has_mask, scale=0.2)
+
+    monkeypatch.setattr(gain, "beats_cudnn", lambda *examples: True)
+    assert_like_eager(attend, *operands(device, width=64))
+    assert PLAIN in reports()[0] and "left" not in reports()[0] and "scaled_dot_product" not in graphs[0]
+
+
+def test_a_plain_causal_call_is_as_accurate_as_pytorchs_and_saves_no_more(device, graphs, reports, monkeypatch):
+    """Values far from 0 are the worst for a backward that has only the rounded output."""
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def run(function, *args):
+        saved = {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(id(x), x), lambda x: x):
+            results, gradients = step(NOTHING, function, *args)
+        return [results[0], *gradients], sum(x.numel() >= args[0].numel() for x in saved.values())
+
+    monkeypatch.setattr(gain, "beats_cudnn", lambda *examples: True)
+    q, k, v = (x.detach().bfloat16() for x in operands(device, 197, shared=4, width=64))
+    args = [x.requires_grad_() for x in (q, k, v + 4)]
+    (got, saved), (eager, most) = run(torch.compile(attend, **FORCE), *args), run(attend, *args)
+    for x, y, exact in zip(got, eager, run(attend, *(x.double() for x in args))[0], strict=True):
+        assert (x - exact).norm() <= 1.1 * (y - exact).norm()
+    assert PLAIN in reports()[0] and 4 <= saved <= most
+
+
+@pytest.mark.parametrize(
+    ("shape", "shared", "is_taken"),
+    [
+        ((8, 32, 2048, 64), 8, True),
+        ((2, 16, 8192, 128), 16, True),
+        ((32, 12, 512, 64), 12, False),
+        ((64, 32, 256, 64), 8, False),
+        ((1, 8, 2048, 64), 2, False),
+        ((8, 32, 2048, 80), 8, False),
+    ],
+    ids=["shared keys", "long", "not long", "short", "few tiles", "padded heads"],
+)
+def test_where_a_plain_causal_call_is_faster(shape, shared, is_taken, monkeypatch):
+    q, k = (torch.empty(shape[0], n, *shape[2:], device="meta", requires_grad=True) for n in (shape[1], shared))
+    assert not gain.beats_cudnn(q, k, k, q)
+    monkeypatch.setattr(gain, "is_tuned", lambda device: True)
+    assert gain.beats_cudnn(q, k, k, q) == is_taken
+    assert not gain.beats_cudnn(q, k, k, q.detach()) and not gain.beats_cudnn(q, k[:, :, 1:], k[:, :, 1:], q)
 
 
 def test_a_constant_that_a_custom_op_changes_is_read(graphs, reports):
