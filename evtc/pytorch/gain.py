@@ -29,7 +29,7 @@ from evtc.passes.chunking import SMALL
 _SLOWER = 0.02  # a mainloop with an epilogue, beside cuBLAS's
 _HOST = 15  # microseconds that a call costs the host, beside its launches
 _TILE, _SHORT = 128, 512  # queries in one of attention's tiles; and under this length, PyTorch's was the faster
-_LONG, _WAVES = 4096, 3
+_LONG, _LONGEST = 2048, 8192  # the lengths at which a causal step is faster than cuDNN's. With shared keys, from _SHORT
 _NARROW = 64  # a head size up to which an additive mask that hides nothing is read faster by PyTorch
 _SPARED = 0.5  # of the time of a masked attention's products, at the card's full rate
 
@@ -97,19 +97,15 @@ def attention_veto(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, result: Tensor
 
 def beats_cudnn(q: Tensor, k: Tensor, v: Tensor, result: Tensor) -> bool:
     """For the examples of a causal call with no mask. evtc's forward is the slower, so only a step can gain."""
-    if not (
-        is_tuned(result.device) and q.requires_grad and k.requires_grad and v.requires_grad and result.requires_grad
-    ):
+    if not is_tuned(result.device) or not all(x.requires_grad and not is_open(x.shape) for x in (q, k, v, result)):
         return False
-    if (
-        any(is_open(x.shape) for x in (q, k, v))
-        or k.shape != v.shape
-        or (q.shape[0], *q.shape[2:]) != (k.shape[0], *k.shape[2:])
-    ):
-        return False
-    batch, heads, length, width = q.shape
-    waves = batch * k.shape[1] * length / _TILE / _machine(result.device).multiprocessors
-    return width in (64, 128) and length >= (_SHORT if k.shape[1] < heads else _LONG) and waves >= _WAVES
+    (batch, heads, length, width), shared = q.shape, k.size(1)
+    return (
+        k.shape == v.shape == (batch, shared, length, width)
+        and width in (64, 128)
+        and (_SHORT if shared < heads else _LONG) <= length <= _LONGEST
+        and batch * heads * math.ceil(length / _TILE) >= _machine(result.device).multiprocessors
+    )
 
 
 def _machine(device: torch.device) -> Machine:

@@ -46,6 +46,16 @@ def padded_widths(sweep: Sweep) -> list[int]:
     return [next(padded for padded in MMA_WIDTHS if padded >= width) for width in sweep.widths]
 
 
+def _band(heads: int, tiles: int, steps: int, multiprocessors: int) -> int:
+    """How many heads take turns, each with so many tiles of so many steps on average.
+
+    A band starts with its longest tiles, which may take twice the average. So each fills the GPU twice over, or the
+    last band's would end long after all the others.
+    """
+    count = min(ceil_div(heads, ceil_div(_LEAD * multiprocessors, steps)), heads * tiles // (2 * multiprocessors))
+    return ceil_div(heads, max(count, 1))
+
+
 class SweepWriter:
     """The tiling's `tile_n` is the columns of one step, and its `pingpong` has Hopper's warpgroups take turns."""
 
@@ -158,7 +168,7 @@ class SweepWriter:
         batch, down = [*batch, heads // sweep.fold], ceil_div(rows, self.frame.rows)
         is_masked, multiprocessors = sweep.causal or bool(sweep.cells), self.machine.multiprocessors
         steps = ceil_div(cols, self.frame.cols * (1 + is_masked)) * sweep.fold
-        band = ceil_div(_LEAD * multiprocessors, steps) if sweep.dq else 0
+        band = _band(math.prod(batch), down, steps, multiprocessors) if sweep.dq else 0
         is_paired = is_masked and not sweep.dq and math.prod(batch) * down > multiprocessors
         places = ceil_div(down, 2) if is_paired else down
         tiles = math.prod(batch) * places

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import evtc
+from evtc.backends.cuda import sweep
 from evtc.compiler import cuda
 from evtc.operators.attention import steps
 from tests.gradients import frozen, gradients_of, leaves_like, saved_by
@@ -47,6 +48,11 @@ def test_heads_that_share_a_tile_each_have_their_own_arguments(is_trained, devic
     monkeypatch.setattr(steps, "_ENOUGH_TILES", 1)
     bias = randn(6, 1, 391, device=device)
     check(biased, *qkv(device, 397, 391, counts=(6, 2, 2)), bias if is_trained else frozen(bias), is_causal=True)
+
+
+@pytest.mark.parametrize(("heads", "tiles", "steps", "band"), [(32, 64, 64, 16), (16, 32, 224, 16), (1, 3, 2, 1)])
+def test_bands_are_even_and_fill_the_gpu_twice(heads, tiles, steps, band):
+    assert sweep._band(heads, tiles, steps, 132) == band
 
 
 @odd
