@@ -224,6 +224,20 @@ def test_stored_runs_are_joined_and_written_into_a_page(capsys):
     assert main(["bench", "--from", "a", "c"]) == 1 and "measured on A100" in capsys.readouterr().err
 
 
+def test_a_block_takes_the_rows_that_it_names_and_only_their_rivals():
+    times = {"W1": {"eager": 20}, "W10": {"quack": 12}, "A3": {"flash_attn": 8}}
+    found = run_of(rows={key: made_up(key, bare=10, evtc=9, **rival) for key, rival in times.items()})
+    Path("page.md").write_text("<!-- bench: times:W1,A* -->\n<!-- /bench -->\n")
+    page = tables.updated(Path("page.md"), found)
+    assert "| W1 |" in page and "| A3 |" in page and "FlashAttention-4" in page and "quack" not in page
+
+
+def test_models_are_summed_up_over_compile():
+    row = {"microseconds": {"compile": 4000, "evtc": 3000}, "host_microseconds": {"compile": 10, "evtc": 11}}
+    text = tables.models_summary(run_of(models={"mine": row | {"peak_bytes": {}}}))
+    assert text.endswith("| mine | 4.00 |  | 0.75 | 1.10 |  |")
+
+
 def test_a_block_with_no_end_does_not_swallow_the_page(capsys):
     results.save(run_of(), Path("a"))
     Path("page.md").write_text(text := "<!-- bench: times -->\nprose\n<!-- bench: costs -->\n<!-- /bench -->\n")
@@ -245,6 +259,9 @@ def test_the_docs_agree_with_the_committed_run():
     for page in pages:
         own = page.with_suffix(".json")
         assert tables.updated(page, results.load([own]) if own.exists() else found) == page.read_text(), page
+    assert all(
+        f"| {key} | {row['title']} |" in (ROOT / "docs/speed.md").read_text() for key, row in found["rows"].items()
+    )
     # Versions of matplotlib write the same chart differently.
     for run in ROOT.glob("docs/*.json"):
         drawn = run.with_suffix(".svg").read_text(encoding="utf-8")

@@ -1,7 +1,9 @@
 """Results as Markdown: for the terminal, and for the parts of a page that lie between markers."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from evtc.errors import EvtcError
@@ -13,6 +15,7 @@ LABELS = {"eager": "eager", "compile": "compile", "max-autotune": "max-autotune"
 _IMPORT_SECONDS, _COLD_SECONDS, _WARM_SECONDS, _TUNING_SECONDS = 0.2, 2.0, 0.1, 20.0
 _SWEEP_MEAN, _SWEEP_WORST = 1.03, 1.10  # of the default config's time over the autotuned one's
 _WHOLE = {"llama": 0.94, "qwen3": 0.94}  # of compile's step by blocks
+_COSTS = "host_microseconds", "peak_bytes"
 _MARKED = re.compile(r"(<!-- bench: (\S+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
 
 Table = Sequence[Sequence[str]]  # the header first
@@ -137,6 +140,19 @@ def models(results: Results, aligned: bool = False) -> str:
     return _markdown(table, aligned)
 
 
+def models_summary(results: Results, aligned: bool = False) -> str:
+    """A line for each model, over compile's figures."""
+    table = [["model", "compile, ms", "eager", "evtc", "evtc's host time", "evtc's peak"]]
+    for key, row in results["models"].items():
+        shares = [row[fact].get("evtc", 0) / (row[fact].get("compile") or math.inf) for fact in _COSTS]
+        times = (
+            row["microseconds"].get("compile", 0) / 1e3,
+            *(ratio(row, name, "compile") for name in ("eager", "evtc")),
+        )
+        table.append([key, *map(_number, (*times, *shares))])
+    return _markdown(table, aligned)
+
+
 def whole_models(results: Results, aligned: bool = False) -> str:
     """evtc compiled whole, beside Inductor's better form. That is another row, so both runs must have been joined."""
     table = [["model", "evtc whole, ms", "compile by blocks, ms", "ratio", "target"]]
@@ -161,6 +177,7 @@ BLOCKS: Mapping[str, Callable[[Results], str]] = {
     "sweep": sweep,
     "sweep-summary": sweep_summary,
     "models": models,
+    "models-summary": models_summary,
     "whole-models": whole_models,
 }
 
@@ -196,14 +213,20 @@ def failures(key: str, row: Row) -> list[str]:
 
 
 def updated(page: Path, results: Results) -> str:
-    """The page, with each block from `<!-- bench: NAME -->` to `<!-- /bench -->` written anew."""
+    """The page, with each block from `<!-- bench: NAME -->` to `<!-- /bench -->` written anew.
+
+    `NAME:A*,W9` has only the rows whose ids match one of those patterns.
+    """
 
     def block(match: re.Match[str]) -> str:
-        if match[2] not in BLOCKS:
-            raise EvtcError(f"{page} has a block named {match[2]}", advice=f"The names are {', '.join(BLOCKS)}.")
+        name, _, patterns = match[2].partition(":")
+        if name not in BLOCKS:
+            raise EvtcError(f"{page} has a block named {name}", advice=f"The names are {', '.join(BLOCKS)}.")
         if "<!-- bench: " in match[0][len(match[1]) :]:
             raise EvtcError(f"{page}'s block {match[2]} has no end", advice="Add `<!-- /bench -->` before the next.")
-        return f"{match[1]}{BLOCKS[match[2]](results) or 'Not measured.'}\n{match[3]}"
+        wanted = (patterns or "*").split(",")
+        rows = {key: row for key, row in results["rows"].items() if any(fnmatchcase(key, each) for each in wanted)}
+        return f"{match[1]}{BLOCKS[name](results | {'rows': rows}) or 'Not measured.'}\n{match[3]}"
 
     text, count = _MARKED.subn(block, page.read_text(encoding="utf-8"))
     if not count:
