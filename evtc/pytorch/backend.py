@@ -95,6 +95,7 @@ class _Fuser:
         self.force, self.config, self.referee = force, config, referee
         self.times: dict[object, list[float]] = {}  # layers that are alike race once
         self.regions, self.fused, self.is_changed = 0, 0, False
+        self.is_chosen = False  # whether SDPA's kernel is the user's choice
         self.left: list[str] = []
         self.masks: Counter[str] = Counter()  # how many calls of SDPA were taken in each way
         self.pattern, self.recomputed = functools.cache(masks.pattern), functools.cache(masks.recomputed)
@@ -114,6 +115,7 @@ class _Fuser:
         if any(node.op.startswith("call_") and _name(node).endswith(_OF_AUTOGRAD) for node in graph.nodes):
             reason = "the graph has a hook or a transform of autograd's"
         reasons = {node: reason or self._unsuited(node) for node in products}
+        self.is_chosen |= sdpa.has_chosen_kernel(graph)  # before the bodies that it may enclose
         for node in graph.find_nodes(op="get_attr"):
             if isinstance(body := operator.attrgetter(node.target)(module), fx.GraphModule):
                 if {name_of(user) for user in node.users} != {"tag_activation_checkpoint"}:
@@ -121,14 +123,15 @@ class _Fuser:
                 else:
                     self.fuse(body, reason or "a checkpoint has a policy" * private.has_checkpoint_policy(body), True)
         stable = functools.cache(lambda: stability(graph))  # only for a graph that needs it
-        chosen = "its kernel was chosen by sdpa_kernel" * sdpa.has_chosen_kernel(graph)
         for node in sdpa.calls(graph):
-            has_mask = sdpa.arguments(node).attn_mask is not None
             try:
-                why = reason or self._unsuited(node) or chosen or self._attend(node, stable(), is_checkpointed)
+                if why := reason or self._unsuited(node) or sdpa.fault(node, stable(), self.is_chosen):
+                    why *= sdpa.arguments(node).attn_mask is not None
+                else:
+                    why = self._attend(node, stable(), is_checkpointed)
             except Exception as error:
                 why = getattr(error, "reason", repr(error))
-            self.left += [f"left {node.name}{_place(node)}: {why}"] * bool(why and has_mask)
+            self.left += [f"left {node.name}{_place(node)}: {why}"] * bool(why)
         if not all(reasons.values()):
             sdpa.write_out_autocast(graph)
             with dropout.as_products(graph) as draws:
@@ -147,8 +150,7 @@ class _Fuser:
         self.left += [f"left {node.name}{_place(node)}: {why}" for node, why in reasons.items()]
 
     def _attend(self, node: fx.Node, is_stable: IsStable, is_checkpointed: bool) -> str:
-        """For a call of SDPA. It gives or raises the reason why a mask is left to PyTorch."""
-        sdpa.check(node, is_stable)
+        """For a call of SDPA. It gives or raises the reason why one that might gain is left to PyTorch."""
         mask = sdpa.arguments(node).attn_mask
         pattern = None if mask is None else self.pattern(mask, is_stable)
         is_dropped = pattern is not None and sdpa.drop_mask(node, pattern == "causal")
@@ -193,7 +195,7 @@ class _Fuser:
         given = [*map(example, reader.tensors)]
         is_training = any(x.requires_grad for x in results)
         saved = (x for node in reader.tensors for each in originals(node) for x in tensors_of(each))
-        if is_training and any(map(private.version, saved)):
+        if is_training and any(map(private.version, saved)):  # even through a copy, which Inductor drops
             raise EvtcError("its backward might read an input that is changed in place")
         needs = needed_gradients(traced, [is_training and getattr(x, "requires_grad", False) for x in given])
         active = differentiable(traced, {node for node, needed in zip(traced.tensors, needs, strict=False) if needed})

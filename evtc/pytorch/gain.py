@@ -103,6 +103,7 @@ def beats_cudnn(q: Tensor, k: Tensor, v: Tensor, result: Tensor) -> bool:
     return (
         k.shape == v.shape == (batch, shared, length, width)
         and width in (64, 128)
+        and all(x.stride(-1) == 1 for x in (q, k, v))  # or PyTorch has no fused kernel, and is more accurate
         and (_SHORT if shared < heads else _LONG) <= length <= _LONGEST
         and batch * heads * math.ceil(length / _TILE) >= _machine(result.device).multiprocessors
     )

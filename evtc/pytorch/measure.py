@@ -1,4 +1,7 @@
-"""Whether a region is faster than under Inductor, by a race of the two on random data."""
+"""Whether a region is faster than under Inductor, by a race of the two on random data.
+
+The host's time counts unless CUDA graphs are on. No result is stored.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from evtc import private
-from evtc.errors import EvtcError
 from evtc.frontend.fx import example, insert, is_plain, memory_order, name_of, tensors_of
 from evtc.frontend.ops.table import current, own_op
 from evtc.ir import build, symbols
@@ -44,11 +43,13 @@ def arguments(node: fx.Node) -> Arguments:
 
 def has_chosen_kernel(graph: fx.Graph) -> bool:
     """Whether the user has a say in which of PyTorch's kernels its calls run."""
-    return not torch.backends.cuda.flash_sdp_enabled() or any("sdpa_kernel" in name_of(node) for node in graph.nodes)
+    cuda = torch.backends.cuda
+    is_default = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and cuda.math_sdp_enabled()
+    return not is_default or any("sdpa_kernel" in name_of(node) for node in graph.nodes)
 
 
-def check(node: fx.Node, is_stable: IsStable) -> None:
-    """It raises for a call that must stay as it is."""
+def fault(node: fx.Node, is_stable: IsStable, is_chosen: bool) -> str:
+    """Why a call must stay as it is, if it must."""
     given, result = arguments(node), example(node)
     operands, mask = [*map(example, given[:3])], given.attn_mask and example(given.attn_mask)
     is_autocast = any(x.dtype != result.dtype for x in operands)
@@ -57,6 +58,7 @@ def check(node: fx.Node, is_stable: IsStable) -> None:
     saved += () if mask is None else ancestors(given.attn_mask, tensors_of)
     faults = {
         "it has dropout": given.dropout_p != 0,
+        "its kernel was chosen by sdpa_kernel": is_chosen,
         "it is annotated, as with a stream of its own": node.meta.get("custom"),
         "it has a tensor that is not plain": not all(is_plain(x) for x in (*operands, mask) if x is not None),
         "its operands do not have 4 dimensions": any(x.dim() != 4 for x in operands),
@@ -70,8 +72,7 @@ def check(node: fx.Node, is_stable: IsStable) -> None:
         "its backward might read an input that is changed in place": result.requires_grad
         and not all(is_stable(x) for x in saved if x.op == "placeholder"),
     }
-    if reason := next((reason for reason, holds in faults.items() if holds), ""):
-        raise EvtcError(reason)
+    return next((reason for reason, holds in faults.items() if holds), "")
 
 
 def drop_mask(node: fx.Node, is_causal: bool) -> bool:

@@ -115,7 +115,8 @@ class _Sweeps(Operator):
 class AttentionForward(_Sweeps, kind="attention"):
     """The residual is what rounding took from the output.
 
-    From the rounded output alone, dq and dk would have up to ten times eager's error where v is far from 0.
+    From the rounded output alone, dq and dk would have up to ten times eager's error where v is far from 0. The
+    statistics are a row's peak and its sum apart, since a float32 logsumexp loses the sum under a mask such as -1e9.
     """
 
     def types(self, args: Sequence[Node]) -> list[tuple[torch.dtype, int]]:

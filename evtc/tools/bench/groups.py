@@ -126,7 +126,7 @@ class Mixture(Case):
 
 
 def _near_ties(x, router, top):
-    """The tokens whose last choice rounding could change."""
+    """The tokens whose last choice rounding could change. They are drawn again, so that all route as float64 does."""
     last, runner_up = F.linear(x.float(), router.float()).topk(top + 1).values[:, -2:].unbind(1)
     return (last - runner_up < 2**-6 * last.abs()).nonzero()[:, 0]
 

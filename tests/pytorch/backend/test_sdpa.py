@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from evtc.pytorch import gain
+from evtc.pytorch.backend import _Fuser
 from tests.pytorch.backend.common import FORCE, QuickInductor, step
 
 LENGTH = 203
@@ -226,6 +227,32 @@ def test_a_plain_causal_call_is_taken_where_that_is_faster(has_mask, device, gra
     assert PLAIN in reports()[0] and "left" not in reports()[0] and "scaled_dot_product" not in graphs[0]
 
 
+def causal(q, k, v):
+    return sdpa(q, k, v, None, is_causal=True)
+
+
+@pytest.mark.parametrize("place", ["around the compiled call", "around a checkpoint"])
+def test_a_chosen_kernel_is_kept(place, graphs, reports, monkeypatch):
+    def checkpointed(*args):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return checkpoint(causal, *args, use_reentrant=False)
+
+    monkeypatch.setattr(gain, "beats_cudnn", lambda *examples: True)
+    if place == "around a checkpoint":
+        assert_like_eager(checkpointed, *operands("cpu", 19))
+    else:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            assert_like_eager(causal, *operands("cpu", 19))
+    assert "taken" not in reports()[0]
+
+
+def test_a_plain_causal_call_that_fails_is_put_back_and_reported(graphs, reports, monkeypatch):
+    monkeypatch.setattr(gain, "beats_cudnn", lambda *examples: True)
+    monkeypatch.setattr(_Fuser, "_replace", lambda *args: 1 / 0)
+    assert_like_eager(causal, *operands("cpu", 19))
+    assert "ZeroDivisionError" in reports()[0] and "scaled_dot_product" in graphs[0]
+
+
 def test_a_plain_causal_call_is_as_accurate_as_pytorchs_and_saves_no_more(device, graphs, reports, monkeypatch):
     """Values far from 0 are the worst for a backward that has only the rounded output."""
 
@@ -264,6 +291,7 @@ def test_where_a_plain_causal_call_is_faster(shape, shared, is_taken, monkeypatc
     assert not gain.beats_cudnn(q, k, k, q)
     monkeypatch.setattr(gain, "is_tuned", lambda device: True)
     assert gain.beats_cudnn(q, k, k, q) == is_taken
+    assert not gain.beats_cudnn(q.mT.contiguous().mT, k, k, q)
     assert not gain.beats_cudnn(q, k, k, q.detach()) and not gain.beats_cudnn(q, k[:, :, 1:], k[:, :, 1:], q)
 
 
