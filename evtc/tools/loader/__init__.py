@@ -45,7 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("function", help=_FUNCTION)
     add = parser.add_argument_group("the example call").add_argument
     add("--shape", default="4096x4096x4096", metavar="MxNxK", help="the GEMM's sizes (default: %(default)s)")
-    add("--dtype", default="bfloat16", help="the operands', by torch's name or as bf16 or fp8 (default: %(default)s)")
+    add(
+        "--dtype",
+        default="bfloat16",
+        help="the operands': torch's name, bf16, fp16, fp32 or fp8 (default: %(default)s)",
+    )
     add("--arg", action="append", default=[], metavar="NAME=SPEC", help=_ARG)
     add("--call", choices=list(_PLANS), help=_CALL)
     add("--weights", type=int, default=1, metavar="COUNT", help="divide N among a tuple of this many weights")
