@@ -259,9 +259,8 @@ def test_the_docs_agree_with_the_committed_run():
     for page in pages:
         own = page.with_suffix(".json")
         assert tables.updated(page, results.load([own]) if own.exists() else found) == page.read_text(), page
-    assert all(
-        f"| {key} | {row['title']} |" in (ROOT / "docs/speed.md").read_text() for key, row in found["rows"].items()
-    )
+    speed = (ROOT / "docs/speed.md").read_text()
+    assert all(f"| {key} | {row['title']} |" in speed for key, row in found["rows"].items())
     # Versions of matplotlib write the same chart differently.
     for run in ROOT.glob("docs/*.json"):
         drawn = run.with_suffix(".svg").read_text(encoding="utf-8")

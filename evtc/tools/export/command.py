@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 
 from evtc.api.report import Compiled
+from evtc.compiler.options import MULTIPROCESSORS
 from evtc.errors import OperandError
 from evtc.tools import loader
 from evtc.tools.export import KINDS
@@ -18,10 +19,6 @@ from evtc.tools.export.folder import MANIFEST, Folder
 from evtc.tools.loader.arguments import arrange
 
 MAX_SIZES = 16384
-_MULTIPROCESSORS = (
-    "the GPU's multi_processor_count, if it is not the best-known card of --arch: 108 for sm_80, 84 for sm_86, "
-    "128 for sm_89, 132 for sm_90a, 148 for sm_100, 170 for sm_120"
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--name", help="the package's or the header's (default: evtc_ and the function's)")
     add("--rows", metavar="SIZES", help="more values of M, such as 1-64,128-8192/128")
     add("--tf32", action="store_true", help="float32 operands may be multiplied as TF32")
-    add("--multiprocessors", type=int, metavar="COUNT", help=_MULTIPROCESSORS)
+    counts = ", ".join(f"{count} for {arch}" for arch, count in MULTIPROCESSORS.items())
+    usual = f"the GPU's multi_processor_count, if it is not the best-known card of --arch: {counts}"
+    add("--multiprocessors", type=int, metavar="COUNT", help=usual)
 
 
 def run(args: argparse.Namespace) -> int:
